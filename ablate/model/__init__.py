@@ -1,0 +1,1 @@
+"""One transformer, composed from specs. It knows nothing of Hydra, wandb or files."""

@@ -1,0 +1,1 @@
+"""One attention computation over several back ends."""

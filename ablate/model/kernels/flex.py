@@ -1,0 +1,59 @@
+"""FlexAttention: any mask, cap and bias in one fused GPU kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+from ablate.model.kernels.base import Hardware, Kernel, Scoring
+from ablate.model.positions import ScoreBias
+from ablate.model.stability import softcap
+
+
+class Flex(Kernel):
+    block_mask: BlockMask | None = None
+
+    @staticmethod
+    def obstacle(scoring: Scoring, hardware: Hardware) -> str | None:
+        if not hardware.cuda:
+            return "has no backward pass on a CPU"
+        if scoring.dropout:
+            return "has no attention dropout"
+        return "needs a head dimension of at least 16" if scoring.head_dim < 16 else None
+
+    def prepare(self, seq_len: int, device: torch.device) -> None:
+        allows = self.scoring.mask.allows
+        self.block_mask = create_block_mask(
+            lambda batch, head, query, key: allows(query, key), None, None, seq_len, seq_len, device=device
+        )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None) -> Tensor:
+        ready = self.block_mask
+        if ready is None or ready.seq_lengths[0] != q.shape[1] or ready.kv_indices.device != q.device:
+            self.prepare(q.shape[1], q.device)
+        cap = self.scoring.cap
+
+        def modify(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            score = softcap(score, cap)
+            return score if bias is None else score + bias(head, query, key)
+
+        attend: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _compiled()
+        out: Tensor = attend(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            score_mod=modify,
+            block_mask=self.block_mask,
+            scale=self.scoring.scale,
+            enable_gqa=q.shape[2] != k.shape[2],
+        )
+        return out.transpose(1, 2)
+
+
+@functools.cache
+def _compiled() -> Callable[..., Any]:
+    """Uncompiled, FlexAttention builds the whole score matrix."""
+    return torch.compile(flex_attention, fullgraph=True, dynamic=False)

@@ -1,0 +1,44 @@
+"""torch's scaled_dot_product_attention."""
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ablate.model.kernels.base import Hardware, Kernel, Scoring
+from ablate.model.positions import ScoreBias
+
+
+class Sdpa(Kernel):
+    @staticmethod
+    def obstacle(scoring: Scoring, hardware: Hardware) -> str | None:
+        if scoring.cap is not None:
+            return "has no soft-cap"
+        if hardware.cuda and scoring.head_dim % 8:
+            return "needs a head dimension that is a multiple of 8 on a GPU"
+        return None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None) -> Tensor:
+        mask = None if self.scoring.plain else self.additive_mask(q, bias).type_as(v)
+        group = q.shape[2] // k.shape[2]
+        if group > 1:
+            # The memory-efficient kernel, the only fused one for fp32 and for masks, has no GQA of its own.
+            k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+        with sdpa_kernel(backends(q.is_cuda, masked=mask is not None, dropout=self.dropout > 0)):
+            return F.scaled_dot_product_attention(
+                q.transpose(1, 2),
+                k.transpose(1, 2),
+                v.transpose(1, 2),
+                attn_mask=mask,
+                is_causal=mask is None,
+                dropout_p=self.dropout,
+                scale=self.scoring.scale,
+            ).transpose(1, 2)
+
+
+def backends(cuda: bool, *, masked: bool, dropout: bool) -> list[SDPBackend]:
+    """On a GPU the unfused math kernel is left out, so that SDPA raises instead of dropping to it."""
+    if not cuda:
+        return [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    # cuDNN can give NaN gradients with a mask, and rounds dropout to sixteenths.
+    return fused if masked or dropout else [SDPBackend.CUDNN_ATTENTION, *fused]

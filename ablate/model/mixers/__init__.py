@@ -1,0 +1,1 @@
+"""Branches that mix information across positions."""

@@ -1,0 +1,90 @@
+"""What a norm computes (`norm`), and where the norms sit (`norm_placement`)."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from ablate.spec import Option
+
+
+class Norm(Option, group="norm"):
+    @abstractmethod
+    def build(self, width: int) -> nn.Module: ...
+
+
+class RMSNorm(Norm, kind="rmsnorm"):
+    """gain * x / sqrt(mean(x^2) + eps). Zhang and Sennrich 2019."""
+
+    eps: float = Field(default=1e-6, gt=0)
+
+    def build(self, width: int) -> nn.Module:
+        return _RMSNorm(width, self.eps)
+
+
+class LayerNorm(Norm, kind="layernorm"):
+    """gain * (x - mean(x)) / sqrt(var(x) + eps) + bias, with the biased variance. Ba et al. 2016."""
+
+    eps: float = Field(default=1e-5, gt=0)
+
+    def build(self, width: int) -> nn.Module:
+        return _LayerNorm(width, self.eps)
+
+
+class LayerNormNoBias(LayerNorm, kind="layernorm_no_bias"):
+    """LayerNorm with a gain only, as in PaLM (Chowdhery et al. 2022)."""
+
+    def build(self, width: int) -> nn.Module:
+        return _LayerNorm(width, self.eps, bias=False)
+
+
+class Nonparametric(LayerNorm, kind="nonparametric"):
+    """LayerNorm with neither gain nor bias, as in OLMo (Groeneveld et al. 2024)."""
+
+    def build(self, width: int) -> nn.Module:
+        return _LayerNorm(width, self.eps, elementwise_affine=False)
+
+
+# Under autocast a branch hands over bf16, and the statistics should still be taken at the gains' precision.
+class _RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.type_as(self.weight)).type_as(x)
+
+
+class _LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input if self.weight is None else input.type_as(self.weight)).type_as(input)
+
+
+class NormPlacement(Option, group="norm_placement"):
+    """Which of a branch's three slots hold a norm: `stream(x + output(branch(input(x))))`."""
+
+    on_input: ClassVar[bool] = False
+    on_output: ClassVar[bool] = False
+    on_stream: ClassVar[bool] = False
+
+
+class Pre(NormPlacement, kind="pre"):
+    """x + f(norm(x)). Xiong et al. 2020."""
+
+    on_input = True
+
+
+class Post(NormPlacement, kind="post"):
+    """norm(x + f(x)). Vaswani et al. 2017."""
+
+    on_stream = True
+
+
+class Double(NormPlacement, kind="double"):
+    """x + norm(f(norm(x))). Gemma 2 (Gemma Team 2024)."""
+
+    on_input = True
+    on_output = True
+
+
+class Output(NormPlacement, kind="output"):
+    """x + norm(f(x)). OLMo 2 (Team OLMo 2024)."""
+
+    on_output = True

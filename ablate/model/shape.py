@@ -1,0 +1,42 @@
+"""The `model.*` keys: the dimensions and switches that belong to no group."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from ablate.spec import Spec
+
+BiasSite = Literal["qkv", "attn_out", "ffn", "head"]
+
+
+class Shape(Spec):
+    d_model: int = Field(ge=2, le=2**20)
+    n_layers: int = Field(ge=1, le=4096)
+    n_heads: int = Field(ge=1, le=2**16)
+    head_dim: int | None = Field(default=None, ge=1, le=2**16)
+    ffn_ratio: float = Field(default=4.0, gt=0, le=4096)
+    bias: bool | tuple[BiasSite, ...] = False
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    tie_embeddings: bool = False
+    scale_embeddings: bool = False
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if self.head_dim is None and self.d_model % self.n_heads:
+            raise ValueError(
+                f"model.n_heads={self.n_heads} does not divide model.d_model={self.d_model}. The nearest "
+                f"that does is {nearest_divisor(self.d_model, self.n_heads)}; or set model.head_dim."
+            )
+        return self
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.d_model // self.n_heads
+
+    def has_bias(self, site: BiasSite) -> bool:
+        """`bias=true` means every projection in the layers, and not the output head."""
+        return self.bias and site != "head" if isinstance(self.bias, bool) else site in self.bias
+
+
+def nearest_divisor(number: int, near: int) -> int:
+    return min((d for d in range(1, number + 1) if number % d == 0), key=lambda d: abs(d - near))

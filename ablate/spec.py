@@ -1,0 +1,139 @@
+"""The base of every spec: frozen, strict, and chosen by `kind`.
+
+A field's default in a spec is its *neutral* value, which a run's identity leaves out, so it must never
+change. The defaults that users get are in `conf/`.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from ablate.errors import UsageError, suggest
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any) -> Any:
+        """YAML has no tuples, and people write 1e4 for 10000."""
+        if isinstance(value, list):
+            return tuple(value)
+        return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        for key in value if isinstance(value, dict) else ():
+            if key not in cls.model_fields and key != "kind":
+                raise ValueError(f"unknown key {key!r}. {suggest(key, cls.model_fields)}")
+        return value
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate plain values, and report a mistake by its dotted key."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UsageError(_explain(error, values)) from None
+
+    def dump(self, *, neutral: bool = True) -> dict[str, Any]:
+        """Plain values that `parse` takes back. `neutral=False` omits fields at their neutral value."""
+        values: dict[str, Any] = {"kind": self.kind} if isinstance(self, Option) else {}
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if isinstance(value, Spec):
+                values[name] = value.dump(neutral=neutral)
+            elif neutral or value != field.default:
+                values[name] = list(value) if isinstance(value, tuple) else value
+        return values
+
+
+class Option(Spec):
+    """One option of a config group.
+
+    `class Norm(Option, group="norm")` opens a group, and `class RMSNorm(Norm, kind="rmsnorm")` joins it.
+    A field typed `Norm` then takes `{"kind": "rmsnorm", ...}`.
+    """
+
+    group: ClassVar[str]
+    kind: ClassVar[str]
+    options: ClassVar[dict[str, type["Option"]]]
+
+    def __init_subclass__(cls, group: str | None = None, kind: str | None = None) -> None:
+        super().__init_subclass__()
+        if group is not None:
+            cls.group, cls.options = group, {}
+        if kind is not None:
+            if kind in cls.options:
+                raise UsageError(f"{cls.group}={kind} is already defined, in {cls.options[kind].__module__}")
+            cls.kind, cls.options[kind] = kind, cls
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _by_kind(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Any:
+        if not isinstance(value, dict) or hasattr(cls, "kind"):
+            return handler(value)
+        fields = dict(value)
+        kind = str(fields.pop("kind", None))
+        if kind not in cls.options:
+            raise ValueError(f"unknown option {kind!r}. {suggest(kind, cls.options)}")
+        return cls.options[kind].model_validate(fields)
+
+
+def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
+    problems: dict[str, list[str]] = {}
+    for item in error.errors():
+        path, node = [], values
+        # The location also names the members of a union, which are no keys.
+        for part in item["loc"]:
+            if isinstance(node, Mapping) and (part in node or item["type"] == "missing"):
+                path.append(str(part))
+                node = node.get(str(part), {})
+        key = ".".join(path)
+        if path and not isinstance(node, Mapping):
+            key += f"={show(node)}"
+        message = item["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        problems.setdefault(key, []).append(message)
+    return "\n".join(f"{key}: " * bool(key) + ", or ".join(dict.fromkeys(m)) for key, m in problems.items())
+
+
+def show(value: object) -> str:
+    """A value as it is typed in an override."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(show, value))}]"
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].strip().lstrip("+~")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested values, by dotted key."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def digest(*values: object) -> str:
+    """A hash of plain values that is the same in every process and release."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def derive_seed(*values: object) -> int:
+    """A seed for one named random stream."""
+    return int(digest(*values)[:15], 16)

@@ -1,0 +1,58 @@
+"""The one console, and how numbers are written on it."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+# No markup, so that users' text stays text.
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    def __init__(self, quiet_stdout: bool) -> None:
+        super().__init__(logging.INFO)
+        self.ordinary = errors if quiet_stdout else console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            errors.print(f"warning: {record.getMessage()}", style="yellow")
+        else:
+            self.ordinary.print(record.getMessage())
+
+
+def log_to_terminal(*, quiet_stdout: bool = False) -> None:
+    """`quiet_stdout` leaves standard output to a command's JSON."""
+    logger = logging.getLogger("ablate")
+    logger.handlers = [_Handler(quiet_stdout)]
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}h{minute:02d}m" if hours else f"{minute}m{second:02d}s" if minute else f"{second}s"
+
+
+def count(number: float) -> str:
+    for size, suffix in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(number) >= size * 0.9995:
+            return f"{number / size:.3g}{suffix}"
+    return f"{number:.3g}"
+
+
+def table(columns: Mapping[str, Sequence[str | Text]], left: int = 1) -> Text:
+    """Aligned lines, which never wrap or shorten a cell. The first `left` columns are flush left."""
+    rows = [[Text(name, "bold") for name in columns]]
+    rows += [[Text.assemble(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
+    lines = Text(no_wrap=True)
+    for row in rows:
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            gap = " " * (width - cell.cell_len)
+            lines.append("  " if index else "\n" if lines else "")
+            lines.append_text(cell + gap if index < left else Text(gap) + cell)
+    return lines

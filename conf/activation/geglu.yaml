@@ -1,0 +1,3 @@
+# Gated: gelu(xW) * xV.
+kind: geglu
+tanh: false  # true takes the tanh approximation of GELU

@@ -1,0 +1,2 @@
+# GELU, exact.
+kind: gelu

@@ -1,0 +1,2 @@
+# GELU in its tanh approximation, as in GPT-2.
+kind: gelu_tanh

@@ -1,0 +1,2 @@
+# Gated: sigmoid(xW) * xV.
+kind: glu

@@ -1,0 +1,2 @@
+# Gated, bilinear: xW * xV.
+kind: liglu

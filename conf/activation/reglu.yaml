@@ -1,0 +1,2 @@
+# Gated: relu(xW) * xV.
+kind: reglu

@@ -1,0 +1,2 @@
+# max(x, 0).
+kind: relu

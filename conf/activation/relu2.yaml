@@ -1,0 +1,2 @@
+# max(x, 0) squared, as in Primer.
+kind: relu2

@@ -1,0 +1,2 @@
+# ELU with the self-normalising constants.
+kind: selu

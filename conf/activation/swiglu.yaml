@@ -1,0 +1,2 @@
+# Gated: swish(xW) * xV.
+kind: swiglu

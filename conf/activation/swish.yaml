@@ -1,0 +1,2 @@
+# x * sigmoid(x), also called SiLU.
+kind: swish

@@ -1,0 +1,2 @@
+# Attention, then the feed-forward branch on its result.
+kind: serial

@@ -1,0 +1,72 @@
+defaults:
+  - _self_
+  - norm_placement: pre
+  - norm: rmsnorm
+  - activation: swiglu
+  - position: rope
+  - block: serial
+  - attention: mha
+  - pattern: full
+  - stability: []
+  - init: fan_in
+  - optimizer: adamw
+  - schedule: cosine
+  - data: stdlib
+  - tokenizer: bytes
+  - size: tiny
+  - preset: none  # after the groups that it overrides
+  - override hydra/launcher: pool
+  - override hydra/sweeper: grid
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+output_dir: outputs
+label: null  # names the run's folder and its wandb run; null: after the overrides
+stale: retrain  # or reuse: accept a run that other model or training code made
+
+stability: {}
+
+model:
+  d_model: ???  # ??? is set by the size
+  n_layers: ???
+  n_heads: ???
+  head_dim: null  # null: d_model / n_heads
+  ffn_ratio: 4.0  # a gated FFN takes 2/3 of this width
+  bias: false  # true, or a list of qkv, attn_out, ffn, head
+  dropout: 0.0  # on the embedding and on each branch's output
+  tie_embeddings: false
+  scale_embeddings: false  # multiply the token embedding by sqrt(d_model)
+
+train:
+  steps: ???
+  batch_size: ???  # sequences in a step, over all ranks
+  micro_batch_size: null  # the most sequences in one forward pass; null: no limit
+  seq_len: ???
+  grad_clip: 1.0  # null: no clipping
+  eval_every: ${part:${.steps},4}
+  device: auto  # or cpu, cuda, cuda:N
+  precision: auto  # or fp32, bf16
+  compile: auto  # or true, false
+  parallel: ddp  # or fsdp, on several ranks
+  activation_checkpointing: false
+  checkpoint_every: ???  # steps; null: only by the clock
+  checkpoint_minutes: 10.0
+  keep_checkpoints: 0  # resumable checkpoints left after a healthy run: a number, or all
+
+wandb:
+  mode: auto  # online when logged in, else offline; or online, offline, disabled
+  project: ablate
+  entity: null
+  group: null  # these three are set by a sweep
+  arm: null
+  job_type: null
+
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
+  run:
+    dir: .
+  sweep:
+    dir: ${output_dir}/hydra/${now:%Y-%m-%d_%H-%M-%S}

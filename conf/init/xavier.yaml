@@ -1,0 +1,2 @@
+# Matrices uniform with variance 2/(fan_in + fan_out), and embeddings at unit scale.
+kind: xavier

@@ -1,0 +1,2 @@
+# A norm after each branch only, as in OLMo 2: x + norm(f(x)).
+kind: output

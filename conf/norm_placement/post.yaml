@@ -1,0 +1,2 @@
+# A norm on the residual stream, as in 2017: norm(x + f(x)).
+kind: post

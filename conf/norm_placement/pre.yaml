@@ -1,0 +1,2 @@
+# A norm before each branch: x + f(norm(x)).
+kind: pre

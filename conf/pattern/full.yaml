@@ -1,0 +1,2 @@
+# Every layer sees every earlier token.
+kind: full

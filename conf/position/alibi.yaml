@@ -1,0 +1,2 @@
+# A fixed score penalty per head, linear in the distance.
+kind: alibi

@@ -1,0 +1,2 @@
+# No positions beyond what the causal mask gives (NoPE).
+kind: none

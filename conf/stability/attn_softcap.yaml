@@ -1,0 +1,3 @@
+# cap * tanh(score / cap) on the attention scores.
+attn_softcap:
+  cap: 50.0

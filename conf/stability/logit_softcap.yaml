@@ -1,0 +1,3 @@
+# cap * tanh(logit / cap) on the output logits.
+logit_softcap:
+  cap: 30.0

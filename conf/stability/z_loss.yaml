@@ -1,0 +1,3 @@
+# Also train on weight * log(Z)^2, which keeps the logits from drifting.
+z_loss:
+  weight: 1e-4

@@ -1,0 +1,2 @@
+# Each UTF-8 byte is a token.
+kind: bytes
