@@ -1,0 +1,1 @@
+"""Run and sweep folders, read and written in this one place."""

@@ -1,0 +1,62 @@
+"""The runs that a folder named by the user stands for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ablate.records.files import Damaged
+from ablate.records.run import RunFolder, RunRecord
+from ablate.records.store import Store
+from ablate.records.sweep import Entry, SweepFolder, output_folder, sweeps_in
+
+
+@dataclass(frozen=True)
+class Listed:
+    label: str
+    status: str  # a run's status, or queued, or damaged
+    folder: RunFolder | None = None
+    record: RunRecord | None = None
+    error: str | None = None
+
+
+def list_runs(path: Path) -> list[Listed]:
+    """Of a run's folder, a sweep's folder or an output folder. Runs that have not started are listed too."""
+    if RunFolder(path).exists():
+        return [_of_folder(Store(path.absolute().parent.parent), RunFolder(path))]
+    if SweepFolder(path).exists():
+        return list_entries(SweepFolder(path).store, SweepFolder(path).record().runs)
+    store = output_folder(path)
+    started = [_of_folder(store, folder) for folder in store.folders()]
+    return started + list_entries(store, list(_waiting(path, started)))
+
+
+def list_entries(store: Store, entries: list[Entry]) -> list[Listed]:
+    return [_of_entry(store, entry) for entry in entries]
+
+
+def _waiting(root: Path, started: list[Listed]) -> Iterator[Entry]:
+    seen = {(run.record.hash, run.record.code) for run in started if run.record}
+    damaged = {run.folder.path.name.rpartition("-")[2] for run in started if run.folder and not run.record}
+    for sweep in sweeps_in(root):
+        for entry in sweep.record().runs:
+            if (entry.hash, entry.code) not in seen and entry.hash not in damaged:
+                seen.add((entry.hash, entry.code))
+                yield entry
+
+
+def _of_folder(store: Store, folder: RunFolder) -> Listed:
+    try:
+        record = store.read(folder)
+    except Damaged as error:
+        return Listed(folder.path.name, "damaged", folder, error=str(error))
+    return Listed(record.label, record.status, folder, record, record.error)
+
+
+def _of_entry(store: Store, entry: Entry) -> Listed:
+    try:
+        found = store.find(entry.hash, entry.code)
+    except Damaged as error:
+        return Listed(entry.label, "damaged", error=str(error))
+    if found is None:
+        return Listed(entry.label, "failed" if entry.error else "queued", error=entry.error)
+    return Listed(entry.label, found[1].status, *found, found[1].error)

@@ -1,0 +1,177 @@
+"""One run's folder: its record, config and metrics."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+import yaml
+
+from ablate.errors import UsageError
+from ablate.records.files import Damaged, Stored, write_text
+
+log = logging.getLogger(__name__)
+
+Status = Literal["running", "interrupted", "finished", "diverged", "failed"]
+# Only `crash` and `memory` are worth another try.
+Cause = Literal["crash", "memory", "disk", "usage"]
+Row = dict[str, Any]
+
+
+class RunRecord(Stored):
+    """run.json. docs/formats.md describes each key."""
+
+    status: Status
+    label: str
+    hash: str
+    code: str
+    overrides: list[str]
+    seed: int
+    step: int = 0
+    steps: int
+
+    val_loss: float | None = None
+    val_bits_per_byte: float | None = None
+    initial_loss: float | None = None
+    first_sign_of_divergence: int | None = None
+    error: str | None = None
+    cause: Cause | None = None
+
+    params: int
+    params_non_embedding: int
+    flops_per_token: int
+    kv_bytes_per_token: float
+    vocab_size: int
+    tokens: int
+    epochs: float
+    tokens_per_param: float
+    tokens_per_s: float | None = None
+    peak_memory_bytes: int | None = None
+    seconds: float = 0.0
+
+    device: str
+    device_name: str
+    precision: str
+    compile: bool
+    kernel: str
+    threads: int
+    ranks: int
+    versions: dict[str, str]
+
+    data_hash: str
+    val_hash: str
+    tokenizer_hash: str
+    wandb_id: str | None = None
+
+    @property
+    def done(self) -> bool:
+        """Whether the run has its result, of which a divergence is one."""
+        return self.status in ("finished", "diverged")
+
+    @property
+    def objective(self) -> float:
+        """What a sweeper minimises."""
+        return math.inf if self.val_loss is None else self.val_loss
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        folder = cls(Path(path).expanduser())
+        if not folder.exists():
+            raise UsageError(f"{path} is not a run folder: it has no run.json. Runs are in OUTPUT_DIR/runs/.")
+        return folder
+
+    @property
+    def log(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def _metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def record(self) -> RunRecord:
+        return RunRecord.read(self.path / "run.json")
+
+    def write_record(self, record: RunRecord) -> None:
+        record.write(self.path / "run.json")
+
+    def config(self) -> dict[str, Any]:
+        path = self.path / "config.yaml"
+        try:
+            return dict(yaml.load(path.read_bytes(), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        except (yaml.YAMLError, FileNotFoundError, TypeError, ValueError) as error:
+            raise Damaged(f"{path} is damaged: {error}") from None
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
+    def metrics(self, *, quiet: bool = False) -> list[Row]:
+        """The rows from step 1, up to the first that is torn or out of order."""
+        rows: list[Row] = []
+        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else []:
+            row = _parse(line)
+            if row is None or row.get("step") != len(rows) + 1:
+                if not quiet:
+                    log.warning(f"{self._metrics}: line {len(rows) + 1} is torn; the lines before it are kept.")
+                break
+            rows.append(row)
+        return rows
+
+    def latest_metrics(self) -> list[Row]:
+        """The last few rows, at a cost that does not grow with the run."""
+        if not self._metrics.exists():
+            return []
+        with self._metrics.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
+            return list(filter(None, map(_parse, file)))
+
+    @contextmanager
+    def metrics_after(self, rows: Sequence[Row]) -> Iterator["MetricsWriter"]:
+        """Cut the file back to `rows`, and append from there."""
+        write_text(self._metrics, "".join(map(_line, rows)))
+        with self._metrics.open("a", encoding="utf-8", buffering=1) as file:
+            yield MetricsWriter(file)
+
+
+@dataclass(frozen=True)
+class MetricsWriter:
+    file: TextIO
+
+    def append(self, row: Row) -> None:
+        self.file.write(_line(row))
+
+    def sync(self) -> None:
+        os.fsync(self.file.fileno())
+
+
+def finite(value: Any) -> Any:
+    """Strict JSON has no NaN or infinity, so they are stored as null."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _line(row: Row) -> str:
+    return json.dumps({key: finite(value) for key, value in row.items()}, allow_nan=False) + "\n"
+
+
+def _parse(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line.decode())
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) else None

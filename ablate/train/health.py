@@ -1,0 +1,37 @@
+"""Telling from the step metrics that a run has diverged, or may be about to."""
+
+import math
+
+from ablate.records.run import Row
+
+_SMOOTHING = 0.1
+_SETTLING_STEPS = 5
+_LOSS_RISE = 0.5  # nats of smoothed loss above its best
+_GRADIENT_JUMP = 20  # times the smoothed gradient norm
+
+
+def has_diverged(row: Row) -> bool:
+    watched = (row[key] for key in ("train/loss", "train/grad_norm", "val/loss") if key in row)
+    return any(value is None or not math.isfinite(value) for value in watched)
+
+
+class Watch:
+    """Finds the first sign of divergence, so that the checkpoint before it can be kept."""
+
+    def __init__(self) -> None:
+        self.first_sign: int | None = None
+        self._loss = self._gradient = 0.0
+        self._best = math.inf
+
+    def see(self, row: Row) -> None:
+        if self.first_sign is None and (has_diverged(row) or self._looks_bad(row)):
+            self.first_sign = row["step"]
+
+    def _looks_bad(self, row: Row) -> bool:
+        step, gradient = row["step"], row["train/grad_norm"]
+        jumped = gradient > _GRADIENT_JUMP * self._gradient
+        weight = max(_SMOOTHING, 1 / step)
+        self._loss += weight * (row["train/loss"] - self._loss)
+        self._gradient += weight * (gradient - self._gradient)
+        self._best = min(self._best, self._loss)
+        return bool(self._loss > self._best + _LOSS_RISE or (jumped and step > _SETTLING_STEPS))

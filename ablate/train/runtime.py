@@ -1,0 +1,159 @@
+"""What `auto` comes to on this machine, and whether the run fits on it."""
+
+import importlib.util
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from ablate.errors import UsageError
+from ablate.model.architecture import Architecture
+from ablate.model.cost import cost
+from ablate.model.kernels.choice import available_hardware
+from ablate.records.run import RunRecord
+from ablate.train.job import Job
+from ablate.train.ranks import Ranks
+
+# On a CPU, compiling repays its time once a run has about this many FLOPs. See docs/performance.md.
+_FLOPS_WORTH_COMPILING = 1e13
+_GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str
+    compile: bool
+    kernel: str
+    threads: int
+    why_eager: str = ""
+
+    def as_before(self, record: RunRecord) -> "Runtime":
+        """A resumed run repeats its earlier choices where it can, since each of them changes the rounding."""
+        if record.device != self.device.type:
+            return self
+        return replace(
+            self,
+            precision=record.precision,
+            compile=record.compile,
+            kernel=record.kernel,
+            threads=record.threads,
+            why_eager="as when the run began",
+        )
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+        torch.set_num_threads(self.threads)
+        # Without this, compiled CPU code adds gradients up in an order that varies.
+        torch.use_deterministic_algorithms(self.device.type == "cpu")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        if self.compile:
+            torch.compiler.reset()  # earlier runs in this process count against the recompile limit
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+            torch.use_deterministic_algorithms(deterministic)
+
+    @property
+    def device_name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch lack it
+        return str(capabilities.get("cpu_name") or platform.machine()).strip()
+
+    def peak_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def choose_device(wanted: str, ranks: Ranks) -> torch.device:
+    gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
+    if wanted == "cpu" or (wanted == "auto" and not gpus):
+        return torch.device("cpu")
+    if ":" in wanted and ranks.size > 1:
+        raise UsageError(f"train.device={wanted} names one GPU for {ranks.size} ranks. Use train.device=cuda.")
+    index = int(wanted.partition(":")[2] or ranks.local_rank)
+    if index >= gpus:
+        raise UsageError(f"train.device={wanted} needs GPU {index}, and torch sees {gpus} GPUs.")
+    return torch.device("cuda", index)
+
+
+def choose_runtime(job: Job, device: torch.device, ranks: Ranks) -> Runtime:
+    train, cuda = job.spec.train, device.type == "cuda"
+    train.check_ranks(ranks.size)
+    precision = train.precision if train.precision != "auto" else "bf16" if _has_bf16(device) else "fp32"
+    obstacle = _compile_obstacle(cuda)
+    if train.compile is True and obstacle:
+        raise UsageError(f"train.compile=true cannot be met: {obstacle}.")
+    if train.compile is False:
+        obstacle = "train.compile=false"
+    elif train.compile == "auto" and not cuda and not obstacle:
+        short = cost(job.architecture).flops_per_token * train.tokens < _FLOPS_WORTH_COMPILING
+        obstacle = "too short to repay compiling" if short else ""
+    kernel = job.architecture.kernel(available_hardware(cuda=cuda, bf16=precision == "bf16"))
+    return Runtime(device, precision, not obstacle, kernel, torch.get_num_threads(), obstacle)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _compile_obstacle(cuda: bool) -> str:
+    if cuda:
+        return "" if importlib.util.find_spec("triton") else "triton is not installed"
+    compiler = os.environ.get("CXX", "clang++" if psutil.MACOS else "g++")
+    return "" if shutil.which(compiler) else f"no C++ compiler ({compiler}) is installed"
+
+
+def check_weights_fit(architecture: Architecture, device: torch.device, bytes_each: float) -> None:
+    params, shape, cuda = cost(architecture).params, architecture.model, device.type == "cuda"
+    memory = torch.cuda.get_device_properties(device).total_memory if cuda else host_memory()
+    if params * bytes_each > memory:
+        raise UsageError(
+            f"The model is too large for memory: its {params:,} parameters need "
+            f"{params * bytes_each / _GIB:,.1f} GiB, and the {'GPU' if cuda else 'machine'} has "
+            f"{memory / _GIB:,.1f} GiB. Lower size, model.d_model={shape.d_model} or "
+            f"model.n_layers={shape.n_layers}."
+        )
+
+
+def check_memory(job: Job, device: torch.device, ranks: Ranks) -> None:
+    """Refuse what cannot fit even by a low estimate, before any of it is allocated."""
+    train, shape = job.spec.train, job.spec.model
+    bytes_each = 16 / (ranks.size if train.parallel == "fsdp" else 1)  # weight, gradient and two moments
+    check_weights_fit(job.architecture, device, bytes_each)
+    if device.type == "cuda":
+        return  # a GPU that runs out raises an error, which the launcher answers; a host kills the process
+    layers = 1 if train.activation_checkpointing else shape.n_layers
+    per_token = 2 * layers * shape.d_model * (8 + 2 * shape.ffn_ratio) + 8 * job.architecture.vocab_size
+    micro_batch = train.micro_batch(ranks.size)
+    needed = bytes_each * cost(job.architecture).params + micro_batch * train.seq_len * per_token
+    if needed > host_memory():
+        raise UsageError(
+            f"One forward pass is too large for memory: it needs at least {needed / _GIB:,.1f} GiB, and the "
+            f"machine has {host_memory() / _GIB:,.1f} GiB. Lower train.micro_batch_size (now {micro_batch}), "
+            "train.seq_len or size."
+        )
+
+
+def host_memory() -> int:
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    total = psutil.virtual_memory().total
+    return min(total, int(text)) if text.isdigit() else total

@@ -1,0 +1,124 @@
+"""What observes the loop while a process trains a run: evaluation, logging, checkpoints and signals."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from ablate.records.files import locked
+from ablate.records.run import Row, RunFolder, RunRecord, finite
+from ablate.spec import digest
+from ablate.train.checkpoints import Checkpoints
+from ablate.train.health import Watch, has_diverged
+from ablate.train.job import Job, code_hash, within
+from ablate.train.loop import Trainer
+from ablate.train.mirror import Mirror
+from ablate.train.progress import ProgressView
+from ablate.train.ranks import Ranks
+from ablate.train.runtime import Runtime
+from ablate.train.signals import HeldSignals
+
+
+@dataclass
+class Session:
+    job: Job
+    runtime: Runtime
+    ranks: Ranks
+    folder: RunFolder
+    record: RunRecord
+    mirror: Mirror | None  # on the leader
+
+    def train(self, history: list[Row]) -> None:
+        """Go on after the steps in `history`, until the run is over or a signal stops it."""
+        settings, checkpoints, watch = self.job.spec.train, Checkpoints(self.folder), Watch()
+        self._clock = time.monotonic()
+        trainer = Trainer(self.job, self.runtime, self.ranks)
+        if history:
+            checkpoints.load(trainer, len(history))
+        for row in history:
+            watch.see(row)
+        with ExitStack() as stack:
+            signals = stack.enter_context(HeldSignals())
+            if self.mirror:
+                metrics = stack.enter_context(self.folder.metrics_after(history))
+                progress = stack.enter_context(ProgressView(len(history) + 1, settings.steps))
+            for row in self._compiling_once(trainer.steps(len(history) + 1)):
+                step = row["step"]
+                if not has_diverged(row) and (step == settings.steps or _due(step, settings.eval_every)):
+                    row |= trainer.evaluate()
+                history.append(row)
+                watch.see(row)
+                self.record.step, self.record.first_sign_of_divergence = step, watch.first_sign
+                if self.mirror:
+                    metrics.append(row)
+                    self.mirror.log(row)
+                    progress.show(row)
+                if has_diverged(row):
+                    break
+                signum, wanted = self.ranks.largest(signals.pending, self._wants_checkpoint(step))
+                if signum or wanted:
+                    if self.mirror:
+                        metrics.sync()
+                    checkpoints.save(trainer, row)
+                    self._write(checkpoints)
+                if signum and step < settings.steps:
+                    signals.deliver(signum)
+            if self.mirror:
+                metrics.sync()
+            if not has_diverged(history[-1]):
+                checkpoints.save_final(trainer)
+            self._conclude(history, watch)
+            self._write(checkpoints)
+            if signals.pending:
+                signals.deliver(signals.pending)
+
+    def _wants_checkpoint(self, step: int) -> bool:
+        settings = self.job.spec.train
+        if step == settings.steps:
+            return bool(settings.keep_checkpoints)
+        minutes = settings.checkpoint_minutes
+        overdue = minutes is not None and time.monotonic() - self._clock > 60 * minutes
+        return overdue or _due(step, settings.checkpoint_every)
+
+    def _conclude(self, history: list[Row], watch: Watch) -> None:
+        record, last = self.record, history[-1]
+        record.status = "diverged" if has_diverged(last) else "finished"
+        record.step, record.first_sign_of_divergence = len(history), watch.first_sign
+        record.val_loss = finite(last.get("val/loss"))
+        record.val_bits_per_byte = finite(last.get("val/bits_per_byte"))
+        record.initial_loss = finite(history[0]["train/loss"])
+        record.tokens_per_s = statistics.median(row["perf/tokens_per_s"] for row in history)
+        record.peak_memory_bytes = self.runtime.peak_memory()
+
+    def _write(self, checkpoints: Checkpoints) -> None:
+        """Bring the record up to date, and only then drop the checkpoints that it makes needless."""
+        record, now = self.record, time.monotonic()
+        record.seconds += now - self._clock
+        self._clock = now
+        if self.ranks.leads:
+            self.folder.write_record(record)
+            keep, sign = self.job.spec.train.keep_checkpoints, record.first_sign_of_divergence
+            checkpoints.prune(keep, record.step, sign, finished=record.status == "finished")
+
+    def _compiling_once(self, steps: Iterator[Row]) -> Iterator[Row]:
+        """Of runs that need the same graphs, one compiles them while the rest wait and then use its cache."""
+        if self.runtime.compile and self.ranks.size == 1:
+            from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+            outside_graphs = ("seed", "optimizer", "schedule", "init", "train.steps", "train.grad_clip")
+            graphs = {k: v for k, v in self.job.spec.numerics().items() if not within(k, outside_graphs)}
+            key = digest(graphs, code_hash(), repr(self.runtime), self.job.spec.train.micro_batch(1))[:16]
+            marker, first = Path(cache_dir(), "ablate", key), None
+            with locked(marker.with_suffix(".lock")):
+                if not marker.exists():
+                    first = next(steps, None)
+                    marker.touch()
+            if first:
+                yield first
+        yield from steps
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
