@@ -1,0 +1,23 @@
+"""What the subcommands' arguments and output have in common."""
+
+import argparse
+import json
+from pathlib import Path
+
+from ablate.cli import COMMANDS
+
+
+def parser_for(command: str, *, folder: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"ablate {command}", description=COMMANDS[command].partition(": ")[2])
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    if folder:
+        parser.add_argument("dir", nargs="?", default="outputs", type=path, help="default: outputs")
+    return parser
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def print_json(values: object) -> None:
+    print(json.dumps(values, indent=1, allow_nan=False))

@@ -1,0 +1,13 @@
+from ablate.cli.arguments import parser_for, print_json
+from ablate.records.listing import list_runs
+from ablate.report.runs import describe, summary
+from ablate.terminal import console
+
+
+def main(arguments: list[str]) -> None:
+    args = parser_for("status", folder=True).parse_args(arguments)
+    runs = list_runs(args.dir)
+    if args.json:
+        print_json({"runs": [describe(run) for run in runs]})
+    else:
+        console.print(summary(runs))

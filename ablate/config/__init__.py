@@ -1,0 +1,1 @@
+"""Overrides in, validated jobs out. OmegaConf objects go no further."""

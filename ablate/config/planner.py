@@ -1,0 +1,50 @@
+"""From overrides to jobs: validated, frozen, and with their data prepared."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ablate.config.loader import Loader
+from ablate.data.corpus import prepare
+from ablate.errors import UsageError
+from ablate.spec import key_of
+from ablate.train.job import BOOKKEEPING, Job, RunSpec, within
+
+# A sweep adds these to each job, so they are no part of what the user asked for.
+_SET_BY_SWEEP = ("label", "wandb.group", "wandb.arm", "wandb.job_type")
+
+
+class Planner:
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self._prepare = functools.cache(prepare)
+        self._jobs: dict[tuple[str, ...], Job] = {}
+
+    @classmethod
+    @functools.cache
+    def of(cls, loader: object) -> "Planner":
+        """One for a whole command, so that the launcher gets the very jobs that the sweeper planned."""
+        if not isinstance(loader, Loader):
+            raise UsageError("ablate's launcher and sweepers work only under the `ablate` command.")
+        return cls(loader)
+
+    def spec(self, overrides: Sequence[str]) -> RunSpec:
+        return RunSpec.parse(self.loader.values(overrides))
+
+    def job(self, overrides: Sequence[str]) -> Job:
+        key = tuple(override for override in overrides if not key_of(override).startswith("hydra"))
+        if key not in self._jobs:
+            self._jobs[key] = self.job_from(self.loader.values(key), key)
+        return self._jobs[key]
+
+    def job_from(self, values: Mapping[str, Any], overrides: Sequence[str]) -> Job:
+        spec = RunSpec.parse(values)
+        corpus = self._prepare(spec.data, spec.tokenizer)
+        corpus.check_length(spec.train.batch_size, spec.train.seq_len)
+        asked = tuple(override for override in overrides if key_of(override) not in _SET_BY_SWEEP)
+        return Job(spec, corpus, asked, spec.label or label_of(asked))
+
+
+def label_of(overrides: Sequence[str]) -> str:
+    telling = (override for override in overrides if not within(key_of(override), BOOKKEEPING))
+    return " ".join(override.replace("'", "") for override in telling) or "default"

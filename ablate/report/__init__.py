@@ -1,0 +1,1 @@
+"""Runs and verdicts, shown to people."""

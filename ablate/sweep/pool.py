@@ -1,0 +1,187 @@
+"""Training jobs side by side, each in its own process, until every one has a result or a cause of failure."""
+
+import importlib
+import logging
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from ablate.errors import Interrupted
+from ablate.records.files import remove
+from ablate.records.listing import Listed
+from ablate.records.run import Cause
+from ablate.records.store import Store
+from ablate.sweep.board import Board
+from ablate.sweep.devices import Seat, Seats
+from ablate.sweep.worker import GRACE_S, failure_in, work
+from ablate.train.job import Job
+from ablate.train.signals import HeldSignals
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.25
+
+
+@dataclass
+class _Task:
+    job: Job
+    retries: int
+
+
+@dataclass
+class _Attempt:
+    task: _Task
+    seat: Seat
+    process: BaseProcess
+    scratch: Path
+
+
+class Pool:
+    def __init__(self, jobs: Sequence[Job], seats: Seats, retries: int) -> None:
+        """The jobs are distinct, and share an output folder."""
+        self.seats, self.store = seats, Store(jobs[0].spec.root)
+        self.runs = {job.hash: self._look(job) for job in jobs}
+        self._queue = deque(_Task(job, retries) for job in jobs if not self._done(job))
+        self._attempts: list[_Attempt] = []
+        for task in self._queue:
+            self.runs[task.job.hash] = replace(self.runs[task.job.hash], status="queued", error=None)
+
+    def drain(self) -> dict[str, Listed]:
+        """Each job's outcome, by its hash."""
+        if not self._queue:
+            return self.runs
+        _import_what_workers_need()
+        done = len(self.runs) - len(self._queue)
+        log.info(f"Training {len(self._queue)} runs, {self.seats}" + f"; {done} are done already" * bool(done))
+        with HeldSignals() as signals, Board(self.runs, self.seats.capacity) as board:
+            try:
+                while (self._queue or self._attempts) and not signals.pending:
+                    self._start_what_fits(board)
+                    wait([attempt.process.sentinel for attempt in self._attempts], _TICK_S)
+                    self._collect(board)
+                    board.refresh()
+            finally:
+                self._stop()
+            if signals.pending:
+                raise Interrupted(signals.pending)
+        return self.runs
+
+    def _start_what_fits(self, board: Board) -> None:
+        for _ in range(len(self._queue)):
+            if (seat := self.seats.take()) is None:
+                return
+            task = self._queue.popleft()
+            job, elsewhere = task.job, self.store.is_claimed(task.job.hash)
+            self.store.refresh()
+            self.runs[job.hash] = self._look(job)
+            if elsewhere or self._done(job):  # another command trains it, or has trained it
+                self.seats.give_back(seat)
+                if elsewhere:
+                    self._queue.append(task)
+                else:
+                    board.ended(self.runs[job.hash])
+                continue
+            scratch = Path(tempfile.mkdtemp(prefix="ablate-"))
+            process = multiprocessing.get_context("fork").Process(target=work, args=(job, seat, scratch, os.getpid()))
+            process.start()
+            self._attempts.append(_Attempt(task, seat, process, scratch))
+            self.runs[job.hash] = Listed(job.label, "running")
+
+    def _collect(self, board: Board) -> None:
+        for attempt in list(self._attempts):
+            job = attempt.task.job
+            if attempt.process.is_alive():
+                if self.runs[job.hash].record is None:
+                    self.store.refresh()
+                    self.runs[job.hash] = replace(self._look(job), status="running", error=None)
+                continue
+            cause, message = self._release(attempt)
+            if self._done(job):
+                board.ended(self.runs[job.hash])
+                continue
+            retry = self._retry(attempt.task, cause)
+            self.runs[job.hash] = self._mark(job, cause, message)
+            board.ended(self.runs[job.hash], retry)
+            if retry:
+                self.runs[job.hash] = replace(self.runs[job.hash], status="queued")
+                self._queue.appendleft(attempt.task)
+
+    def _retry(self, task: _Task, cause: Cause) -> str:
+        """Ready the task for another attempt and say how, or return nothing if there is to be none."""
+        train = task.job.spec.train
+        if cause == "memory" and (size := train.micro_batch(self.seats.ranks)) > 1:
+            smaller = train.model_copy(update={"micro_batch_size": (size + 1) // 2})
+            task.job = replace(task.job, spec=task.job.spec.model_copy(update={"train": smaller}))
+            return f"Retrying with train.micro_batch_size={smaller.micro_batch_size} and the same batch."
+        if cause == "crash" and task.retries:
+            task.retries -= 1
+            return f"Retrying from its last checkpoint ({task.retries} more retries after this one)."
+        return ""
+
+    def _release(self, attempt: _Attempt) -> tuple[Cause, str]:
+        """Clear up after a process that has ended, and say why it would have failed."""
+        assert attempt.process.pid is not None
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(attempt.process.pid, signal.SIGKILL)  # compilers that it left behind
+        self._attempts.remove(attempt)
+        self.seats.give_back(attempt.seat)
+        self.store.refresh()
+        self.runs[attempt.task.job.hash] = self._look(attempt.task.job)
+        said = failure_in(attempt.scratch)
+        remove(attempt.scratch)
+        code = attempt.process.exitcode or 0
+        attempt.process.close()
+        if said:
+            return said
+        if code < 0 or 128 < code < 128 + signal.NSIG:
+            name = signal.Signals(abs(code) % 128).name
+            return "crash", f"Killed by {name}" + ", as when the machine runs out of memory." * (name == "SIGKILL")
+        return "crash", f"The process ended with exit code {code}."
+
+    def _mark(self, job: Job, cause: Cause | None, message: str | None) -> Listed:
+        """Record a failure, or with no cause an interruption, that the worker could not record itself."""
+        run = self.runs[job.hash]
+        if run.folder and run.record:
+            self.store.mark_stopped(run.folder, cause, message)
+        return replace(run, status="failed" if cause else "interrupted", error=message)
+
+    def _stop(self) -> None:
+        """Let the workers write a checkpoint. A second Ctrl-C ends them at once."""
+        try:
+            if self._attempts:
+                log.info("Stopping: the running jobs are writing checkpoints.")
+            for attempt in self._attempts:
+                attempt.process.terminate()
+            deadline = time.monotonic() + GRACE_S
+            for attempt in self._attempts:
+                attempt.process.join(max(0, deadline - time.monotonic()))
+        finally:
+            for attempt in list(self._attempts):
+                attempt.process.kill()
+                attempt.process.join()
+                self._release(attempt)
+                if not self._done(job := attempt.task.job):
+                    self.runs[job.hash] = self._mark(job, None, None)
+
+    def _look(self, job: Job) -> Listed:
+        found = job.find(self.store)
+        return Listed(job.label, found[1].status, *found, found[1].error) if found else Listed(job.label, "queued")
+
+    def _done(self, job: Job) -> bool:
+        record = self.runs[job.hash].record
+        return record is not None and record.done
+
+
+def _import_what_workers_need() -> None:
+    """Once here, and not once in each worker. torch's optimizers import its compiler on first use."""
+    for module in ("torch._dynamo", "torch._inductor.config", "wandb"):
+        importlib.import_module(module)
