@@ -69,7 +69,9 @@ class Runtime:
     def device_name(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
-        capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch lack it
+        capabilities: dict[str, object] = getattr(
+            torch.cpu, "get_capabilities", dict
+        )()  # older releases of torch lack it
         return str(capabilities.get("cpu_name") or platform.machine()).strip()
 
     def peak_memory(self) -> int:

@@ -31,5 +31,5 @@ def _by_speed(scorings: Collection[Scoring], hardware: Hardware, seq_len: int) -
     if hardware.cuda:
         plain = all(scoring.plain for scoring in scorings)
         return ["sdpa", "flash", "flex", "dense"] if plain else ["flash", "flex", "sdpa", "dense"]
-    # The CPU's fused kernel is slow in bf16, and pays there only once the scores outgrow the cache.
-    return ["dense"] if hardware.bf16 and seq_len <= 512 else ["sdpa", "dense"]
+    # The CPU's fused kernel pays only once the scores outgrow the cache, and later in bf16, where it is slow.
+    return ["dense"] if seq_len <= (512 if hardware.bf16 else 128) else ["sdpa", "dense"]

@@ -1,0 +1,91 @@
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("nrom=layernorm", ["nrom", "Did you mean norm?"]),
+        ("+nrom=x", ["nrom", "Did you mean norm?"]),
+        ("++model.n_layer=3", ["model.n_layer", "model.n_layers?"]),
+        ("lr=1e-3", ["optimizer.lr?"]),
+        ("norm=layernrom", ["norm", "Did you mean layernorm?"]),
+        ("norm=null", ["norm has no option"]),
+        ("norm=[rmsnorm,layernorm]", ["one option"]),
+        ("stability=[z_loss,qknorm]", ["stability", "qk_norm?"]),
+        ("stability=[none,z_loss]", ["none cannot"]),
+        ("stability.z_loss.weight=1e-3", ["stability=z_loss"]),
+        ("attention.kv_heads=2", ["attention=mha has no", "attention=gqa"]),
+        ("preset=llama3 position=alibi position.theta=5", ["position=alibi has no position.theta"]),
+        ("position.pairing=halves", ["position.pairing", "'half'"]),
+        ("model.n_heads=5", ["model.n_heads=5", "nearest that does is 4"]),
+        ("attention=gqa attention.kv_heads=3", ["attention.kv_heads=3", "nearest that does is 2"]),
+        ("model.head_dim=15", ["model.head_dim=16"]),
+        ("pattern=sliding pattern.window=32", ["pattern.window=32", "31"]),
+        ("pattern=strided pattern.stride=31", ["pattern.stride=31", "30"]),
+        ("pattern=local_global model.n_layers=3", ["pattern=local_global", "model.n_layers=4"]),
+        ("pattern=local_global_nope position=learned", ["pattern=local_global or"]),
+        ("block=parallel block.shared_norm=false norm_placement=post", ["block.shared_norm"]),
+        ("position=partial_rope position.fraction=0.1", ["position.fraction", "0.125"]),
+        ("optimizer.lr=0", ["optimizer.lr", "greater than 0"]),
+        ("optimizer.lr=nan", ["optimizer.lr", "finite"]),
+        ("optimizer.lr=fast", ["optimizer.lr=fast", "number"]),
+        ("model.n_layers=true", ["model.n_layers=true"]),
+        ("model.bias=[fnn]", ["model.bias", "'ffn'"]),
+        ("train.seq_len=abc pattern=sliding", ["train.seq_len=abc"]),
+        ("schedule.warmup=100", ["schedule.warmup=100", "train.steps=8"]),
+        ("train.device=gpu", ["train.device", "cuda"]),
+        ("train.device=cuda:99", ["train.device=cuda:99"]),
+        ("attention.kernel=flex", ["attention.kernel=flex"]),
+        ("optimizer=muon train.parallel=fsdp", ["train.parallel=ddp"]),
+        ("model.d_model=262144", ["too large for memory", "model.d_model"]),
+        ("train.seq_len=1024 train.batch_size=128 model.n_layers=4096", ["too large", "train.micro_batch_size"]),
+        ("wandb.mode=online", ["wandb login"]),
+        ("wandb.project=a/b", ["wandb.project"]),
+        ("data.path=null", ["data.path="]),
+        ("data.path=/no/such/file.txt", ["data.path=/no/such/file.txt", "no such"]),
+        ("data.encoding=utf9", ["data.encoding=utf9"]),
+        ("seed=0,1", ["--multirun"]),
+        ("seed=${nothing}", ["nothing"]),
+        ("hydra.launcher.retries=0", ["add -m"]),
+        ("seed=é", ["seed=é"]),
+        ("-m seed=range(0,1000000000)", ["limit is 100,000"]),
+        ("-m seed=0,abc,2", ["seed=abc"]),
+        ("-m norm=rmsnorm,layernrom", ["Did you mean layernorm?"]),
+        ("-m attention=gqa attention.kv_heads=1,3", ["attention.kv_heads=3"]),
+        ("-m train.micro_batch_size=1,2", ["no part of a run's identity"]),
+        ("-m seed=0,1 hydra.launcher.jobs_per_gpu=2", ["hydra.launcher.jobs_per_gpu has no effect"]),
+        ("-m seed=0,1 hydra.launcher.retries=-1", ["hydra.launcher.retries"]),
+        ("-m model.d_model=64,262144", ["too large for memory"]),
+    ],
+)
+def test_a_mistake_exits_2_before_any_training(overrides, words, ablate, quick, out):
+    result = ablate(*quick, *overrides.split())
+    assert result.code == 2, result.text
+    assert all(word in result.text for word in words), result.text
+    assert len(result.text) < 900
+    assert not list(out.glob("runs/*")) + list(out.glob("sweeps/*"))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "empty"),
+        (b"\n\n", "empty"),
+        (b"too little", "too short"),
+        ("café ".encode("cp1252") * 999, "data.encoding"),
+        ("plain ".encode("utf-16-le") * 999, "data.encoding"),
+    ],
+    ids=["empty", "blank", "short", "cp1252", "utf-16"],
+)
+def test_a_bad_corpus_exits_2(content, words, ablate, quick, tmp_path):
+    (tmp_path / "bad.txt").write_bytes(content)
+    result = ablate(*quick, f"data.path={tmp_path}/bad.txt")
+    assert result.code == 2
+    assert words in result.text
+    assert "bad.txt" in result.text
+
+
+def test_a_mistyped_command(ablate):
+    result = ablate("statsu")
+    assert result.code == 2
+    assert "Did you mean status?" in result.text

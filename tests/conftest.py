@@ -1,0 +1,82 @@
+import os
+import random
+
+import pytest
+import torch
+from support import cli, start_mock_wandb
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def sealed_environment(tmp_path_factory):
+    """No login, no error reports, and a loopback mock as the only server that wandb knows."""
+    home = tmp_path_factory.mktemp("home")
+    mock = start_mock_wandb()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WANDB")]:
+            patch.delenv(name)
+        for name in ("CONFIG", "CACHE", "DATA"):
+            patch.setenv(f"WANDB_{name}_DIR", str(home))
+        patch.setenv("NETRC", str(home / "netrc"))
+        patch.setenv("WANDB_MODE", "disabled")
+        patch.setenv("WANDB_BASE_URL", mock.url)
+        patch.setenv("WANDB__STATS_COREWEAVE_METADATA_BASE_URL", mock.url)
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        for name in ("STATS", "META", "MACHINE_INFO"):
+            patch.setenv(f"WANDB__DISABLE_{name}", "true")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+    mock.stop()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture
+def wandb_server(monkeypatch):
+    """A mock of its own, and a key for it."""
+    mock = start_mock_wandb()
+    monkeypatch.setenv("WANDB_BASE_URL", mock.url)
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    monkeypatch.delenv("WANDB_MODE")
+    yield mock
+    mock.stop()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """200 kB of sentences from a small grammar, which even size=micro learns something of."""
+    words = [
+        ["the cat", "a dog", "my naïve friend", "that robot", "nobody"],
+        ["sees", "likes", "follows", "paints"],
+        ["the moon", "a café", "seven apples", "its shadow", "nothing at all"],
+    ]
+    rng, path = random.Random(0), tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text("".join(" ".join(map(rng.choice, words)) + ".\n" for _ in range(7000)), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "outputs"
+
+
+@pytest.fixture(scope="session")
+def micro(corpus):
+    return ["size=micro", "data=text", f"data.path={corpus}", "data.val_bytes=1024", "train.device=cpu"]
+
+
+@pytest.fixture
+def quick(micro, out):
+    """Overrides for a run of a few steps."""
+    return [*micro, "train.steps=8", "train.eval_every=null", f"output_dir={out}"]
+
+
+@pytest.fixture
+def ablate(capsys):
+    """The command, in this process: returns its exit code and everything that it printed."""
+    return lambda *arguments: cli(capsys, *arguments)

@@ -1,0 +1,121 @@
+"""What must hold for every option in conf/, and for random combinations of them."""
+
+import random
+
+import pytest
+import torch
+from support import MODEL_GROUPS, every_option, options, tokens, trainer_for
+
+import ablate
+from ablate.config.loader import Loader
+from ablate.train.loss import Objective
+
+FIELDS = [
+    "position.pairing=adjacent",
+    "position.theta=100",
+    "block=parallel block.shared_norm=false",
+    "stability=qk_norm stability.qk_norm.scope=whole",
+    "pattern=local_global pattern.ratio=2",
+    "activation=geglu activation.tanh=true",
+    "model.bias=true",
+    "model.bias=[ffn,head]",
+    "model.tie_embeddings=true",
+    "model.scale_embeddings=true",
+    "model.ffn_ratio=2",
+    "model.head_dim=24",
+    "model.dropout=0.1",
+    "attention.dropout=0.1",
+]
+
+
+def combination(seed):
+    rng = random.Random(seed)
+    while True:
+        chosen = [f"{group}={rng.choice(options(group))}" for group in MODEL_GROUPS if group != "stability"]
+        tricks = [trick for trick in options("stability") if trick != "none" and rng.random() < 0.5]
+        chosen.append(f"stability=[{','.join(tricks)}]")
+        nope = "pattern=local_global_nope" in chosen
+        if not (nope and {"position=learned", "position=sinusoidal", "position=none"} & set(chosen)):
+            return " ".join(chosen)
+
+
+DEFAULTS = [o for o in every_option() if Loader.bundled().values([o]) == Loader.bundled().values([])]
+CHANGES = [option for option in every_option() if option not in DEFAULTS] + FIELDS
+VARIANTS = ["seed=0", *CHANGES, *map(combination, range(12))]
+
+
+def build(variant):
+    return ablate.build_model(["size=micro", *variant.split()])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_no_token_sees_the_future_or_another_row(variant):
+    model, before = build(variant).eval(), tokens()
+    for cut in (1, 13, 31):
+        after = before.clone()
+        after[0, cut:] = (after[0, cut:] + 1) % 256
+        old, new = model(before), model(after)
+        assert old.shape == (2, 32, 256)
+        assert torch.equal(old[0, :cut], new[0, :cut])
+        assert torch.equal(old[1], new[1])
+        assert not torch.equal(old[0, cut], new[0, cut])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_parameter_gets_a_gradient(variant):
+    model = build(variant)
+    Objective(model)(tokens(), tokens(seed=1))[0].backward()
+    for name, parameter in model.named_parameters():
+        assert parameter.grad.isfinite().all(), name
+        # Softmax ignores what is added to all of a query's scores, as a bias on unrotated keys is.
+        assert parameter.grad.any() or name.endswith(("k.bias", "k_norm.norm.bias")), name
+
+
+def test_the_first_option_of_each_group_is_the_default():
+    expected = "norm_placement=pre norm=rmsnorm activation=swiglu position=rope block=serial attention=mha"
+    assert expected.split() + ["pattern=full", "stability=none", "init=fan_in", "preset=none"] == DEFAULTS  # noqa: RUF005
+
+
+def test_no_two_options_train_alike():
+    """Two steps, since some norms agree until their gains and biases have moved."""
+
+    def fingerprint(variant):
+        torch.manual_seed(0)
+        model = build(variant)
+        objective, optimizer = Objective(model), torch.optim.SGD(model.parameters(), 1e-3)
+        objective(tokens(), tokens(seed=1))[0].backward()
+        optimizer.step()
+        return model(tokens()).detach()
+
+    seen = {}
+    for variant in ["seed=0", *CHANGES]:
+        mine = fingerprint(variant)
+        for other, theirs in seen.items():
+            assert (mine - theirs).abs().max() > 1e-5, f"{variant} and {other}"
+        seen[variant] = mine
+
+
+@pytest.mark.parametrize("variant", VARIANTS + every_option(["optimizer", "schedule"]))
+def test_the_loss_falls(variant, quick):
+    losses = [row["train/loss"] for row in trainer_for(*quick, "train.batch_size=2", *variant.split()).steps(1)]
+    assert losses[-1] < losses[0] - 0.5
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_it_traces_as_one_graph(variant):
+    depth = {"pattern=local_global": 4, "pattern=alternating": 2, "preset=gemma2": 2, "preset=command_a": 4}
+    layers = max([1, *(n for name, n in depth.items() if name in variant)])
+    objective = Objective(build(f"{variant} model.n_layers={layers}").eval())
+    torch.compiler.reset()
+    traced = torch.compile(objective, backend="eager", fullgraph=True, dynamic=False)
+    torch.testing.assert_close(traced(tokens(), tokens(seed=1)), objective(tokens(), tokens(seed=1)))
+
+
+@pytest.mark.parametrize("variant", [*every_option(["preset", "norm", "position"]), "norm_placement=double"])
+@pytest.mark.filterwarnings("error")
+def test_bf16_is_close_to_fp32(variant):
+    objective = Objective(build(f"{variant} stability=qk_norm").eval())
+    with torch.autocast("cpu", torch.bfloat16):
+        half = objective(tokens(), tokens(seed=1))[0]
+    half.backward()
+    assert half.item() == pytest.approx(objective(tokens(), tokens(seed=1))[0].item(), rel=0.01)

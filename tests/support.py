@@ -1,0 +1,256 @@
+"""Helpers that the tests share."""
+
+import gzip
+import json
+import re
+import struct
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from ablate.cli import run
+from ablate.config.loader import Loader
+from ablate.config.planner import Planner
+from ablate.train.loop import Trainer
+from ablate.train.ranks import Ranks
+from ablate.train.runtime import choose_runtime
+
+ROOT = Path(__file__).parent.parent
+MODEL_GROUPS = "norm_placement norm activation position block attention pattern stability init preset".split()  # noqa: SIM905
+ABLATE = [sys.executable, "-m", "ablate"]
+
+
+def options(group):
+    return sorted(path.stem for path in (ROOT / "conf" / group).glob("*.yaml"))
+
+
+def every_option(groups=MODEL_GROUPS):
+    return [f"{group}={option}" for group in groups for option in options(group)]
+
+
+def cli(capsys, *arguments):
+    capsys.readouterr()
+    try:
+        code = run(list(map(str, arguments)))
+    except SystemExit as stop:
+        code = stop.code
+    captured = capsys.readouterr()
+    return SimpleNamespace(code=code, out=captured.out, text=captured.out + captured.err)
+
+
+def spawn(*arguments, **options):
+    """The command in a process of its own, as a multirun needs: it forks."""
+    command = [*options.pop("command", ABLATE), *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def finish(process, timeout=300):
+    try:
+        text = process.communicate(timeout=timeout)[0]
+    finally:
+        process.kill()
+    return SimpleNamespace(code=process.returncode, text=text)
+
+
+def shell(*arguments, **options):
+    return finish(spawn(*arguments, **options))
+
+
+def patched(source):
+    """A command that runs `source` before ablate's main, to plant a fault."""
+    return [sys.executable, "-c", f"{source}\nfrom ablate.cli import main\nmain()"]
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def job_for(*overrides):
+    return Planner(Loader.bundled()).job(overrides)
+
+
+def trainer_for(*overrides, device="cpu"):
+    job = job_for(*overrides)
+    return Trainer(job, choose_runtime(job, torch.device(device), Ranks()), Ranks())
+
+
+def run_folders(out):
+    return sorted(path.parent for path in Path(out).glob("runs/*/run.json"))
+
+
+def only_run(out):
+    (folder,) = run_folders(out)
+    return folder
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def record(folder):
+    return strict_json((folder / "run.json").read_text())
+
+
+def metrics(folder):
+    return [strict_json(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def curves(folder):
+    """Everything in the metrics that must repeat exactly."""
+    return [{key: value for key, value in row.items() if not key.startswith("perf/")} for row in metrics(folder)]
+
+
+def steps_logged(out):
+    return max((path.read_bytes().count(b"\n") for path in Path(out).glob("runs/*/metrics.jsonl")), default=0)
+
+
+def randomize(model, seed=0):
+    """Gains of 1 and biases of 0 hide mistakes."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.3 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def tokens(rows=2, length=32, seed=0):
+    return torch.randint(256, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def read_offline_run(path):
+    """A .wandb file: a 7-byte header, then checksummed fragments of protobuf records in blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    def values(items):
+        return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+    found = SimpleNamespace(run=None, config={}, history=[], summary={}, metrics=[], exit_code=None)
+    data, offset, pending = path.read_bytes(), 7, b""
+    while offset + 7 <= len(data):
+        checksum, size, kind = struct.unpack_from("<IHB", data, offset)
+        fragment = data[offset + 7 : offset + 7 + size]
+        assert zlib.crc32(bytes([kind]) + fragment) == checksum
+        offset += 7 + size
+        offset += (room := -offset % 32768) * (room < 7)
+        pending += fragment
+        if kind not in (1, 4):
+            continue
+        entry, pending = Record.FromString(pending), b""
+        match entry.WhichOneof("record_type"):
+            case "run":
+                found.run, found.config = entry.run, found.config | values(entry.run.config.update)
+            case "history":
+                found.history.append(values(entry.history.item))
+            case "summary":
+                found.summary |= values(entry.summary.update)
+            case "metric":
+                found.metrics.append(entry.metric)
+            case "exit":
+                found.exit_code = entry.exit.exit_code
+    return found
+
+
+class MockWandb(ThreadingHTTPServer):
+    """Enough of wandb's API for runs, resumes, sync, files and saved views."""
+
+    daemon_threads = True
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url, self.runs, self.views, self.files = f"http://127.0.0.1:{self.server_port}", {}, {}, {}
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def stream(self, run_id, body):
+        run, files = self.runs[run_id], body.get("files", {})
+        run.history += map(json.loads, files.get("wandb-history.jsonl", {}).get("content", []))
+        for line in files.get("wandb-summary.json", {}).get("content", []):
+            run.summary = json.loads(line)
+        if body.get("complete"):
+            run.exit_code = body.get("exitcode")
+        return {}
+
+    def query(self, name, given):
+        project = {"id": "p", "name": "ablate", "entity": {"id": "e", "name": "team"}}
+        if name == "UpsertBucket":
+            run_id = given.get("name") or given["id"]
+            blank = SimpleNamespace(history=[], summary={}, config={}, fields={}, exit_code=None)
+            run = self.runs.setdefault(run_id, blank)
+            run.fields |= {key: value for key, value in given.items() if value is not None}
+            run.config |= {key: item["value"] for key, item in json.loads(given.get("config") or "{}").items()}
+            bucket = {"id": run_id, "name": run_id, "displayName": given.get("displayName"), "project": project}
+            return {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(run.history)}}}
+        if name == "RunResumeStatus":
+            run = self.runs.get(given["name"])
+            bucket = run and {
+                **dict.fromkeys(["id", "name"], given["name"]),
+                **dict.fromkeys(["config", "summaryMetrics"], "{}"),
+                **dict.fromkeys(["eventsLineCount", "logLineCount"], 0),
+                "historyLineCount": len(run.history),
+                "historyTail": json.dumps([json.dumps(row) for row in run.history[-1:]]),
+                "eventsTail": "[]",
+                "wandbConfig": '{"t": 1}',
+                "tags": [],
+            }
+            return {"model": project | {"bucket": bucket}}
+        if name == "CreateRunFiles":
+            files = [{"name": file, "uploadUrl": f"{self.url}/{given['run']}/{file}"} for file in given["files"]]
+            return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
+        if name == "UpsertView2":
+            view_id = given.get("id") or f"view{len(self.views)}"
+            self.views[view_id] = given
+            return {"upsertView": {"view": {"id": view_id, "name": given["name"]}, "inserted": True}}
+        if "Viewer" in name:
+            return {"viewer": {"id": "u", "entity": "team", "username": "u", "flags": "{}", "teams": {"edges": []}}}
+        return {}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def _body(self):
+        raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        return gzip.decompress(raw) if self.headers.get("Content-Encoding") == "gzip" else raw
+
+    def _reply(self, values):
+        data = json.dumps(values).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def do_PUT(self):
+        self.server.files[self.path] = self._body()
+        self._reply({})
+
+    def do_POST(self):
+        body = json.loads(self._body() or "{}")
+        if self.path.endswith("/file_stream"):
+            self._reply(self.server.stream(self.path.split("/")[-2], body))
+        else:
+            name = re.search(r"(?:query|mutation)\s+(\w+)", body["query"])[1]
+            self._reply({"data": self.server.query(name, body.get("variables") or {})})
+
+
+def start_mock_wandb():
+    mock = MockWandb()
+    threading.Thread(target=mock.serve_forever, daemon=True).start()
+    return mock

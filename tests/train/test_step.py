@@ -1,0 +1,111 @@
+"""One step's arithmetic: the loss, accumulation, clipping, the optimizers and the schedules."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import job_for, tokens, trainer_for
+
+from ablate.data.batches import IGNORE, validation_set
+
+
+def batch():
+    targets = tokens(8, seed=1).numpy()
+    targets[0, 3:] = targets[5, :20] = IGNORE
+    return tokens(8).numpy(), targets
+
+
+def gradients(trainer):
+    return {name: parameter.grad for name, parameter in trainer.model.named_parameters()}
+
+
+@pytest.mark.parametrize(
+    "extra", ["train.micro_batch_size=8", "train.micro_batch_size=3", "train.activation_checkpointing=true"]
+)
+def test_accumulation_equals_one_large_batch_and_z_loss_is_not_reported(extra, quick):
+    common = [*quick, "train.precision=fp32", "stability=z_loss", "stability.z_loss.weight=0.01"]
+    trainer, reference = trainer_for(*common, extra), trainer_for(*common)
+    reported = trainer.backward(batch())
+    inputs, targets = map(torch.from_numpy, batch())
+    logits = reference.model(inputs)[targets != IGNORE]
+    expected = F.cross_entropy(logits, targets[targets != IGNORE])
+    (expected + 0.01 * logits.exp().sum(-1).log().square().mean()).backward()
+    torch.testing.assert_close(reported, expected)
+    torch.testing.assert_close(gradients(trainer), gradients(reference))
+
+
+def test_validation_loss_and_bits_per_byte(quick):
+    trainer = trainer_for(*quick, "train.precision=fp32", "model.dropout=0.5", "stability=z_loss")
+    actual = trainer.evaluate()
+    assert trainer.model.training
+    inputs, targets = map(torch.from_numpy, validation_set(trainer.corpus, 32))
+    expected = F.cross_entropy(trainer.model.eval()(inputs).flatten(0, 1), targets.flatten()).item()
+    assert actual == pytest.approx({"val/loss": expected, "val/bits_per_byte": expected / math.log(2)}, rel=1e-5)
+
+
+@pytest.mark.parametrize("clip", ["0.01", "null"])
+def test_the_logged_norm_is_before_clipping(clip, quick):
+    trainer, seen = trainer_for(*quick, f"train.grad_clip={clip}"), []
+
+    def norm():
+        return torch.cat([gradient.flatten() for gradient in gradients(trainer).values()]).norm().item()
+
+    trainer.optimizers[0].register_step_pre_hook(lambda *_: seen.append(norm()))
+    trainer.backward(batch())
+    before = norm()
+    assert trainer.update(1e-3).item() == pytest.approx(before, rel=1e-4)
+    assert seen == pytest.approx([before if clip == "null" else 0.01], rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+@pytest.mark.parametrize(("decay", "shrink"), [("coupled", 0.5 * 0.01 * 0.1), ("independent", 0.5 * 0.1)])
+def test_weight_decay_at_half_the_peak_rate(kind, decay, shrink, quick):
+    overrides = [f"optimizer={kind}", f"optimizer.decay={decay}", "optimizer.lr=0.01", "optimizer.weight_decay=0.1"]
+    trainer = trainer_for(*quick, *overrides, "optimizer.decay_embeddings=false")
+    before = {name: parameter.clone() for name, parameter in trainer.model.named_parameters()}
+    for parameter in trainer.model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    trainer.update(0.005)
+    for name, parameter in trainer.model.named_parameters():
+        decayed = parameter.ndim == 2 and name != "embedding.weight"
+        torch.testing.assert_close(parameter, before[name] * (1 - shrink * decayed))
+
+
+def test_muon_takes_the_hidden_matrices_at_adamws_scale(quick):
+    trainer = trainer_for(*quick, "optimizer=muon", "position=t5_relative", "optimizer.weight_decay=0")
+    names = {parameter: name for name, parameter in trainer.model.named_parameters()}
+    muon, adamw = ([names[p] for group in o.param_groups for p in group["params"]] for o in trainer.optimizers)
+    assert sorted(muon + adamw) == sorted(names.values())
+    assert {name.split(".")[-2] for name in muon} == {"q", "k", "v", "out", "gate", "up", "down"}
+    weight = trainer.model.blocks[0].ffn.up.weight
+    before = weight.clone()
+    trainer.backward(batch())
+    trainer.update(0.01)
+    assert (weight - before).square().mean().sqrt().item() == pytest.approx(0.2 * 0.01, rel=0.25)
+
+
+def factors(quick, *overrides):
+    schedule = job_for(*quick, "train.steps=100", *overrides).spec.schedule
+    return np.array([schedule.factor(step, 100) for step in range(1, 101)])
+
+
+@pytest.mark.parametrize("warmup", [0, 10])
+def test_schedules_after_warmup_are_transformers(warmup, quick):
+    from transformers import optimization as theirs
+
+    references = {
+        "cosine": lambda o: theirs.get_cosine_with_min_lr_schedule_with_warmup(o, warmup, 100, min_lr_rate=0.1),
+        "linear": lambda o: theirs.get_linear_schedule_with_warmup(o, warmup, 100),
+        "constant": lambda o: theirs.get_constant_schedule_with_warmup(o, warmup),
+        "wsd": lambda o: theirs.get_wsd_schedule(o, warmup, 20, num_training_steps=100, decay_type="linear"),
+    }
+    for kind, reference in references.items():
+        (factor,) = reference(torch.optim.SGD([torch.zeros(1)], 1.0)).lr_lambdas
+        expected = [(step + 1) / warmup if step < warmup else factor(step) for step in range(100)]
+        assert factors(quick, f"schedule={kind}", f"schedule.warmup={warmup}") == pytest.approx(expected), kind
+
+
+def test_warmup_as_a_fraction_or_in_steps(quick):
+    assert np.array_equal(factors(quick, "schedule.warmup=0.25"), factors(quick, "schedule.warmup=25"))
