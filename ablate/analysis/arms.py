@@ -1,0 +1,58 @@
+"""A sweep's runs, gathered by arm."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ablate.analysis.tuning import Tuning, tune
+from ablate.records.run import RunRecord
+from ablate.records.store import Found
+from ablate.records.sweep import Arm, Entry, SweepRecord
+
+Runs = list[tuple[Entry, Found | None]]
+
+
+@dataclass(frozen=True)
+class ArmRuns:
+    arm: Arm
+    tuning: Tuning | None
+    confirming: list[Found | None]  # one for each of the arm's seeds, at its chosen rate
+    at_chosen_rate: list[Found]  # the runs to describe it by: those, or else its tuning runs
+    lr: float | None
+
+    @property
+    def records(self) -> list[RunRecord]:
+        return [record for _, record in self.at_chosen_rate]
+
+    @property
+    def complete(self) -> bool:
+        return all(run and run[1].done for run in self.confirming)
+
+    def values(self, metric: str) -> list[float | None]:
+        return [getattr(run[1], metric) if run else None for run in self.confirming]
+
+
+def choose_metric(runs: Runs) -> str:
+    """Loss per token means nothing across tokenizers."""
+    tokenizers = {found[1].tokenizer_hash for _, found in runs if found}
+    return "val_bits_per_byte" if len(tokenizers) > 1 else "val_loss"
+
+
+def gather(sweep: SweepRecord, runs: Runs, metric: str) -> list[ArmRuns]:
+    by_arm: dict[tuple[str, str], Runs] = defaultdict(list)
+    for entry, found in runs:
+        by_arm[entry.rung, entry.arm].append((entry, found))
+    return [_of_arm(arm, by_arm[arm.rung, arm.name], metric) for arm in sweep.arms]
+
+
+def _of_arm(arm: Arm, runs: Runs, metric: str) -> ArmRuns:
+    by_rate: dict[float, list[RunRecord | None]] = defaultdict(list)
+    for entry, found in runs:
+        if entry.stage == "tune":
+            by_rate[entry.lr].append(found[1] if found else None)
+    tuning = tune(by_rate, arm.grid, metric) if by_rate else None
+    lr = tuning.best if tuning else next((entry.lr for entry, _ in runs), None)
+    chosen = [(entry, found) for entry, found in runs if entry.lr == lr]
+    by_seed = {entry.seed: found for entry, found in chosen if entry.stage == "confirm"}
+    confirming = [by_seed.get(seed) for seed in arm.seeds]
+    shown = [run for run in confirming if run] or [found for _, found in chosen if found]
+    return ArmRuns(arm, tuning, confirming, shown, lr)

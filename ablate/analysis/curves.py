@@ -1,0 +1,50 @@
+"""Training curves, reduced to a number of points that a plot can show."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ablate.records.store import Found
+
+_POINTS = 100
+
+
+@dataclass(frozen=True)
+class Series:
+    tokens: np.ndarray
+    values: np.ndarray  # NaN from a divergence on
+
+    def minus(self, other: "Series") -> "Series":
+        """At the token counts that both have."""
+        tokens, ours, theirs = np.intersect1d(self.tokens, other.tokens, return_indices=True)
+        return Series(tokens, self.values[ours] - other.values[theirs])
+
+
+@dataclass(frozen=True)
+class Curves:
+    train_loss: Series
+    val_loss: Series
+    grad_norm: Series
+    peak_grad_norm: Series  # the mean of a stretch of steps would hide a spike
+    diverged: bool
+
+
+def read_curves(run: Found, metric: str) -> Curves:
+    folder, record = run
+    rows = folder.metrics(quiet=True)
+    tokens, loss, norm = (
+        np.array([row[key] for row in rows], dtype=float) for key in ("tokens", "train/loss", "train/grad_norm")
+    )
+    # Stretches follow the planned length, so that they line up across runs that have come unequally far.
+    starts = np.arange(0, len(rows), -(-record.steps // _POINTS))
+    sizes = np.diff(starts, append=len(rows))
+    ends, unit = tokens[starts + sizes - 1], record.unit_of(metric)
+    evaluated = [row for row in rows if "val/loss" in row]
+    val_tokens, val = (np.array([row[key] for row in evaluated], dtype=float) for key in ("tokens", "val/loss"))
+    return Curves(
+        train_loss=Series(ends, np.add.reduceat(loss, starts) / sizes * unit),
+        val_loss=Series(val_tokens, val * unit),
+        grad_norm=Series(ends, np.add.reduceat(norm, starts) / sizes),
+        peak_grad_norm=Series(ends, np.fmax.reduceat(norm, starts)),
+        diverged=record.status == "diverged",
+    )

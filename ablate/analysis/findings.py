@@ -1,0 +1,91 @@
+"""report.json: everything that a sweep found, with the figure of every run that it rests on."""
+
+from pydantic import BaseModel
+
+from ablate.analysis.tuning import Tuning
+from ablate.analysis.verdict import Verdict
+from ablate.records.files import Stored
+from ablate.records.sweep import labelled
+
+
+class RunFigure(BaseModel):
+    seed: int
+    status: str
+    value: float | None
+    folder: str | None
+
+
+class ArmFindings(BaseModel):
+    name: str
+    rung: str
+    baseline: bool
+    overrides: list[str]
+    matched: list[str]
+    remainder: float | None
+    lr: float | None
+    tuning: Tuning | None
+    runs: list[RunFigure]
+    mean: float | None
+    sd: float | None
+    params: int | None
+    params_non_embedding: int | None
+    flops_per_token: int | None
+    kv_bytes_per_token: float | None
+    tokens_per_s: float | None
+    peak_memory_bytes: int | None
+    kernel: str | None
+
+    @property
+    def label(self) -> str:
+        return labelled(self.name, self.rung)
+
+
+class Effect(BaseModel):
+    """An arm against its baseline, or an interaction between factors."""
+
+    arm: str
+    rung: str
+    baseline: str
+    verdict: Verdict
+    reason: str
+    difference: float | None
+    interval: tuple[float, float] | None
+    p_value: float | None
+    seeds: int
+    seeds_needed: int | None
+    differences: list[float | None]  # one for each seed
+    at_baseline_rate: float | None = None  # the difference on the tuning seed, had the arm not been tuned
+
+    @property
+    def label(self) -> str:
+        return labelled(self.arm, self.rung)
+
+
+class Trend(BaseModel):
+    """How an arm's effect changes along a ladder, per tenfold of `against`."""
+
+    arm: str
+    against: str
+    x: list[float]
+    rungs: list[str]
+    slope: float | None
+    interval: tuple[float, float] | None
+
+
+class Findings(Stored):
+    name: str
+    question: str
+    answer: str
+    command: str
+    design: str
+    metric: str
+    unit: str
+    margin: float
+    confidence: float  # of each interval, after the correction
+    match: str
+    complete: bool
+    arms: list[ArmFindings]
+    comparisons: list[Effect]
+    interactions: list[Effect]
+    trends: list[Trend]
+    limits: list[str]

@@ -1,0 +1,84 @@
+"""What a grid of learning rates says about one arm."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from ablate.records.run import RunRecord
+
+
+class Point(BaseModel):
+    lr: float
+    loss: float | None  # None: a run diverged
+    initial_loss: float | None
+
+
+class Tuning(BaseModel):
+    points: list[Point]  # by rising rate
+    grid: list[float]  # the rates that all arms share, which the sensitivity is taken over
+    complete: bool
+    best: float | None
+    edge: Literal["low", "high"] | None
+    sensitivity: float | None = None
+    finer_grid_gain: float | None = None
+
+    def loss_at(self, lr: float | None) -> float | None:
+        return next((point.loss for point in self.points if point.lr == lr), None)
+
+    def next_rate(self) -> float | None:
+        """One step past the edge that holds the best rate, as long as the grid's own step there."""
+        rates = [point.lr for point in self.points]
+        if not self.complete or self.edge is None or len(rates) < 2:
+            return None
+        last, before = rates[:2] if self.edge == "low" else rates[:-3:-1]
+        return float(f"{last * last / before:.4g}")
+
+
+def tune(runs: Mapping[float, Sequence[RunRecord | None]], grid: Sequence[float], metric: str) -> Tuning:
+    """`runs` are by rate, and None where one has not started. `grid` holds the rates that all arms share."""
+    done = {lr: [run for run in group if run and run.done] for lr, group in sorted(runs.items())}
+    points = [_point(lr, group, metric) for lr, group in done.items() if len(group) == len(runs[lr])]
+    losses = [math.inf if point.loss is None else point.loss for point in points]
+    if not points:
+        return Tuning(points=[], grid=list(grid), complete=False, best=None, edge=None)
+    index = int(np.argmin(losses))  # where all diverged this is the lowest rate, which is the way to go
+    return Tuning(
+        points=points,
+        grid=list(grid),
+        complete=len(points) == len(runs),
+        best=None if points[index].loss is None else points[index].lr,
+        edge="low" if index == 0 else "high" if index == len(points) - 1 else None,
+        sensitivity=sensitivity([point for point in points if point.lr in grid]),
+        finer_grid_gain=_parabola_gain(points[index - 1 : index + 2]) if index else None,
+    )
+
+
+def sensitivity(points: Sequence[Point]) -> float | None:
+    """The mean over the rates of min(loss, loss at init) less the best loss. Wortsman et al. 2023."""
+    capped = [min(x for x in (p.loss, p.initial_loss, math.inf) if x is not None) for p in points]
+    if len(points) < 2 or math.inf in capped or all(point.loss is None for point in points):
+        return None
+    return statistics.mean(capped) - min(capped)
+
+
+def _point(lr: float, runs: Sequence[RunRecord], metric: str) -> Point:
+    losses = [getattr(run, metric) for run in runs]
+    initial = [run.initial_loss * run.unit_of(metric) for run in runs if run.initial_loss is not None]
+    return Point(
+        lr=lr,
+        loss=None if None in losses else statistics.mean(losses),
+        initial_loss=statistics.mean(initial) if initial else None,
+    )
+
+
+def _parabola_gain(three: Sequence[Point]) -> float | None:
+    """How far below the best point a parabola in log rate through it and its neighbours dips."""
+    losses = [point.loss for point in three if point.loss is not None]
+    if len(losses) < 3:
+        return None
+    a, b, c = np.polyfit(np.log([point.lr for point in three]), losses, 2)
+    return max(0.0, float(losses[1] - (c - b * b / (4 * a)))) if a > 0 else 0.0
