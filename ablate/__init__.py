@@ -7,12 +7,13 @@ from ablate.errors import UsageError
 from ablate.version import __version__
 
 if TYPE_CHECKING:
+    from ablate.analysis.verdict import Comparison, compare
     from ablate.api import build_model, load
 
-__all__ = ["UsageError", "__version__", "build_model", "load"]
+__all__ = ["Comparison", "UsageError", "__version__", "build_model", "compare", "load"]
 
 # Imported on first use, so that `ablate --help` and tab completion do not wait for torch.
-_HOMES = {"build_model": "api", "load": "api"}
+_HOMES = {"build_model": "api", "load": "api", "compare": "analysis.verdict", "Comparison": "analysis.verdict"}
 
 
 def __getattr__(name: str) -> object:

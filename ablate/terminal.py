@@ -1,5 +1,6 @@
 """The one console, and how numbers are written on it."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
 
@@ -44,8 +45,8 @@ def count(number: float) -> str:
     return f"{number:.3g}"
 
 
-def table(columns: Mapping[str, Sequence[str | Text]], left: int = 1) -> Text:
-    """Aligned lines, which never wrap or shorten a cell. The first `left` columns are flush left."""
+def table(columns: Mapping[str, Sequence[str | Text]], numeric: Sequence[bool]) -> Text:
+    """Aligned lines, which never wrap or shorten a cell. Numeric columns are flush right."""
     rows = [[Text(name, "bold") for name in columns]]
     rows += [[Text.assemble(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
@@ -54,5 +55,10 @@ def table(columns: Mapping[str, Sequence[str | Text]], left: int = 1) -> Text:
         for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
             gap = " " * (width - cell.cell_len)
             lines.append("  " if index else "\n" if lines else "")
-            lines.append_text(cell + gap if index < left else Text(gap) + cell)
+            lines.append_text(Text(gap) + cell if numeric[index] else cell + gap)
+        lines.rstrip()
     return lines
+
+
+def print_json(values: object) -> None:
+    print(json.dumps(values, indent=1, allow_nan=False))

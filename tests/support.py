@@ -217,7 +217,16 @@ class MockWandb(ThreadingHTTPServer):
             view_id = given.get("id") or f"view{len(self.views)}"
             self.views[view_id] = given
             return {"upsertView": {"view": {"id": view_id, "name": given["name"]}, "inserted": True}}
-        if "Viewer" in name:
+        if name == "CreateArtifact":  # a table is also an artifact, and one that is committed needs no upload
+            artifact = {"id": "a", "state": "COMMITTED", "artifactSequence": {"latestArtifact": None}}
+            return {"createArtifact": {"artifact": artifact}}
+        if name == "ArtifactType":
+            return {"project": {"artifact": None}}
+        if name == "View":
+            found = [(key, view) for key, view in self.views.items() if view["name"] == given["viewName"]]
+            edges = [{"node": view | {"id": key}} for key, view in found]
+            return {"project": {"allViews": {"edges": edges}}}
+        if "Viewer" in name or name == "GetDefaultEntity":
             return {"viewer": {"id": "u", "entity": "team", "username": "u", "flags": "{}", "teams": {"edges": []}}}
         return {}
 

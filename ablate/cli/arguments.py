@@ -1,7 +1,6 @@
-"""What the subcommands' arguments and output have in common."""
+"""What the subcommands' arguments have in common."""
 
 import argparse
-import json
 from pathlib import Path
 
 from ablate.cli import COMMANDS
@@ -17,7 +16,3 @@ def parser_for(command: str, *, folder: bool = False) -> argparse.ArgumentParser
 
 def path(text: str) -> Path:
     return Path(text).expanduser()
-
-
-def print_json(values: object) -> None:
-    print(json.dumps(values, indent=1, allow_nan=False))

@@ -1,7 +1,7 @@
-from ablate.cli.arguments import parser_for, print_json
+from ablate.cli.arguments import parser_for
 from ablate.records.listing import list_runs
 from ablate.report.runs import describe, summary
-from ablate.terminal import console
+from ablate.terminal import console, print_json
 
 
 def main(arguments: list[str]) -> None:

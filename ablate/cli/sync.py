@@ -1,9 +1,11 @@
 from dataclasses import asdict
+from pathlib import Path
 
-from ablate.cli.arguments import parser_for, print_json
+from ablate.cli.arguments import parser_for
 from ablate.errors import RunFailed
+from ablate.records.sweep import SweepFolder
 from ablate.sweep.sync import sync
-from ablate.terminal import console
+from ablate.terminal import console, print_json
 
 
 def main(arguments: list[str]) -> None:
@@ -12,7 +14,9 @@ def main(arguments: list[str]) -> None:
     if args.json:
         print_json(asdict(result))
     else:
-        console.print(f"Uploaded {len(result.uploaded)} runs; {len(result.already_uploaded)} were there already.")
+        summaries = sum(SweepFolder(Path(folder)).exists() for folder in result.uploaded)
+        sent = f"{len(result.uploaded) - summaries} runs" + f" and {summaries} sweep summaries" * bool(summaries)
+        console.print(f"Uploaded {sent}; {len(result.already_uploaded)} were there already.")
         for folder in result.empty:
             console.print(f"Skipped an empty log, as a killed job leaves, in {folder}")
         for folder in result.still_running:

@@ -23,6 +23,10 @@ class Corpus:
     documents: int
     bytes: int
 
+    @property
+    def val_tokens(self) -> int:
+        return int((self.val[1:] != self.codec.separator).sum())
+
     def check_length(self, batch_size: int, seq_len: int) -> None:
         if len(self.train) <= batch_size * seq_len or not self.val_bytes:
             raise UsageError(

@@ -31,7 +31,9 @@ def list_runs(path: Path) -> list[Listed]:
 
 
 def list_entries(store: Store, entries: list[Entry]) -> list[Listed]:
-    return [_of_entry(store, entry) for entry in entries]
+    """Each run once, though several arms may share it."""
+    first = {entry.hash: entry for entry in reversed(entries)}
+    return [_of_entry(store, entry) for entry in entries if first[entry.hash] is entry]
 
 
 def _waiting(root: Path, started: list[Listed]) -> Iterator[Entry]:

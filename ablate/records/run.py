@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TextIO
 
 import yaml
+from pydantic_core import from_json
 
 from ablate.errors import UsageError
 from ablate.records.files import Damaged, Stored, write_text
@@ -67,11 +68,17 @@ class RunRecord(Stored):
     val_hash: str
     tokenizer_hash: str
     wandb_id: str | None = None
+    wandb_arm: str | None = None
+    val_tokens_per_byte: float
 
     @property
     def done(self) -> bool:
         """Whether the run has its result, of which a divergence is one."""
         return self.status in ("finished", "diverged")
+
+    def unit_of(self, metric: str) -> float:
+        """One nat per token, in the metric's unit."""
+        return self.val_tokens_per_byte / math.log(2) if metric == "val_bits_per_byte" else 1.0
 
     @property
     def objective(self) -> float:
@@ -171,7 +178,7 @@ def _line(row: Row) -> str:
 
 def _parse(line: bytes) -> Row | None:
     try:
-        row = json.loads(line.decode())
+        row = from_json(line)
     except ValueError:
         return None
     return row if isinstance(row, dict) else None

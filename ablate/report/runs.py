@@ -39,7 +39,7 @@ def describe(run: Listed) -> dict[str, Any]:
 
 def runs_table(runs: Sequence[Listed]) -> Text:
     lines = [describe(run) for run in runs]
-    columns = {
+    columns: dict[str, Sequence[str | Text]] = {
         "run": [line["label"] for line in lines],
         "status": [Text(line["status"], _STYLES[line["status"]]) for line in lines],
         "step": [f"{line['step']}/{line['steps']}" if line["steps"] else "" for line in lines],
@@ -49,7 +49,8 @@ def runs_table(runs: Sequence[Listed]) -> Text:
         "tokens/s": [count(line["tokens_per_s"]) if line["tokens_per_s"] else "" for line in lines],
         "left": ["" if line["seconds_left"] is None else duration(line["seconds_left"]) for line in lines],
     }
-    return table({name: cells for name, cells in columns.items() if any(cells)}, left=2)
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    return table(columns, numeric=[name not in ("run", "status") for name in columns])
 
 
 def tally(runs: Sequence[Listed]) -> str:

@@ -14,8 +14,8 @@ from ablate.records.store import Store
 from ablate.report.runs import failure
 from ablate.sweep.devices import PoolSettings, Seats, usable_cores, visible_gpus
 from ablate.sweep.pool import Pool
+from ablate.tracking import OFFLINE_HINT, choose_mode, needs_hint
 from ablate.train.job import Job
-from ablate.train.mirror import OFFLINE_HINT, choose_mode, needs_hint
 from ablate.train.ranks import Ranks
 from ablate.train.run import epochs_notice
 from ablate.train.runtime import check_memory, choose_device, choose_runtime

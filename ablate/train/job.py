@@ -15,9 +15,10 @@ from ablate.data.tokenizers import Tokenizer
 from ablate.model.architecture import Architecture, Design
 from ablate.records.store import Found, Store
 from ablate.spec import digest, flatten
+from ablate.tracking import Wandb
 from ablate.train.optimizers import Optimizer
 from ablate.train.schedules import Schedule
-from ablate.train.settings import Training, Wandb
+from ablate.train.settings import Training
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +108,10 @@ class Job:
 
     def find(self, store: Store) -> Found | None:
         return store.find(self.hash, code_hash(), reuse_stale=self.spec.stale == "reuse")
+
+    def is_done(self, store: Store) -> bool:
+        found = self.find(store)
+        return found is not None and found[1].done
 
     def stale_notice(self, store: Store) -> str | None:
         """What to tell the user if this run exists only as other code made it."""

@@ -16,9 +16,10 @@ from ablate.model.cost import cost
 from ablate.records.run import Cause, RunFolder, RunRecord
 from ablate.records.store import Found, Store
 from ablate.terminal import count
+from ablate.tracking import OFFLINE_HINT, choose_mode, needs_hint
 from ablate.train.checkpoints import Checkpoints
 from ablate.train.job import Job, code_hash
-from ablate.train.mirror import OFFLINE_HINT, Mirror, choose_mode, needs_hint
+from ablate.train.mirror import Mirror
 from ablate.train.ranks import Ranks
 from ablate.train.runtime import Runtime, check_memory, choose_device, choose_runtime
 from ablate.train.session import Session
@@ -133,9 +134,11 @@ def _record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | None)
         },
         data_hash=job.corpus.hash,
         val_hash=job.corpus.val_hash,
+        val_tokens_per_byte=job.corpus.val_tokens / job.corpus.val_bytes,
         tokenizer_hash=job.corpus.codec.hash,
         # Random, because wandb never takes the id of a deleted run again.
         wandb_id=earlier.wandb_id if earlier else secrets.token_hex(8),
+        wandb_arm=job.spec.wandb.arm,
     )
 
 

@@ -1,9 +1,11 @@
 """What `auto` comes to on this machine, and whether the run fits on it."""
 
 import importlib.util
+import math
 import os
 import platform
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -108,6 +110,19 @@ def choose_runtime(job: Job, device: torch.device, ranks: Ranks) -> Runtime:
         obstacle = "too short to repay compiling" if short else ""
     kernel = job.architecture.kernel(available_hardware(cuda=cuda, bf16=precision == "bf16"))
     return Runtime(device, precision, not obstacle, kernel, torch.get_num_threads(), obstacle)
+
+
+def matrix_rate(runtime: Runtime, width: int = 4096) -> float:
+    """FLOP/s of a matrix product of this inner width, at the best of several tries."""
+    dtype, cuda = torch.bfloat16 if runtime.precision == "bf16" else torch.float32, runtime.device.type == "cuda"
+    rows = 16384 if cuda else 1024
+    a, b = (torch.randn(shape, dtype=dtype, device=runtime.device) for shape in ((rows, width), (width, 4 * width)))
+    best, deadline = math.inf, time.perf_counter() + 0.5
+    while best == math.inf or time.perf_counter() < deadline:
+        began = time.perf_counter()
+        (a @ b)[0, 0].item()  # reading a value waits for a GPU
+        best = min(best, time.perf_counter() - began)
+    return 8 * rows * width * width / best
 
 
 def _has_bf16(device: torch.device) -> bool:

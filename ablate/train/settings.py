@@ -1,4 +1,4 @@
-"""The `train.*` and `wandb.*` keys."""
+"""The `train.*` keys."""
 
 import re
 from typing import Annotated, Literal
@@ -42,19 +42,3 @@ class Training(Spec):
 
     def micro_batch(self, ranks: int) -> int:
         return min(self.micro_batch_size or self.batch_size, self.batch_size // ranks)
-
-
-class Wandb(Spec):
-    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    project: str = "ablate"
-    entity: str | None = None
-    group: str | None = Field(default=None, max_length=128)
-    arm: str | None = None
-    job_type: str | None = Field(default=None, max_length=64)
-
-    @field_validator("project")
-    @classmethod
-    def _allowed_project(cls, project: str) -> str:
-        if not re.fullmatch(r"[^/\\#?%:]{1,128}", project):
-            raise ValueError("wandb allows 1 to 128 characters, and none of / \\ # ? % :")
-        return project

@@ -38,13 +38,15 @@ class PoolLauncher(Launcher):
         return launch(_planner(self.context), self.fields, job_overrides)
 
 
-class GridSweeper(Sweeper):
-    def __init__(self, params: dict[str, str] | None = None) -> None:
-        self.params = [f"{key}={values}" for key, values in (params or {}).items()]
-
+class _Sweeper(Sweeper):
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self.context = hydra_context
         self.jobs_launcher = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
+
+
+class GridSweeper(_Sweeper):
+    def __init__(self, params: dict[str, str] | None = None) -> None:
+        self.params = [f"{key}={values}" for key, values in (params or {}).items()]
 
     def sweep(self, arguments: list[str]) -> None:
         from ablate.config.overrides import axes
@@ -55,3 +57,23 @@ class GridSweeper(Sweeper):
         from ablate.sweep.grid import run_grid
 
         run_grid(_planner(self.context), self.jobs_launcher, list(grid.values()))
+
+
+class StudySweeper(_Sweeper):
+    def __init__(self, file: str, settings: Sequence[str], dry_run: bool, json: bool) -> None:
+        self.file, self.settings, self.dry_run, self.json = file, list(settings), dry_run, json
+
+    def sweep(self, arguments: list[str]) -> None:
+        from ablate.sweep.file import find, read
+
+        path = find(self.file)
+        file = read(path, self.settings)
+
+        from ablate.sweep.preview import preview
+        from ablate.sweep.protocol import run_study
+        from ablate.sweep.study import Study
+
+        study = Study(_planner(self.context), path, file, arguments)
+        preview(study, self.jobs_launcher, with_estimate=self.dry_run, as_json=self.json)
+        if not self.dry_run:
+            run_study(study, self.jobs_launcher)

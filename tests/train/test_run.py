@@ -97,7 +97,7 @@ def test_a_terminal_gets_a_live_bar(quick):
     leader, follower = pty.openpty()
     process = subprocess.Popen([*ABLATE, *quick, "train.steps=40"], stdout=follower, env=os.environ | {"TERM": "xterm"})
     os.close(follower)
-    with open(leader, "rb", buffering=0) as screen:
+    with os.fdopen(leader, "rb", buffering=0) as screen:
         shown = b""
         with pytest.raises(OSError, match="Input/output"):  # how a pseudo-terminal ends
             while True:

@@ -2,7 +2,6 @@
 
 import os
 
-import pytest
 from support import (
     finish,
     metrics,
@@ -80,15 +79,19 @@ def test_disabled_leaves_nothing(ablate, quick, out, wandb_server):
     assert not (only_run(out) / "wandb").exists()
 
 
-@pytest.mark.parametrize("debris", [b":W&B\xe1\xbe\x00", b":W&B\xe1\xbe\x00\x01\x02\x03"], ids=["empty", "torn"])
-def test_sync_survives_the_log_of_a_killed_job(debris, quick, out, wandb_server):
+def test_sync_survives_the_logs_of_killed_jobs(quick, out, wandb_server):
     assert shell("-m", *quick, "seed=0,1", "wandb.mode=offline").code == 0
     killed = run_folders(out)[0] / "wandb" / "offline-run-20000101_000000-dead"
     killed.mkdir()
-    (killed / "run-dead.wandb").write_bytes(debris)
+    (killed / "run-dead.wandb").write_bytes(b":W&B\xe1\xbe\x00")
+    (torn,) = run_folders(out)[1].glob("wandb/offline-run-*/*.wandb")
+    torn.write_bytes(torn.read_bytes()[:-5])
     assert not wandb_server.runs
     result = shell("sync", out)
-    assert (result.code, "Uploaded 2 runs" in result.text, "empty log" in result.text) == (0, True, True), result.text
+    assert (result.code, "Uploaded 2 runs and 1 sweep" in result.text, "empty log" in result.text) == (0, True, True), (
+        result.text
+    )
     for folder in run_folders(out):
         assert logged(wandb_server.runs[record(folder)["wandb_id"]].history, metrics(folder)) == metrics(folder)
+    assert len(wandb_server.views) == 1
     assert "Uploaded 0 runs" in shell("sync", out).text

@@ -40,7 +40,7 @@ class Flex(Kernel):
             score = softcap(score, cap)
             return score if bias is None else score + bias(head, query, key)
 
-        attend: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _compiled()
+        attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
         out: Tensor = attend(
             q.transpose(1, 2),
             k.transpose(1, 2),

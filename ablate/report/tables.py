@@ -1,0 +1,130 @@
+"""The report's tables as plain text, which the terminal, the Markdown, the page and wandb each lay out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ablate.analysis.findings import ArmFindings, Effect, Findings
+from ablate.analysis.wording import INTERACTIONS, signed, span
+from ablate.terminal import count
+
+_TEXT_COLUMNS = ("arm", "factors", "verdict", "note", "kernel", "overrides", "set by matching")
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    rows: list[list[str]]
+
+    @classmethod
+    def of(cls, rows: Sequence[dict[str, str]]) -> "Table":
+        """Without the columns that are empty throughout."""
+        columns = [name for name in dict.fromkeys(n for row in rows for n in row) if any(r.get(name) for r in rows)]
+        return cls(columns, [[row.get(name, "") for name in columns] for row in rows])
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [name not in _TEXT_COLUMNS for name in self.columns]
+
+
+def verdicts(findings: Findings) -> Table:
+    effects = {(effect.rung, effect.arm): effect for effect in findings.comparisons}
+    rows = []
+    for arm in findings.arms:
+        effect = effects.get((arm.rung, arm.name))
+        row = {"arm": arm.label, "rate": _or_blank(arm.lr, "{:g}".format), "seeds": str(len(arm.runs) or "")}
+        row |= {"mean": _or_blank(arm.mean, "{:.4f}".format), "SD": _or_blank(arm.sd, "{:.4f}".format)}
+        blank = {"difference": "", "interval": "", "verdict": "baseline" * bool(effects), "note": ""}
+        rows.append(row | (_judged(effect) if effect else blank))
+    return Table.of(rows)
+
+
+def interactions(findings: Findings) -> Table:
+    return Table.of(
+        [
+            {"factors": effect.label, **_judged(effect), "note": INTERACTIONS.get(effect.verdict, effect.reason)}
+            for effect in findings.interactions
+        ]
+    )
+
+
+def _judged(effect: Effect) -> dict[str, str]:
+    return {
+        "difference": signed(effect.difference),
+        "interval": span(effect.interval),
+        "verdict": effect.verdict,
+        "note": effect.reason,
+    }
+
+
+def rates(findings: Findings) -> Table:
+    untuned = {(effect.rung, effect.arm): effect.at_baseline_rate for effect in findings.comparisons}
+    return Table.of(
+        [
+            {
+                "arm": arm.label,
+                "rates tried": f"{len(points)}, from {points[0].lr:g} to {points[-1].lr:g}",
+                "best rate": _or_blank(arm.tuning.best, "{:g}".format),
+                "diverged at": ", ".join(f"{point.lr:g}" for point in points if point.loss is None),
+                "sensitivity": _or_blank(arm.tuning.sensitivity, "{:.4f}".format),
+                "difference at the baseline's rate": signed(untuned.get((arm.rung, arm.name))),
+            }
+            for arm in findings.arms
+            if arm.tuning and (points := arm.tuning.points)
+        ]
+    )
+
+
+def trends(findings: Findings) -> Table:
+    return Table.of(
+        [
+            {"arm": trend.arm, "change per tenfold": signed(trend.slope), "interval": span(trend.interval)}
+            for trend in findings.trends
+            if trend.slope is not None
+        ]
+    )
+
+
+def costs(findings: Findings) -> Table:
+    return Table.of([_costs(arm) for arm in findings.arms])
+
+
+def _costs(arm: ArmFindings) -> dict[str, str]:
+    return {
+        "arm": arm.label,
+        "parameters": _or_blank(arm.params, "{:,}".format),
+        "non-embedding": _or_blank(arm.params_non_embedding, "{:,}".format),
+        "FLOPs/token": _or_blank(arm.flops_per_token, count),
+        "tokens/s": _or_blank(arm.tokens_per_s, count),
+        "peak memory": _or_blank(arm.peak_memory_bytes, lambda size: f"{size / 2**30:.2f} GiB"),
+        "KV bytes/token": _or_blank(arm.kv_bytes_per_token, "{:,.0f}".format),
+        "kernel": arm.kernel or "",
+    }
+
+
+def definitions(findings: Findings) -> Table:
+    return Table.of(
+        [
+            {
+                "arm": arm.label,
+                "overrides": " ".join(arm.overrides) or "none",
+                "set by matching": " ".join(arm.matched),
+                "remainder": "" if arm.baseline else _or_blank(arm.remainder, "{:+.2%}".format),
+            }
+            for arm in findings.arms
+        ]
+    )
+
+
+def how_to_read(findings: Findings) -> str:
+    if not findings.comparisons:
+        return f"Final validation loss, in {findings.unit}."
+    planned = len(findings.comparisons) + len(findings.interactions)
+    corrected = f" (95% over all {planned} comparisons together)" if planned > 1 else ""
+    return (
+        f"Final validation loss in {findings.unit}; a negative difference favours the arm. Intervals are paired t "
+        f"at {100 * findings.confidence:.4g}%{corrected}. The margin is {findings.margin:.3g}."
+    )
+
+
+def _or_blank(value: float | None, write: Callable[[float], str]) -> str:
+    return "" if value is None else write(value)

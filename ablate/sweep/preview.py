@@ -1,0 +1,134 @@
+"""What a study would train, and roughly what that would take."""
+
+import logging
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from hydra.plugins.launcher import Launcher
+from rich.text import Text
+
+from ablate.model.cost import cost
+from ablate.records.store import Store
+from ablate.spec import flatten, show
+from ablate.sweep.driver import Wanted
+from ablate.sweep.protocol import driver_for, follow
+from ablate.sweep.study import PlannedArm, Study
+from ablate.terminal import console, count, duration, print_json, table
+from ablate.train.job import Job
+from ablate.train.ranks import Ranks
+from ablate.train.runtime import choose_device, choose_runtime, matrix_rate
+
+_UTILISATION = {"cpu": 0.5, "cuda": 0.3}  # of the matrix rate, until a run has been timed
+_SECONDS_PER_RUN = 1.5
+_LOG_BYTES_PER_STEP = 800  # metrics.jsonl and wandb's own log
+
+
+def preview(study: Study, launcher: Launcher, *, with_estimate: bool, as_json: bool) -> None:
+    arms = describe_arms(study)
+    plan = estimate(study, launcher) if with_estimate else {}
+    if as_json:
+        print_json(plan | {"arms": arms})
+        return
+    console.print(arms_table(arms))
+    if with_estimate:
+        grids = dict.fromkeys(", ".join(f"{lr:g}" for lr in arm["grid"]) for arm in arms)
+        tuned = f"tuned over {' or '.join(grids)}" if study.file.tune != "none" else "not tuned"
+        console.print(f"\nEach arm is {tuned}, and confirmed on {study.file.seeds} seeds.\n{estimate_text(plan)}")
+
+
+def describe_arms(study: Study) -> list[dict[str, Any]]:
+    baselines = {planned.arm.rung: planned for planned in study.arms if planned.arm.baseline}
+    return [
+        {
+            **planned.arm.model_dump(),
+            "label": planned.arm.label,
+            "difference": _difference(planned, baselines[planned.arm.rung]),
+            **vars(cost(planned.job.architecture)),
+        }
+        for planned in study.arms
+    ]
+
+
+def arms_table(arms: Sequence[dict[str, Any]]) -> Text:
+    columns = {
+        "arm": [arm["label"] for arm in arms],
+        "parameters": [f"{arm['params']:,}" for arm in arms],
+        "non-embedding": [f"{arm['params_non_embedding']:,}" for arm in arms],
+        "FLOPs/token": [count(arm["flops_per_token"]) for arm in arms],
+        "remainder": [
+            "" if arm["baseline"] or arm["remainder"] is None else f"{arm['remainder']:+.2%}" for arm in arms
+        ],
+        "difference from the baseline": [" ".join(arm["difference"]) or "(the baseline)" for arm in arms],
+    }
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    return table(columns, numeric=[0 < index < len(columns) - 1 for index in range(len(columns))])
+
+
+def _difference(planned: PlannedArm, baseline: PlannedArm) -> list[str]:
+    ours, theirs = (dict(flatten(it.job.spec.dump())) for it in (planned, baseline))
+    changed = {key: value for key, value in ours.items() if key not in theirs or theirs[key] != value}
+    return [f"{key.removesuffix('.kind')}={show(value)}" for key, value in changed.items()]
+
+
+def estimate(study: Study, launcher: Launcher) -> dict[str, Any]:
+    """Follows the protocol as far as stored results allow, and writes nothing."""
+    driver, jobs = driver_for(study, launcher), dict[str, Job]()
+
+    def note(wanted: list[Wanted]) -> None:
+        driver.record.runs += [it.entry for it in wanted]
+        jobs.update({it.job.hash: it.job for it in wanted})
+
+    logging.disable(logging.INFO)
+    try:
+        follow(study, driver, note)
+    finally:
+        logging.disable(logging.NOTSET)
+    store = Store(study.base.root)
+    todo = [job for job in jobs.values() if not job.is_done(store)]
+    done = len(jobs) - len(todo)
+    # An arm whose rate is not known yet still has all its seeds to run, unless it diverged at every rate.
+    confirming = {(entry.rung, entry.arm) for entry in driver.record.runs if entry.stage == "confirm"}
+    for planned in study.arms:
+        if todo and (planned.arm.rung, planned.arm.name) not in confirming:
+            todo += [planned.job] * study.file.seeds
+    rate, basis = _flops_per_second(study.arms[0].job, store)
+    costs = [(job.spec.train, cost(job.architecture)) for job in todo]
+    return {
+        "name": driver.record.name,
+        "runs": done + len(todo),
+        "done": done,
+        "most_extra_runs": len(study.arms) * study.file.tune_extensions if todo and study.file.tune != "none" else 0,
+        "seconds": sum(it.flops_per_token * train.tokens / rate + _SECONDS_PER_RUN for train, it in costs),
+        "seconds_basis": basis,
+        "disk_bytes": sum(4 * it.params + train.steps * _LOG_BYTES_PER_STEP for train, it in costs),
+    }
+
+
+def estimate_text(plan: dict[str, Any]) -> str:
+    extra = f", and up to {plan['most_extra_runs']} more if grids are extended" * bool(plan["most_extra_runs"])
+    return (
+        f"{plan['runs']} runs, of which {plan['done']} are done{extra}.\n"
+        f"The rest take roughly {duration(plan['seconds'])} ({plan['seconds_basis']}) "
+        f"and {count(plan['disk_bytes'])}B of disk."
+    )
+
+
+def _flops_per_second(job: Job, store: Store) -> tuple[float, str]:
+    """Of this whole machine."""
+    runtime = choose_runtime(job, choose_device(job.spec.train.device, Ranks()), Ranks())
+    cuda, flops = runtime.device.type == "cuda", cost(job.architecture).flops_per_token
+    where = f"{torch.cuda.device_count()} GPUs" if cuda else f"{runtime.threads} CPU cores"
+    timed = [
+        record.flops_per_token * record.tokens / record.seconds
+        * (torch.cuda.device_count() / record.ranks if cuda else runtime.threads / record.threads)
+        for record in (folder.record() for folder in store.folders())
+        if record.status == "finished"
+        and record.device_name == runtime.device_name
+        and 0.5 < record.flops_per_token / flops < 2
+    ]  # fmt: skip
+    if timed:
+        return statistics.median(timed), f"on {where}, from {len(timed)} runs of about this size"
+    rate = matrix_rate(runtime, job.spec.model.d_model) * (torch.cuda.device_count() if cuda else 1)
+    return rate * _UTILISATION[runtime.device.type], f"on {where}, from the speed of a matrix product"

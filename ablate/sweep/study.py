@@ -1,0 +1,143 @@
+"""A sweep file as a plan: every arm checked and matched before anything is trained."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ablate.config.overrides import check_run_count, quote_text
+from ablate.config.planner import Planner
+from ablate.errors import UsageError
+from ablate.records.sweep import Arm, Interaction, labelled
+from ablate.spec import key_of
+from ablate.sweep.designs import lay_out, rungs
+from ablate.sweep.file import SweepFile
+from ablate.sweep.matching import match
+from ablate.train.job import BOOKKEEPING, Job, within
+
+TUNING_SEED = 1_000_000
+_DEFAULT_GRID = (0.25, 0.5, 1, 2, 4)  # times the configured rate
+
+
+@dataclass(frozen=True)
+class PlannedArm:
+    arm: Arm
+    overrides: list[str]  # all of them but the seed and a tuned rate
+    job: Job  # at its first seed and its configured rate
+
+    def at(self, seed: int, lr: float | None) -> list[str]:
+        return [*self.overrides, *([f"optimizer.lr={lr!r}"] if lr else []), f"seed={seed}"]
+
+
+class Study:
+    """Overrides apply in the order base, command line, rung, arm, matching."""
+
+    def __init__(self, planner: Planner, path: Path, file: SweepFile, arguments: Sequence[str]) -> None:
+        self.planner, self.path, self.file, self.arguments = planner, path, file, list(arguments)
+        self.arms: list[PlannedArm] = []
+        with self._blaming("base"):
+            self.common = [*self._checked(file.base), *arguments]
+            self._refuse_a_rate(self.common if file.grid else [])
+            self.base = planner.spec(self.common)
+        with self._blaming(""):
+            layout, ladder = lay_out(file, self._changes_base, self.base.seed), rungs(file)
+            tuning_runs = 0 if file.tune == "none" else len(file.grid or _DEFAULT_GRID)
+            check_run_count(len(ladder) * len(layout.arms) * (tuning_runs + file.seeds))
+        for rung, overrides in ladder.items():
+            with self._blaming(f"ladder.{rung}"):
+                self._refuse_a_rate(overrides if file.grid else [])
+                below = [*self.common, *self._not_on_the_command_line(overrides)]
+            self.arms += self._rung(rung, below, layout.arms)
+        self._refuse_twins()
+        self.interactions = [
+            Interaction(name=name, rung=rung, weights=weights)
+            for rung in ladder
+            for name, weights in layout.interactions.items()
+        ]
+
+    def _rung(self, rung: str, below: list[str], arms: dict[str, list[str]]) -> list[PlannedArm]:
+        planned: list[PlannedArm] = []
+        for name, own in arms.items():
+            with self._blaming(f"{self.file.design}.{labelled(name, rung)}"):
+                self._refuse_a_rate(own if self.file.tune != "none" else [])
+                overrides = [*below, *self._not_on_the_command_line(own)]
+                job = self.planner.job(overrides)
+                baseline = planned[0].job if planned else job
+                if job.corpus.val_hash != baseline.corpus.val_hash:
+                    raise UsageError(
+                        "it would be scored on other validation text than the baseline, so the two cannot be "
+                        "compared. Give all arms the same data, data.val_fraction and data.val_bytes."
+                    )
+                matched, remainder = list[str](), None
+                if self.file.match != "none":
+                    matched, remainder = match(job.architecture, baseline.architecture, self.file.match)
+                    job = self.planner.job([*overrides, *matched])
+                seeds = list(range(job.spec.seed, job.spec.seed + self.file.seeds))
+                if TUNING_SEED in seeds:
+                    raise UsageError(f"seed {TUNING_SEED} is kept for tuning.")
+            arm = Arm(
+                name=name,
+                rung=rung,
+                baseline=not planned,
+                overrides=own,
+                matched=matched,
+                remainder=remainder,
+                seeds=seeds,
+                grid=self._grid(baseline),
+            )
+            planned.append(PlannedArm(arm, [o for o in [*overrides, *matched] if key_of(o) != "seed"], job))
+        return planned
+
+    def _grid(self, baseline: Job) -> list[float]:
+        if self.file.tune == "none":
+            return []
+        return self.file.grid or [float(f"{baseline.spec.optimizer.lr * factor:.4g}") for factor in _DEFAULT_GRID]
+
+    def _changes_base(self, override: str) -> bool:
+        return self.planner.spec([*self.common, *self._checked([override])]).dump() != self.base.dump()
+
+    def _checked(self, overrides: Sequence[str]) -> list[str]:
+        quoted = [quote_text(override) for override in overrides]
+        for override in self.planner.loader.parse(quoted):
+            if override.is_hydra_override():
+                raise UsageError(f"{override.input_line} belongs on the command line.")
+            if override.is_sweep_override():
+                raise UsageError(f"{override.input_line} has several values. Make each an arm, or use one_factor.")
+        return quoted
+
+    def _not_on_the_command_line(self, overrides: Sequence[str]) -> list[str]:
+        given = {key_of(argument): argument for argument in self.arguments if not argument.startswith("+")}
+        for key in (key_of(override) for override in overrides if not override.startswith("+")):
+            if key in given and key != "seed":
+                raise UsageError(f"it sets {key}, so {given[key]} on the command line would be ignored.")
+            if within(key, ("output_dir", "label", "stale", "wandb")):
+                raise UsageError(f"{key} applies to the whole sweep, and belongs in base.")
+        return self._checked(overrides)
+
+    def _refuse_a_rate(self, overrides: Sequence[str]) -> None:
+        if "optimizer.lr" in map(key_of, overrides):
+            raise UsageError("optimizer.lr is set, and tuning would ignore it. Add tune: none, or leave it out.")
+
+    def _refuse_twins(self) -> None:
+        seen: dict[tuple[str, int], PlannedArm] = {}
+        for planned in self.arms:
+            config = self.planner.job(planned.at(0, None)).hash
+            for seed in planned.arm.seeds:
+                if (twin := seen.setdefault((config, seed), planned)) is not planned:
+                    raise UsageError(
+                        f"{self.path}: {self.file.design}: {twin.arm.label} and {planned.arm.label} have one config "
+                        "and the same seeds, so they would be the same runs. For a baseline against itself, use "
+                        "noise_floor."
+                    )
+
+    @contextmanager
+    def _blaming(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(f"{self.path}: {f'{key}: ' if key else ''}{error}") from None
+
+    @property
+    def asked(self) -> list[str]:
+        """What tells this use of the file from another."""
+        return sorted(argument for argument in self.arguments if not within(key_of(argument), BOOKKEEPING))

@@ -1,0 +1,113 @@
+import csv
+import html.parser
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from markdown_it import MarkdownIt
+from PIL import Image
+from support import patched, run_folders, shell
+from synthetic import bowl, launch_with, noise
+
+from ablate.cli import run
+
+HOSTILE = ["<script>document.title='ran'</script>", "=1+1", "a|b *c* _d_ [e](f) `g` $h$ &amp;", "日本語 $\\oops$"]
+CHANGES = ["norm=layernorm", "activation=relu", "block=parallel", "position=alibi"]
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+@pytest.fixture(scope="module")
+def folder(micro, tmp_path_factory):
+    home = tmp_path_factory.mktemp("report")
+    arms = {"base": [], **{name: [change] for name, change in zip(HOSTILE, CHANGES, strict=True)}}
+    study = {"question": "Is <b>this</b> text?", "arms": arms, "seeds": 3, "ladder": {"train.steps": [20, 40]}}
+    (home / "names.yaml").write_text(json.dumps(study))
+
+    def loss(spec):
+        return None if spec.block.kind == "parallel" and spec.seed == 1 else 2 + noise(spec) + bowl(spec)
+
+    with pytest.MonkeyPatch.context() as patch:
+        launch_with(patch, loss)
+        assert run(["sweep", str(home / "names.yaml"), *micro, f"output_dir={home}"]) == 0
+    return home / "sweeps" / "names"
+
+
+def test_the_page_in_chromium(folder, tmp_path):
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs Debian's chromium")
+    shutil.copy(folder / "report.html", tmp_path)  # alone, with nothing to link to
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    command = [chromium, "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
+    command += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={tmp_path / 'profile'}"]
+    command += ["--window-size=1100,2000", f"--screenshot={tmp_path / 'page.png'}", "--dump-dom"]
+    shown = subprocess.run([*command, (tmp_path / "report.html").as_uri()], capture_output=True, text=True, timeout=120)
+    page = Page(shown.stdout)
+    assert "names · ablate" in page.texts
+    assert {"Is <b>this</b> text?", *(f"{name} at train.steps=20" for name in HOSTILE)} <= set(page.texts)
+    assert not {"script", "b", "link", "a"} & {tag for tag, _ in page.tags}
+    images = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
+    assert len(images) == 6
+    assert all(source.startswith("data:image/png;base64,") for source in images)
+    colours = Image.open(tmp_path / "page.png").convert("RGB").getcolors(2**24)
+    assert max(n for n, (r, g, b) in colours if r == g == b and 210 < r < 228) > 10_000  # the forest plot's margin
+
+
+def test_names_stay_text_in_the_markdown(folder):
+    page = Page(MarkdownIt("commonmark").enable("table").render((folder / "report.md").read_text()))
+    assert {f"{name} at train.steps=40" for name in HOSTILE} <= set(page.texts)
+    assert not {"script", "em", "a", "b"} & {tag for tag, _ in page.tags}
+    for source in (attributes["src"] for tag, attributes in page.tags if tag == "img"):
+        assert Image.open(folder / source).width > 1000
+
+
+def test_the_csv_has_every_run_and_no_formula(folder):
+    with (folder / "report.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["run"] for row in rows} == {path.name for path in run_folders(folder.parent.parent)}
+    assert {row["arm"] for row in rows} == {"base", "'=1+1", *HOSTILE} - {"=1+1"}
+    assert sum(row["status"] == "diverged" for row in rows) == 2
+
+
+def test_it_is_rebuilt_without_torch_while_runs_are_going(folder, tmp_path):
+    moved = shutil.copytree(folder.parent.parent, tmp_path / "moved")
+    going, queued = list(moved.glob("runs/base_at_train.steps-20_seed-*"))[:2]
+    shutil.rmtree(queued)
+    record = json.loads((going / "run.json").read_text())
+    (going / "run.json").write_text(json.dumps(record | {"status": "running", "val_loss": None}))
+    (going / "metrics.jsonl").write_text((going / "metrics.jsonl").read_text()[:1000])
+    result = shell("report", moved / "sweeps" / "names", command=patched("import sys; sys.modules['torch'] = None"))
+    assert result.code == 0, result.text
+    report = json.loads((moved / "sweeps/names/report.json").read_text())
+    early = [effect for effect in report["comparisons"] if effect["rung"] == "train.steps=20"]
+    assert {(effect["verdict"], effect["difference"]) for effect in early} == {("withheld", None)}
+    assert "2 of 3 runs of base have no result yet" in result.text
+    assert "Some runs have no result yet" in (moved / "sweeps/names/report.html").read_text()
+
+
+@pytest.mark.parametrize("command", ["report", "status", "sync"])
+def test_a_folder_with_nothing_in_it(command, ablate, tmp_path):
+    assert [ablate(command, path).code for path in (tmp_path, tmp_path / "missing")] == [2, 2]
+
+
+def test_damaged_and_later_records_are_named(ablate, folder, tmp_path):
+    moved = shutil.copytree(folder.parent.parent, tmp_path / "moved")
+    path = run_folders(moved)[0] / "run.json"
+    path.write_text(path.read_text()[:50])
+    assert "1 damaged" in ablate("status", moved).text
+    assert f"{path} is damaged" in ablate("report", moved).text
+    path.write_text('{"format": 2}')
+    assert "from a later ablate" in ablate("status", moved).text
