@@ -34,17 +34,20 @@ class Design(Spec):
     init: Init
     model: Shape
 
-    def sized(self, vocab_size: int, seq_len: int) -> "Architecture":
+    def sized(self, vocab_size: int, seq_len: int, separator: int | None) -> "Architecture":
         design = {name: getattr(self, name) for name in Design.model_fields}
-        return Architecture.parse({**design, "vocab_size": vocab_size, "seq_len": seq_len})
+        return Architecture.parse({**design, "vocab_size": vocab_size, "seq_len": seq_len, "separator": separator})
 
 
 class Architecture(Design):
     vocab_size: int = Field(ge=2)
     seq_len: int = Field(ge=1)
+    separator: int | None  # the token that starts a document
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
+        if self.model.mask_documents and self.separator is None:
+            raise ValueError("model.mask_documents=true needs the tokenizer, to know where a document starts.")
         self.position.check(self.model)
         self.attention.check(self.model)
         period = self._period()

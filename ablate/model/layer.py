@@ -22,6 +22,7 @@ class Frame(NamedTuple):
 
     positions: Tensor
     scheme: Scheme
+    documents: Tensor | None = None  # where they are masked, in the form that the attention kernel takes
 
 
 class Branch(nn.Module):

@@ -36,6 +36,7 @@ class Scheme(nn.Module):
 
 class Position(Option, group="position"):
     acts_on: ClassVar[Literal["embedding", "qk", "scores", "nothing"]]
+    linear_bias: ClassVar[bool] = False  # a kernel may then take the slopes in place of the function
 
     def check(self, shape: Shape) -> None:
         """Raise ValueError if the scheme cannot serve this shape."""
@@ -130,7 +131,7 @@ class T5Relative(Position, kind="t5_relative"):
 class Alibi(Position, kind="alibi"):
     """Subtracts slope * distance from the scaled score, with slopes 2^(-8h/H). Press et al. 2021."""
 
-    acts_on = "scores"
+    acts_on, linear_bias = "scores", True
 
     def build(self, shape: Shape, seq_len: int) -> Scheme:
         return _LinearBias(shape.n_heads)

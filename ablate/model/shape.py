@@ -19,6 +19,7 @@ class Shape(Spec):
     dropout: float = Field(default=0.0, ge=0, lt=1)
     tie_embeddings: bool = False
     scale_embeddings: bool = False
+    mask_documents: bool = False
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:

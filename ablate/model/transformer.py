@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ablate.model.architecture import Architecture
+from ablate.model.kernels.choice import KERNELS
 from ablate.model.layer import Frame
 from ablate.model.parameters import Linear, Role, Table
 from ablate.model.positions import Scheme
@@ -22,7 +23,8 @@ class Transformer(nn.Module):
 
     def __init__(self, architecture: Architecture, kernel: str) -> None:
         super().__init__()
-        self.architecture = architecture
+        self.architecture, self.kernel = architecture, KERNELS[kernel]
+        self.separator = architecture.separator if architecture.model.mask_documents else None
         shape, vocab_size, layers = architecture.model, architecture.vocab_size, architecture.layers()
         self.embedding = Table(vocab_size, shape.d_model, Role.TOKENS)
         self.embedding_scale = shape.d_model**0.5 if shape.scale_embeddings else 1.0
@@ -53,7 +55,10 @@ class Transformer(nn.Module):
     def stream(self, tokens_BT: Tensor) -> Tensor:
         """The residual stream after the last layer."""
         positions_T = torch.arange(tokens_BT.shape[1], device=tokens_BT.device)
-        frames = [Frame(positions_T, scheme) for scheme in self.schemes if isinstance(scheme, Scheme)]
+        documents = None
+        if self.separator is not None:
+            documents = self.kernel.describe_documents((tokens_BT == self.separator).cumsum(1))
+        frames = [Frame(positions_T, scheme, documents) for scheme in self.schemes if isinstance(scheme, Scheme)]
         embedded_BTD = self.embedding(tokens_BT) * self.embedding_scale
         x_BTD: Tensor = self.dropout(frames[0].scheme.embed(embedded_BTD, positions_T))
         for block, scheme in zip(self.blocks, self.scheme_of_block, strict=True):

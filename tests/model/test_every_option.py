@@ -24,6 +24,7 @@ FIELDS = [
     "model.ffn_ratio=2",
     "model.head_dim=24",
     "model.dropout=0.1",
+    "model.mask_documents=true",
     "attention.dropout=0.1",
 ]
 

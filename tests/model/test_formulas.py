@@ -278,7 +278,7 @@ def architecture(*overrides, vocab_size=256):
     from ablate.train.job import RunSpec
 
     spec = RunSpec.parse(Loader.bundled().values(overrides))
-    return spec.sized(vocab_size, spec.train.seq_len)
+    return spec.sized(vocab_size, spec.train.seq_len, None)
 
 
 def test_gpt2_has_its_published_parameter_count():
@@ -297,7 +297,7 @@ def test_flops_are_torchs_count_less_the_hidden_keys(pattern):
     model = build(f"pattern={pattern}", "attention=gqa", "attention.kernel=dense")
     with FlopCounterMode(display=False) as counter:
         model(tokens(1)).sum().backward()
-    masks = [block.mixer.kernel.additive_mask(torch.zeros(1, 32, 4, 16), None) for block in model.blocks]
+    masks = [block.mixer.kernel.additive_mask(torch.zeros(1, 32, 4, 16), None, None) for block in model.blocks]
     hidden = sum(mask.isinf().sum().item() for mask in masks)
     assert cost(model.architecture).flops_per_token == round((counter.get_total_flops() - 12 * 64 * hidden) / 32)
 

@@ -2,6 +2,7 @@ import copy
 import sys
 import types
 
+import flash_stand_ins
 import pytest
 import torch
 from support import every_option, randomize, tokens
@@ -13,6 +14,7 @@ from ablate.errors import UsageError
 from ablate.model.kernels import flex
 from ablate.model.kernels.base import Hardware, Scoring
 from ablate.model.kernels.choice import KERNELS, choose_kernel
+from ablate.model.kernels.flash import installed_versions
 from ablate.model.kernels.sdpa import backends
 from ablate.model.masks import Causal, Chunk, Stride, Window
 from ablate.model.transformer import Transformer
@@ -23,27 +25,19 @@ FEATURES = [
     "position=t5_relative pattern=alternating",
     "stability=attn_softcap stability.attn_softcap.cap=1 attention=gqa pattern=sliding",
     "stability=attn_softcap stability.attn_softcap.cap=1 position=alibi",
+    "model.mask_documents=true",
+    "model.mask_documents=true pattern=alternating attention=gqa position=alibi",
 ]
-GPU = Hardware(cuda=True, bf16=True)
-GPU_WITH_FLASH = Hardware(cuda=True, bf16=True, flash_attn=True)
-
-
-def flash_attn_func(
-    q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
-    alibi_slopes=None, deterministic=False, return_attn_probs=False,
-):  # fmt: skip
-    """flash-attn 2's signature and documented behaviour: a window (left, right) includes both of its ends."""
-    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
-    scores = torch.einsum("bthk,bshk->bhts", q, k) * softmax_scale
-    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-    behind = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
-    hidden = (causal & (behind < 0)) | ((window_size[0] >= 0) & (behind > window_size[0]))
-    return torch.einsum("bhts,bshk->bthk", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+GPU = Hardware(cuda=True, bf16=True, generation=9)
+GPU_WITH_FLASH = Hardware(cuda=True, bf16=True, generation=9, flash_attn=frozenset({2, 3, 4}))
+AMPERE_WITH_FLASH = Hardware(cuda=True, bf16=True, generation=8, flash_attn=frozenset({2, 4}))
+FLASHES = ["flash2", "flash3", "flash4"]
 
 
 @pytest.fixture
 def stand_ins(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_func=flash_attn_func))
+    for name, module in flash_stand_ins.MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(flex, "_compiled", lambda: flex_attention)
 
 
@@ -60,13 +54,14 @@ def twins(features, kernel, hardware, length=32):
     return reference, other
 
 
-def served(kernel, hardware):
+def served(kernels, hardware):
     """The features that a kernel says it serves, without building its module."""
     found = []
     for features in FEATURES:
         mixer = ablate.build_model(["size=micro", *features.split()]).blocks[0].mixer
-        if KERNELS[kernel].obstacle(mixer.kernel.scoring, hardware) is None:
-            found.append((kernel, features))
+        found += [
+            (name, features) for name in kernels if KERNELS[name].obstacle(mixer.kernel.scoring, hardware) is None
+        ]
     return found
 
 
@@ -76,7 +71,7 @@ def outputs_and_gradients(model, batch):
     return {"logits": logits.cpu(), **{name: parameter.grad.cpu() for name, parameter in model.named_parameters()}}
 
 
-@pytest.mark.parametrize(("kernel", "features"), served("sdpa", Hardware()) + served("flash", GPU_WITH_FLASH))
+@pytest.mark.parametrize(("kernel", "features"), served(["sdpa"], Hardware()) + served(FLASHES, GPU_WITH_FLASH))
 def test_kernel_agrees_with_dense(kernel, features, stand_ins):
     reference, other = twins(features, kernel, GPU_WITH_FLASH)
     actual, expected = outputs_and_gradients(other, tokens()), outputs_and_gradients(reference, tokens())
@@ -99,12 +94,29 @@ def test_flex_visits_exactly_the_blocks_that_hold_a_visible_key(mask):
     assert torch.equal(kernel.block_mask.to_dense()[0, 0].bool(), needed)
 
 
-@pytest.mark.parametrize("kernel", ["dense", "sdpa", "flex", "flash"])
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_a_window_of_w_sees_exactly_w_keys(kernel, stand_ins):
     blank, values = torch.zeros(1, 16, 1, 16), torch.eye(16).view(1, 16, 1, 16)
-    weights = KERNELS[kernel](Scoring(16, 1.0, Window(4)))(blank, blank, values, None)[0, :, 0]
+    weights = KERNELS[kernel](Scoring(16, 1.0, Window(4)))(blank, blank, values, None, None)[0, :, 0]
     assert [row.nonzero().flatten().tolist() for row in weights] == [[*range(max(0, i - 3), i + 1)] for i in range(16)]
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_changing_one_document_never_moves_another(kernel, stand_ins):
+    model = twins("model.mask_documents=true", kernel, GPU_WITH_FLASH)[1].requires_grad_(False)
+    before = tokens()  # its second documents start at 7 and at 12
+    after = before.clone()
+    after[0, :7] = after[1, :12] = 1
+    moved = (model(before) != model(after)).any(-1)
+    assert moved.tolist() == [[position < start for position in range(32)] for start in (7, 12)]
+
+
+def test_flash_versions_are_found_by_their_function(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace())  # as version 4 alone installs it
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", flash_stand_ins.MODULES["flash_attn.cute"])
+    assert installed_versions() - {3} == {4}
 
 
 @pytest.mark.parametrize(("mask", "keys"), [(Chunk(4), [12, 13, 14]), (Stride(4), [2, 6, 10, 11, 12, 13, 14])])
@@ -121,8 +133,12 @@ def test_keys_of_position_14(mask, keys):
         ({}, GPU, 1024, "sdpa"),
         ({"mask": Window(8)}, GPU, 1024, "flex"),
         ({"cap": 50.0}, GPU, 1024, "flex"),
-        ({"biased": True}, GPU_WITH_FLASH, 1024, "flex"),
-        ({"mask": Window(8), "cap": 50.0}, GPU_WITH_FLASH, 1024, "flash"),
+        ({"bias": "any"}, GPU_WITH_FLASH, 1024, "flex"),
+        ({"bias": "linear"}, GPU_WITH_FLASH, 1024, "flash2"),
+        ({"documents": True}, GPU, 1024, "flex"),
+        ({}, AMPERE_WITH_FLASH, 1024, "sdpa"),
+        ({"mask": Window(8)}, AMPERE_WITH_FLASH, 1024, "flash2"),
+        ({"mask": Window(8), "cap": 50.0}, GPU_WITH_FLASH, 1024, "flash3"),
         ({"mask": Window(8), "dropout": 0.1}, GPU, 1024, "sdpa"),
     ],
 )
@@ -147,7 +163,7 @@ def test_sdpa_cannot_drop_to_its_math_kernel_on_a_gpu(masked):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kernel", "features"), served("sdpa", GPU) + served("flex", GPU))
+@pytest.mark.parametrize(("kernel", "features"), served(["sdpa", "flex"], GPU))
 def test_kernel_agrees_with_dense_on_a_gpu(kernel, features):
     torch.compiler.reset()
     reference, other = twins(features, kernel, GPU, length=200)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -18,47 +19,59 @@ class Scoring:
     scale: float
     mask: Causal = field(default_factory=Causal)
     cap: float | None = None
-    biased: bool = False
+    bias: Literal["linear", "any"] | None = None  # linear: a fixed slope per head, times the distance
+    documents: bool = False  # whether a query sees only its own document
     dropout: float = 0.0
 
     @property
     def plain(self) -> bool:
-        return self.mask == Causal() and self.cap is None and not self.biased
+        return self.mask == Causal() and self.cap is None and not self.bias and not self.documents
 
 
 @dataclass(frozen=True)
 class Hardware:
     cuda: bool = False
     bf16: bool = False
-    flash_attn: bool = False
+    generation: int = 0  # the major number of the GPU's compute capability
+    flash_attn: frozenset[int] = frozenset()  # the installed versions
 
 
 class Kernel(nn.Module):
     """Takes and gives (batch, positions, heads, head width). Keys and values may have fewer heads."""
 
+    traceable: ClassVar[bool] = True  # whether a block that calls it compiles as one graph
+
     def __init__(self, scoring: Scoring) -> None:
         super().__init__()
         self.scoring = scoring
 
-    @staticmethod
-    def obstacle(scoring: Scoring, hardware: Hardware) -> str | None:
+    @classmethod
+    def obstacle(cls, scoring: Scoring, hardware: Hardware) -> str | None:
         """Why this kernel cannot train with this scoring, if it cannot."""
         return None
+
+    @staticmethod
+    def describe_documents(documents_BT: Tensor) -> Tensor:
+        """From each token's document number, what `forward` takes. It is made once for all layers."""
+        return documents_BT
 
     def prepare(self, seq_len: int, device: torch.device) -> None:
         """Do ahead of compilation whatever depends only on the length."""
 
     @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None) -> Tensor: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor: ...
 
     @property
     def dropout(self) -> float:
         return self.scoring.dropout if self.training else 0.0
 
-    def additive_mask(self, q: Tensor, bias: ScoreBias | None) -> Tensor:
-        """The bias, and minus infinity on hidden keys, as (1, heads or 1, positions, positions) in fp32."""
+    def additive_mask(self, q: Tensor, bias: ScoreBias | None, documents_BT: Tensor | None) -> Tensor:
+        """The bias, and minus infinity on hidden keys, as (batch or 1, heads or 1, positions, positions) in fp32."""
         _, length, heads, _ = q.shape
         key = torch.arange(length, device=q.device)
         query, head = key[:, None], torch.arange(heads, device=q.device)[:, None, None]
         added = q.new_zeros(1, 1, 1, dtype=torch.float32) if bias is None else bias(head, query, key)
-        return torch.where(self.scoring.mask.allows(query, key), added, -torch.inf)[None]
+        allowed = self.scoring.mask.allows(query, key)[None, None]
+        if documents_BT is not None:
+            allowed = allowed & (documents_BT[:, None, :, None] == documents_BT[:, None, None, :])
+        return torch.where(allowed, added, -torch.inf)

@@ -3,24 +3,30 @@
 from collections.abc import Collection
 from typing import Literal
 
+import torch
+
 from ablate.errors import UsageError
 from ablate.model.kernels.base import Hardware, Kernel, Scoring
 from ablate.model.kernels.dense import Dense
-from ablate.model.kernels.flash import Flash, flash_attn_installed
+from ablate.model.kernels.flash import Flash2, Flash3, Flash4, installed_versions
 from ablate.model.kernels.flex import Flex
 from ablate.model.kernels.sdpa import Sdpa
 
-KernelChoice = Literal["auto", "dense", "sdpa", "flex", "flash"]
-KERNELS: dict[str, type[Kernel]] = {"dense": Dense, "sdpa": Sdpa, "flex": Flex, "flash": Flash}
+KernelChoice = Literal["auto", "dense", "sdpa", "flex", "flash", "flash2", "flash3", "flash4"]
+KERNELS: dict[str, type[Kernel]] = {"dense": Dense, "sdpa": Sdpa, "flex": Flex}
+KERNELS |= {"flash2": Flash2, "flash3": Flash3, "flash4": Flash4}
 
 
-def available_hardware(*, cuda: bool, bf16: bool) -> Hardware:
-    return Hardware(cuda=cuda, bf16=bf16, flash_attn=cuda and flash_attn_installed())
+def hardware_of(device: torch.device, *, bf16: bool) -> Hardware:
+    if device.type != "cuda":
+        return Hardware(bf16=bf16)
+    return Hardware(True, bf16, torch.cuda.get_device_capability(device)[0], installed_versions())
 
 
 def choose_kernel(wanted: str, scorings: Collection[Scoring], hardware: Hardware, seq_len: int) -> str:
     """One kernel for all layers: the wanted one, or for `auto` the fastest that can serve them."""
-    for name in _by_speed(scorings, hardware, seq_len) if wanted == "auto" else [wanted]:
+    flashes = [f"flash{version}" for version in sorted(hardware.flash_attn, reverse=True)] or ["flash2"]
+    for name in {"auto": _by_speed(scorings, hardware, seq_len), "flash": flashes}.get(wanted, [wanted]):
         obstacle = next(filter(None, (KERNELS[name].obstacle(s, hardware) for s in scorings)), None)
         if obstacle is None:
             return name
@@ -29,7 +35,9 @@ def choose_kernel(wanted: str, scorings: Collection[Scoring], hardware: Hardware
 
 def _by_speed(scorings: Collection[Scoring], hardware: Hardware, seq_len: int) -> list[str]:
     if hardware.cuda:
-        plain = all(scoring.plain for scoring in scorings)
-        return ["sdpa", "flash", "flex", "dense"] if plain else ["flash", "flex", "sdpa", "dense"]
+        # Version 3 is made for Hopper and compiles into the block. SDPA's cuDNN kernel is ahead of version 2.
+        if all(scoring.plain for scoring in scorings):
+            return ["flash3", "flash4", "sdpa", "flash2", "flex", "dense"]
+        return ["flash3", "flash4", "flash2", "flex", "sdpa", "dense"]
     # The CPU's fused kernel pays only once the scores outgrow the cache, and later in bf16, where it is slow.
     return ["dense"] if seq_len <= (512 if hardware.bf16 else 128) else ["sdpa", "dense"]

@@ -1,49 +1,112 @@
-"""The flash-attn package, version 2."""
+"""The flash-attn packages, versions 2, 3 and 4.
+
+Their fourth positional arguments all differ, so everything after q, k and v goes by keyword.
+"""
 
 import importlib
-import importlib.util
+from types import ModuleType
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from ablate.model.kernels.base import Hardware, Kernel, Scoring
 from ablate.model.masks import Causal, Window
 from ablate.model.positions import ScoreBias
 
+_MODULES = {
+    2: ["flash_attn"],
+    3: ["flash_attn_3.flash_attn_interface", "flash_attn_interface"],
+    4: ["flash_attn.cute"],
+}
 
-def flash_attn_installed() -> bool:
-    # Version 4 installs a package of the same name without this function.
-    found = importlib.util.find_spec("flash_attn") is not None
-    return found and hasattr(importlib.import_module("flash_attn"), "flash_attn_func")
+
+def _module(version: int) -> ModuleType | None:
+    for name in _MODULES[version]:
+        try:
+            module = importlib.import_module(name)
+        except ImportError:
+            continue
+        if hasattr(module, "flash_attn_func"):  # version 4 alone installs an empty `flash_attn`
+            return module
+    return None
 
 
-class Flash(Kernel):
+def installed_versions() -> frozenset[int]:
+    return frozenset(version for version in _MODULES if _module(version))
+
+
+class _Flash(Kernel):
+    version: ClassVar[int]
+    generations: ClassVar[tuple[int, ...]]  # of CUDA compute capability that it trains on
+    unlimited: ClassVar[tuple[int | None, int | None]] = (-1, -1)
+
     def __init__(self, scoring: Scoring) -> None:
         super().__init__(scoring)
-        self.attend = importlib.import_module("flash_attn").flash_attn_func
+        module: Any = _module(self.version)
+        self.whole_rows, self.packed = module.flash_attn_func, module.flash_attn_varlen_func
         # flash-attn counts the keys before the query's own.
-        self.window = (scoring.mask.size - 1, 0) if isinstance(scoring.mask, Window) else (-1, -1)
+        self.window = (scoring.mask.size - 1, 0) if isinstance(scoring.mask, Window) else self.unlimited
 
-    @staticmethod
-    def obstacle(scoring: Scoring, hardware: Hardware) -> str | None:
+    @classmethod
+    def obstacle(cls, scoring: Scoring, hardware: Hardware) -> str | None:
         if not (hardware.cuda and hardware.bf16):
             return "needs a GPU and bf16"
-        if not hardware.flash_attn:
-            return "needs the flash-attn package"
-        if type(scoring.mask) not in (Causal, Window) or scoring.biased:
-            return "serves only full and windowed attention with no score bias"
-        if scoring.cap is not None and scoring.dropout:
-            return "cannot combine a soft-cap with dropout"
-        return "needs a head dimension of at most 256" if scoring.head_dim > 256 else None
+        if cls.version not in hardware.flash_attn:
+            return f"needs the flash-attn package, version {cls.version}"
+        if hardware.generation not in cls.generations:
+            return f"does not train on a GPU of compute capability {hardware.generation}"
+        if type(scoring.mask) not in (Causal, Window):
+            return "serves only full and windowed attention"
+        if scoring.bias and (scoring.bias, cls.version) != ("linear", 2):
+            return "has no score bias but ALiBi, in version 2"
+        if scoring.dropout and (cls.version != 2 or scoring.cap):
+            return "has dropout only in version 2, and with no soft-cap"
+        return None if scoring.head_dim in range(8, 257, 8) else "needs a head dimension of 8, 16, ... 256"
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None) -> Tensor:
-        out: Tensor = self.attend(
-            q,
-            k,
-            v,
-            dropout_p=self.dropout,
-            softmax_scale=self.scoring.scale,
-            causal=True,
-            window_size=self.window,
-            softcap=self.scoring.cap or 0.0,
-        )
+    @staticmethod
+    def describe_documents(documents_BT: Tensor) -> Tensor:
+        """Where each document starts in the flattened batch, and where the last one ends."""
+        starts = documents_BT.diff(prepend=documents_BT[:, :1] - 1).flatten().nonzero()[:, 0]
+        bounds = torch.nn.functional.pad(starts, (0, 1), value=documents_BT.numel()).int()
+        torch._dynamo.maybe_mark_dynamic(bounds, 0)
+        return bounds
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor:
+        settings = {"softmax_scale": self.scoring.scale, "causal": True, "window_size": self.window}
+        settings |= {"softcap": self.scoring.cap or 0.0, **self.extras(q, bias)}
+        if documents is None:
+            return self.output(self.whole_rows(q, k, v, **settings))
+        settings |= {"cu_seqlens_q": documents, "cu_seqlens_k": documents}
+        settings |= {"max_seqlen_q": q.shape[1], "max_seqlen_k": q.shape[1]}
+        return self.output(self.packed(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **settings)).view_as(q)
+
+    def extras(self, q: Tensor, bias: ScoreBias | None) -> dict[str, Any]:
+        return {}
+
+    def output(self, returned: Any) -> Tensor:
+        # Version 4 always returns the log-sum-exp too, and early builds of version 3 did.
+        out: Tensor = returned[0] if isinstance(returned, tuple) else returned
         return out
+
+
+class Flash2(_Flash):
+    version, generations = 2, (8, 9, 10, 12)
+
+    def extras(self, q: Tensor, bias: ScoreBias | None) -> dict[str, Any]:
+        zero = torch.zeros((), dtype=torch.long, device=q.device)
+        slopes = None if bias is None else -bias(torch.arange(q.shape[2], device=q.device), zero + 1, zero).float()
+        return {"dropout_p": self.dropout, "alibi_slopes": slopes}
+
+
+class Flash3(_Flash):
+    version, generations = 3, (9,)
+
+
+class Flash4(_Flash):
+    version, generations, unlimited = 4, (9, 10), (None, None)
+    traceable = False  # it registers no operator with torch
+
+    def __init__(self, scoring: Scoring) -> None:
+        super().__init__(scoring)
+        self.whole_rows, self.packed = map(torch.compiler.disable, (self.whole_rows, self.packed))

@@ -16,8 +16,8 @@ from ablate.model.stability import softcap
 class Flex(Kernel):
     block_mask: BlockMask | None = None
 
-    @staticmethod
-    def obstacle(scoring: Scoring, hardware: Hardware) -> str | None:
+    @classmethod
+    def obstacle(cls, scoring: Scoring, hardware: Hardware) -> str | None:
         if not hardware.cuda:
             return "has no backward pass on a CPU"
         if scoring.dropout:
@@ -30,7 +30,7 @@ class Flex(Kernel):
             lambda batch, head, query, key: allows(query, key), None, None, seq_len, seq_len, device=device
         )
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor:
         ready = self.block_mask
         if ready is None or ready.seq_lengths[0] != q.shape[1] or ready.kv_indices.device != q.device:
             self.prepare(q.shape[1], q.device)
@@ -38,7 +38,11 @@ class Flex(Kernel):
 
         def modify(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             score = softcap(score, cap)
-            return score if bias is None else score + bias(head, query, key)
+            if bias is not None:
+                score = score + bias(head, query, key)
+            if documents is not None:  # here and not in the block mask, which then serves every batch
+                score = torch.where(documents[batch, query] == documents[batch, key], score, -torch.inf)
+            return score
 
         attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
         out: Tensor = attend(

@@ -9,16 +9,16 @@ from ablate.model.positions import ScoreBias
 
 
 class Sdpa(Kernel):
-    @staticmethod
-    def obstacle(scoring: Scoring, hardware: Hardware) -> str | None:
+    @classmethod
+    def obstacle(cls, scoring: Scoring, hardware: Hardware) -> str | None:
         if scoring.cap is not None:
             return "has no soft-cap"
         if hardware.cuda and scoring.head_dim % 8:
             return "needs a head dimension that is a multiple of 8 on a GPU"
         return None
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None) -> Tensor:
-        mask = None if self.scoring.plain else self.additive_mask(q, bias).type_as(v)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor:
+        mask = None if self.scoring.plain else self.additive_mask(q, bias, documents).type_as(v)
         group = q.shape[2] // k.shape[2]
         if group > 1:
             # The memory-efficient kernel, the only fused one for fp32 and for masks, has no GQA of its own.

@@ -32,7 +32,8 @@ class Attention(Mixer):
             scale=layer.shape.head_width**-0.5,
             mask=layer.mask,
             cap=capped.cap if capped else None,
-            biased=layer.position.acts_on == "scores",
+            bias=("linear" if layer.position.linear_bias else "any") if layer.position.acts_on == "scores" else None,
+            documents=layer.shape.mask_documents,
             dropout=self.dropout,
         )
 
@@ -89,7 +90,7 @@ class SelfAttention(ProjectingBranch):
         q, k, v = projected
         q_BTHK, k_BTHK, v_BTHK = (x.unflatten(-1, (-1, self.head_dim)) for x in (self.q_norm(q), self.k_norm(k), v))
         q_BTHK, k_BTHK = frame.scheme.rotate(q_BTHK, k_BTHK, frame.positions)
-        mixed_BTHK = self.kernel(q_BTHK, k_BTHK, v_BTHK, frame.scheme.score_bias(k.shape[1], k.device))
+        mixed_BTHK = self.kernel(q_BTHK, k_BTHK, v_BTHK, frame.scheme.score_bias(k.shape[1], k.device), frame.documents)
         update: Tensor = self.out(mixed_BTHK.flatten(-2))
         return update
 
