@@ -2,7 +2,9 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.text import Text
@@ -30,6 +32,26 @@ def log_to_terminal(*, quiet_stdout: bool = False) -> None:
     logger.handlers = [_Handler(quiet_stdout)]
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
+
+
+@contextmanager
+def byte_progress(what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and a line now and then elsewhere. Call what it yields with each count of bytes."""
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    bar = Progress(what, BarColumn(), DownloadColumn(), TimeRemainingColumn(), console=errors, transient=True)
+    task, done, shown, said = bar.add_task(what, total=total), 0, 0, time.monotonic()
+
+    def advance(size: int) -> None:
+        nonlocal done, shown, said
+        if (done := done + size) - shown > 1 << 20:
+            bar.update(task, completed=(shown := done))
+            if not errors.is_terminal and time.monotonic() - said > 30:
+                said = time.monotonic()
+                errors.print(f"{what}: {count(done)}B" + (f" of {count(total)}B" if total else ""))
+
+    with bar if errors.is_terminal else nullcontext():
+        yield advance
 
 
 def duration(seconds: float) -> str:

@@ -37,6 +37,7 @@ model:
   dropout: 0.0  # on the embedding and on each branch's output
   tie_embeddings: false
   scale_embeddings: false  # multiply the token embedding by sqrt(d_model)
+  mask_documents: false  # a token attends only within its own document
 
 train:
   steps: ???

@@ -129,7 +129,10 @@ def randomize(model, seed=0):
 
 
 def tokens(rows=2, length=32, seed=0):
-    return torch.randint(256, (rows, length), generator=torch.Generator().manual_seed(seed))
+    """Random bytes, with a document starting at another place in each row."""
+    drawn = torch.randint(255, (rows, length), generator=torch.Generator().manual_seed(seed))
+    drawn[range(rows), [(7 + 5 * row) % length for row in range(rows)]] = 255
+    return drawn
 
 
 def read_offline_run(path):

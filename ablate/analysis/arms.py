@@ -34,7 +34,8 @@ class ArmRuns:
 def choose_metric(runs: Runs) -> str:
     """Loss per token means nothing across tokenizers."""
     tokenizers = {found[1].tokenizer_hash for _, found in runs if found}
-    return "val_bits_per_byte" if len(tokenizers) > 1 else "val_loss"
+    have_bytes = all(found[1].val_tokens_per_byte for _, found in runs if found)
+    return "val_bits_per_byte" if len(tokenizers) > 1 and have_bytes else "val_loss"
 
 
 def gather(sweep: SweepRecord, runs: Runs, metric: str) -> list[ArmRuns]:

@@ -10,6 +10,7 @@ from ablate.errors import Interrupted, RunFailed, UsageError
 COMMANDS = {
     "sweep": "NAME|FILE: tune, confirm and judge the arms of a sweep file; --dry-run shows the plan",
     "report": "[DIR]: rebuild a sweep's report, also while it trains",
+    "prepare": "[OVERRIDES]: tokenize the data once, and count it",
     "status": "[DIR]: the runs in an output folder or a sweep, also while they train",
     "sync": "[DIR]: upload offline wandb runs",
 }

@@ -29,6 +29,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ablate.config import resolvers
 from ablate.config.bundled import bundled
+from ablate.config.overrides import names_a_tokenizer
 from ablate.errors import UsageError, nearest, suggest
 from ablate.spec import flatten
 
@@ -47,6 +48,12 @@ class _ReadOnce(ConfigRepository):
         return self
 
     def load_config(self, config_path: str) -> ConfigResult | None:
+        group, _, option = config_path.partition("/")
+        if group == "tokenizer" and names_a_tokenizer(option):
+            named = copy.deepcopy(self.load_config("tokenizer/pretrained"))
+            assert named is not None
+            OmegaConf.update(named.config, "name", option)
+            return named
         if config_path not in self.files:
             self.files[config_path] = super().load_config(config_path)
         return self.files[config_path]
@@ -90,6 +97,7 @@ class Loader(ConfigLoaderImpl):
                 except (OverrideParseException, HydraException) as error:
                     reason = str(error).splitlines()[0]
                     raise UsageError(f"{line!r} is not an override of the form key=value: {reason}") from None
+                override.config_loader = self  # for glob()
                 if self.is_group(override) and not override.is_hydra_override():
                     self._check_options(override)
                 self._parsed[line] = override
@@ -123,14 +131,15 @@ class Loader(ConfigLoaderImpl):
             for default in listed.defaults:
                 if not str(default.config_path).startswith("hydra/"):
                     merged = _merge(merged, self._without_replaced(default, self._file(default)))
-            self._composed[key] = {key: value for key, value in merged.items() if key not in ("hydra", "defaults")}
+            self._composed[key] = {key: value for key, value in merged.items() if key != "hydra"}
         return self._composed[key]
 
     def _file(self, default: ResultDefault) -> dict[str, Any]:
         key = default.config_path, default.package
         if key not in self._files:
             loaded = super()._load_single_config(default, self.repository).config
-            self._files[key] = cast(dict[str, Any], OmegaConf.to_container(loaded))
+            values = self._files[key] = cast(dict[str, Any], OmegaConf.to_container(loaded))
+            values.get(default.package or "", values).pop("defaults", None)
         return self._files[key]
 
     def _without_replaced(self, default: ResultDefault, values: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +151,7 @@ class Loader(ConfigLoaderImpl):
         loaded = copy.deepcopy(super()._load_single_config(default, repo))
         if str(default.config_path).startswith("preset/"):
             values = self._without_replaced(default, self._file(default))
-            loaded.config = OmegaConf.create({key: values[key] for key in values if key != "defaults"})
+            loaded.config = OmegaConf.create(values)
         return loaded
 
     def load_configuration(
@@ -178,8 +187,9 @@ class Loader(ConfigLoaderImpl):
             if isinstance(value, list) and group != "stability":
                 raise UsageError(f"{group} takes one option, not a list. To try several: ablate -m {group}=a,b")
             for option in chosen:
-                if str(getattr(option, "text", option)) not in options:
-                    raise UsageError(f"{group} has no option {option!r}. {suggest(option, options)}")
+                name = str(getattr(option, "text", option))
+                if name not in options and not (group == "tokenizer" and names_a_tokenizer(name)):
+                    raise UsageError(f"{group} has no option {name!r}. {suggest(name, options)}")
             if "none" in chosen and len(chosen) > 1:
                 raise UsageError(f"{override.input_line}: none cannot be combined with other options.")
 

@@ -14,7 +14,18 @@ MOST_RUNS = 100_000
 
 # Their values are text, which Hydra would otherwise refuse (~, accents, brackets) or read as a number.
 _ONE_TEXT = ("output_dir", "data.cache_dir", "wandb.project", "wandb.entity", "wandb.group")
-_SWEEPABLE_TEXT = ("data.path", "label")
+_SWEEPABLE_TEXT = (
+    "data.path",
+    "data.val_path",
+    "data.field",
+    "data.name",
+    "data.subset",
+    "data.revision",
+    "label",
+    "data.split",
+    "data.val_split",
+    "tokenizer.name",
+)
 
 
 def quoted(text: str) -> str:
@@ -29,14 +40,20 @@ def _in_quotes(text: str) -> str:
 def quote_text(override: str, *, multirun: bool = False) -> str:
     """Quote a path or a name for the user. In a multirun, commas separate paths unless the whole is one."""
     key, equals, value = override.partition("=")
-    if key_of(key) not in _ONE_TEXT + _SWEEPABLE_TEXT or not equals or value == "null":
+    is_text = key_of(key) in _ONE_TEXT + _SWEEPABLE_TEXT or (key == "tokenizer" and names_a_tokenizer(value))
+    if not is_text or not equals or value == "null":
         return override
     if len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]:
         return override
     if value and len(value) < 255 and Path(value).expanduser().exists():
         return f"{key}={quoted(value)}"
-    sweeps = multirun and key_of(key) in _SWEEPABLE_TEXT and "${" not in value
+    sweeps = multirun and key_of(key) not in _ONE_TEXT and "${" not in value
     return f"{key}={','.join(map(_in_quotes, value.split(',') if sweeps else [value]))}"
+
+
+def names_a_tokenizer(option: str) -> bool:
+    """`tokenizer=OWNER/MODEL` and `tokenizer=FILE.json` stand for `tokenizer=pretrained` with that name."""
+    return "/" in option or option.lower().endswith(".json")
 
 
 def axes(overrides: Sequence[Override]) -> dict[str, list[str]]:

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ablate.config.loader import Loader
-from ablate.data.corpus import prepare
+from ablate.data.corpus import Corpus, prepare
 from ablate.errors import UsageError
+from ablate.model.architecture import Architecture
 from ablate.spec import key_of
 from ablate.train.job import BOOKKEEPING, Job, RunSpec, within
 
@@ -31,6 +32,16 @@ class Planner:
     def spec(self, overrides: Sequence[str]) -> RunSpec:
         return RunSpec.parse(self.loader.values(overrides))
 
+    def corpus(self, spec: RunSpec) -> Corpus:
+        return self._prepare(spec.data, spec.tokenizer)
+
+    def architecture(self, spec: RunSpec, vocab_size: int | None = None) -> Architecture:
+        """Without preparing any data. With a `vocab_size` of the caller's, the last token starts a document."""
+        if vocab_size := vocab_size or getattr(spec.data, "vocab_size", None):
+            return spec.sized(vocab_size, spec.train.seq_len, vocab_size - 1)
+        vocab_size, separator = spec.tokenizer.vocabulary(spec.data.cache)
+        return spec.sized(vocab_size, spec.train.seq_len, separator)
+
     def job(self, overrides: Sequence[str]) -> Job:
         key = tuple(override for override in overrides if not key_of(override).startswith("hydra"))
         if key not in self._jobs:
@@ -39,10 +50,12 @@ class Planner:
 
     def job_from(self, values: Mapping[str, Any], overrides: Sequence[str]) -> Job:
         spec = RunSpec.parse(values)
-        corpus = self._prepare(spec.data, spec.tokenizer)
+        corpus = self.corpus(spec)
         corpus.check_length(spec.train.batch_size, spec.train.seq_len)
         asked = tuple(override for override in overrides if key_of(override) not in _SET_BY_SWEEP)
-        return Job(spec, corpus, asked, spec.label or label_of(asked))
+        job = Job(spec, corpus, asked, spec.label or label_of(asked))
+        job.architecture  # noqa: B018  (it is checked as it is made)
+        return job
 
 
 def label_of(overrides: Sequence[str]) -> str:

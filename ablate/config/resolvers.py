@@ -20,10 +20,14 @@ def _kv_heads(n_heads: object, group: int) -> int:
     return heads // max(size for size in range(1, group + 1) if heads % size == 0 and size <= max(1, heads // 2))
 
 
+def _product(*factors: object) -> int:
+    return math.prod(_part(factor, 1) for factor in factors)
+
+
 def _usual_decay(decay: str) -> float:
     return 1e-4 if decay == "independent" else 0.1
 
 
 def register() -> None:
-    for resolver in (_part, _root, _kv_heads, _usual_decay):
+    for resolver in (_part, _root, _kv_heads, _product, _usual_decay):
         OmegaConf.register_new_resolver(resolver.__name__.lstrip("_"), resolver, replace=True)

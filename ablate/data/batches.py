@@ -28,7 +28,7 @@ def validation_set(corpus: Corpus, seq_len: int) -> Batch:
     """Every token of the scored text as a target, once. The separators between passages are not scored."""
     tokens = corpus.val.astype(np.int64)
     padding = (0, -(len(tokens) - 1) % seq_len)
-    targets = np.where(tokens[1:] == corpus.codec.separator, IGNORE, tokens[1:])
+    targets = np.where(corpus.scored[1:], tokens[1:], IGNORE)
     return (
         np.pad(tokens[:-1], padding).reshape(-1, seq_len),
         np.pad(targets, padding, constant_values=IGNORE).reshape(-1, seq_len),

@@ -1,54 +1,158 @@
 """A source and a tokenizer, made into tokens to train on and a fixed set to score."""
 
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from ablate.data.sources import Source
-from ablate.data.text import split_text
-from ablate.data.tokenizers import Codec, Tokenizer
+from ablate.data.codecs import ByteCodec, Codec
+from ablate.data.sources import Source, TextSource, TokenFiles
+from ablate.data.text import SplitText, is_whole, passages, preparing, split_text, stretches
+from ablate.data.tokenizers import Tokenizer
+from ablate.data.tokens import Shard, Tokens
 from ablate.errors import UsageError
+from ablate.records.files import Stored, remove_drafts, staged
 from ablate.spec import digest
+from ablate.terminal import byte_progress
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    name: str
-    codec: Codec
-    train: np.ndarray
+    """What depends on the text is None for token files whose tokenizer is not known."""
+
+    label: str
+    codec: Codec | None
+    vocab_size: int
+    train: Tokens
     val: np.ndarray
-    val_bytes: int  # the true UTF-8 size of the scored text
+    scored: np.ndarray  # which of `val` are targets: not the separators, nor a token with no context
+    val_bytes: int | None  # the true UTF-8 size of the scored text
     val_hash: str  # of the scored text, whatever the tokenizer
+    tokenizer_hash: str
     hash: str
-    documents: int
-    bytes: int
+    documents: int | None
+    bytes: int | None
+    tokens: int  # training and held out, without the separators that ablate adds
+
+    @property
+    def separator(self) -> int | None:
+        return self.codec.separator if self.codec else None
 
     @property
     def val_tokens(self) -> int:
-        return int((self.val[1:] != self.codec.separator).sum())
+        return int(self.scored.sum())
 
     def check_length(self, batch_size: int, seq_len: int) -> None:
-        if len(self.train) <= batch_size * seq_len or not self.val_bytes:
+        if len(self.train) <= batch_size * seq_len or not self.val_tokens:
             raise UsageError(
-                f"{self.name} is too short: it gives {len(self.train):,} tokens to train on and "
-                f"{self.val_bytes:,} bytes to score. One batch takes {batch_size * seq_len + 1:,} "
+                f"{self.label} is too short: it gives {len(self.train):,} tokens to train on and "
+                f"{self.val_tokens:,} to score. One batch takes {batch_size * seq_len + 1:,} "
                 f"(train.batch_size={batch_size} by train.seq_len={seq_len})."
             )
 
 
+class TokensMeta(Stored):
+    dtype: str
+    train_tokens: int
+    text_tokens: int
+
+
 def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
+    if isinstance(source, TokenFiles):
+        return _of_token_files(source, tokenizer)
+    assert isinstance(source, TextSource)
     text = split_text(source)
-    codec = tokenizer.build(text)
-    passages = text.validation(source.val_bytes)
-    val_hash = digest(passages)[:16]
+    codec = tokenizer.build(text, source.cache)
+    shard, text_tokens = _tokenized(text, codec, source.cache)
+    scored_text = list(passages(text.val, source.val_bytes))
+    val, val_hash = codec.encode(scored_text), digest(scored_text)[:16]
+    if any(codec.decode(codec.encode([it[:999]])[1:].tolist()) != it[:999] for it in scored_text[:32]):
+        log.warning("This tokenizer does not give back the text that it encodes, which flatters its bits per byte.")
     return Corpus(
-        name=source.name,
+        label=source.label,
         codec=codec,
-        train=codec.training_tokens(text),
-        val=codec.encode(passages),
-        val_bytes=sum(len(passage.encode()) for passage in passages),
+        vocab_size=codec.vocab_size,
+        train=Tokens([shard], codec.vocab_size),
+        val=val,
+        scored=val != codec.separator,
+        val_bytes=sum(len(passage.encode()) for passage in scored_text),
         val_hash=val_hash,
+        tokenizer_hash=codec.hash,
         hash=digest(text.meta.hash, codec.hash, val_hash)[:16],
         documents=text.meta.documents,
         bytes=text.meta.bytes,
+        tokens=text_tokens,
+    )
+
+
+def _tokenized(text: SplitText, codec: Codec, cache: Path) -> tuple[Shard, int]:
+    """The training tokens, and how many tokens all of the text makes."""
+    if isinstance(codec, ByteCodec):
+        return Shard(text.train, codec.dtype, 0, text.meta.train_size), text.meta.bytes
+    folder = cache / f"tokens-{digest(TokensMeta.latest_format, text.meta.hash, codec.hash)[:16]}"
+
+    def cached() -> TokensMeta | None:
+        meta = TokensMeta.read(folder / "meta.json") if (folder / "meta.json").exists() else None
+        return meta if meta and is_whole(folder / "train.bin", meta.train_tokens * codec.dtype.itemsize) else None
+
+    if not (meta := cached()):
+        with preparing(cache):
+            meta = cached() or _tokenize(text, codec, folder)
+    return Shard(folder / "train.bin", codec.dtype, 0, meta.train_tokens), meta.text_tokens
+
+
+def _tokenize(text: SplitText, codec: Codec, folder: Path) -> TokensMeta:
+    remove_drafts(folder.parent)
+    log.info(f"Tokenizing {text.meta.bytes:,} bytes into {folder}")
+    meta = TokensMeta(dtype=codec.dtype.name, train_tokens=0, text_tokens=0)
+    with staged(folder) as draft, byte_progress("tokenizing", text.meta.train_size + text.meta.val_size) as advance:
+        draft.mkdir()
+
+        def encoded(path: Path) -> Iterator[np.ndarray]:
+            with path.open("rb") as file:
+                done = 0
+                for tokens in codec.encode_stream(file):
+                    meta.text_tokens += int((tokens != codec.separator).sum())
+                    advance(file.tell() - done)
+                    done = file.tell()
+                    yield tokens
+
+        with (draft / "train.bin").open("wb") as file:
+            meta.train_tokens = sum(file.write(tokens.data) for tokens in encoded(text.train)) // codec.dtype.itemsize
+        sum(map(len, encoded(text.val)))  # only counted: each run encodes the part that it scores
+        meta.write(draft / "meta.json")
+    return meta
+
+
+def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
+    if source.vocab_size and tokenizer.kind != "bytes":
+        raise UsageError("data.vocab_size is for tokens whose tokenizer is not at hand. Give it or a tokenizer.")
+    codec = None if source.vocab_size else tokenizer.build(None, source.cache)
+    vocab_size = codec.vocab_size if codec else source.vocab_size or 0
+    train, held_out = (Tokens([Shard.open(file, source.dtype) for file in it], vocab_size) for it in source.files())
+    if not len(held_out):
+        train, held_out = train.split(int(len(train) * (1 - source.held_out)))
+    parts = [held_out[span] for span in stretches(len(held_out), source.val_bytes)]
+    masks = [(np.arange(len(part)) > 0) & (part != (codec.separator if codec else -1)) for part in parts]
+    val, scored = np.concatenate(parts).astype(np.int64), np.concatenate(masks)
+    targets = (part[mask].tolist() for part, mask in zip(parts, masks, strict=True))
+    val_hash, tokenizer_hash = digest(val[scored].tolist())[:16], codec.hash if codec else f"unknown-{vocab_size}"
+    return Corpus(
+        label=source.label,
+        codec=codec,
+        vocab_size=vocab_size,
+        train=train,
+        val=val,
+        scored=scored,
+        val_bytes=sum(map(codec.count_bytes, targets)) if codec else None,
+        val_hash=val_hash,
+        tokenizer_hash=tokenizer_hash,
+        hash=digest(train.fingerprint(), tokenizer_hash, val_hash)[:16],
+        documents=None,
+        bytes=None,
+        tokens=len(train) + len(held_out),
     )

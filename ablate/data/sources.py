@@ -1,111 +1,276 @@
-"""Where text comes from. A source lists its files and yields documents."""
+"""Where data comes from: the `data` group."""
 
-import codecs
+import itertools
+import json
 import logging
 import os
 import sysconfig
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal, Self, TextIO
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from ablate.errors import UsageError, nearest
+from ablate.data.files import ENCODING_ADVICE, find_files, format_of, open_text, reading, refuse_lfs_pointer
+from ablate.errors import UsageError
 from ablate.spec import Option
 
 log = logging.getLogger(__name__)
+
+# For a document in JSON Lines, Parquet or a dataset, which has to be held whole. A text file is streamed.
+MOST_CHARACTERS = 100_000_000
+_USUAL_VAL_FRACTION = 0.05
 
 # A document comes in pieces, so that one of any size streams through.
 Document = Iterable[str]
 
 
-class Source(Option, group="data"):
-    # These say where things are kept or how much is scored, and do not change the prepared text.
-    not_content: ClassVar[tuple[str, ...]] = ("val_bytes", "cache_dir")
+def _known_encoding(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise ValueError("is no text encoding. Common ones are utf-8, utf-16, cp1252, latin-1.") from None
+    return encoding
 
-    val_fraction: float = Field(gt=0, lt=1)
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+
+
+class Source(Option, group="data"):
+    val_fraction: float | None = Field(default=None, gt=0, lt=1)
     val_bytes: int = Field(ge=1024)
     cache_dir: str
 
     @property
-    def name(self) -> str:
+    def label(self) -> str:
         """The override that a message about this source names."""
         return f"data={self.kind}"
 
-    @abstractmethod
-    def files(self) -> list[Path]: ...
+    @property
+    def held_out(self) -> float:
+        return self.val_fraction or _USUAL_VAL_FRACTION
 
+    @property
+    def cache(self) -> Path:
+        return Path(self.cache_dir).expanduser().absolute()
+
+    @abstractmethod
+    def files(self) -> tuple[list[Path], list[Path]]:
+        """Those to train on, and those that the user names for validation."""
+
+    def _one_validation(self, key: str) -> Self:
+        if getattr(self, key) is not None and self.val_fraction is not None:
+            raise ValueError(f"data.val_fraction has no effect beside data.{key}. Set one of them to null.")
+        return self
+
+
+class TextSource(Source):
     @abstractmethod
     def documents(self, files: list[Path]) -> Iterator[Document]: ...
 
+    def validation_documents(self, files: list[Path]) -> Iterator[Document] | None:
+        """None where they are to be held out from the rest."""
+        return self.documents(files) if files else None
 
-class Stdlib(Source, kind="stdlib"):
-    def files(self) -> list[Path]:
+
+class _AtPath(Source):
+    suffixes: ClassVar[tuple[str, ...]] = ()  # of the files to take from a folder
+    path: str | None = None
+    val_path: str | None = None
+
+    @model_validator(mode="after")
+    def _checked(self) -> Self:
+        return self._one_validation("val_path")
+
+    @property
+    def label(self) -> str:
+        return f"data.path={self.path}"
+
+    def files(self) -> tuple[list[Path], list[Path]]:
+        if not self.path:
+            raise UsageError(f"data={self.kind} needs data.path=FILE, FOLDER or GLOB.")
+        val = find_files("data.val_path", self.val_path, self.suffixes) if self.val_path else []
+        train = [file for file in find_files("data.path", self.path, self.suffixes) if file not in val]
+        if not train:
+            raise UsageError(f"{self.label} holds nothing that is not in data.val_path.")
+        return train, val
+
+
+class Stdlib(TextSource, kind="stdlib"):
+    def files(self) -> tuple[list[Path], list[Path]]:
         left_out = ("test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__")
         found = []
         for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
             # `config-*` and `_sysconfig*` describe the machine that built this Python.
             folders[:] = [name for name in folders if name not in left_out and not name.startswith("config-")]
             found += [Path(folder, n) for n in names if n.endswith(".py") and not n.startswith("_sysconfig")]
-        return sorted(found)
+        return sorted(file for file in found if file.stat().st_size), []
 
     def documents(self, files: list[Path]) -> Iterator[Document]:
-        return (_read(file, "utf-8") for file in files)
+        return (_text_of(file, "utf-8") for file in files)
 
 
-class Text(Source, kind="text"):
-    path: str | None = None
-    encoding: str = "utf-8"
+class Text(_AtPath, TextSource, kind="text"):
+    encoding: Encoding = "utf-8"
 
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str) -> str:
-        try:
-            "".encode(encoding)
-        except LookupError:
-            raise ValueError("is no text encoding. Common ones are utf-8, utf-16, cp1252, latin-1.") from None
-        return encoding
+    def documents(self, files: list[Path]) -> Iterator[Document]:
+        for kind in (JsonLines, Parquet):
+            if other := next((file for file in files if format_of(file) == f".{kind.kind}"), None):
+                raise UsageError(f"data=text would take {other} as plain text. Use data={kind.kind}.")
+        return (_text_of(file, self.encoding) for file in files)
+
+
+def _text_of(path: Path, encoding: str) -> Iterator[str]:
+    """Without the newlines at its end, which editors add and remove."""
+    held = ""
+    with open_text(path, encoding) as file:
+        while piece := file.read(1 << 20):
+            _refuse_nul(piece, path, encoding)
+            if body := piece.rstrip("\n"):
+                yield held + body
+                held = ""
+            held += piece[len(body) :]
+
+
+def _refuse_nul(text: str, path: Path, encoding: str) -> None:
+    if "\0" in text:
+        raise UsageError(f"{path} holds NUL characters, so it is not {encoding} text. {ENCODING_ADVICE}")
+
+
+class JsonLines(_AtPath, TextSource, kind="jsonl"):
+    suffixes = (".jsonl", ".ndjson", ".json")
+    field: str = "text"
+    encoding: Encoding = "utf-8"
+
+    def documents(self, files: list[Path]) -> Iterator[Document]:
+        for path in files:
+            with open_text(path, self.encoding) as file:
+                yield from self._lines(file, path)
+
+    def _lines(self, file: TextIO, path: Path) -> Iterator[Document]:
+        for number in itertools.count(1):
+            if not (line := file.readline(MOST_CHARACTERS + 1)):
+                return
+            where = f"{path}, line {number}"
+            _refuse_large(line, where)
+            if line.isspace():
+                continue
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                _refuse_nul(line, path, self.encoding)
+                reason = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+                raise UsageError(f"{where} is not JSON ({reason}): {line[:60].strip()!r}") from None
+            yield _document(record, self.field, where)
+
+
+class Parquet(_AtPath, TextSource, kind="parquet"):
+    suffixes = (".parquet", ".pq")
+    field: str = "text"
+
+    def documents(self, files: list[Path]) -> Iterator[Document]:
+        import pyarrow.parquet
+
+        for path in files:
+            refuse_lfs_pointer(path)
+            try:
+                with reading(path), pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                    if self.field not in (columns := file.schema_arrow.names):
+                        _document(dict.fromkeys(columns), self.field, str(path))
+                    batches = file.iter_batches(256, columns=[self.field], use_threads=False)
+                    for row, record in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
+                        yield _document(record, self.field, f"{path}, row {row}")
+            except pyarrow.ArrowException as error:
+                raise UsageError(f"{path} is truncated, or is not Parquet: {error}") from None
+
+
+class Hub(TextSource, kind="hub"):
+    name: str | None = None
+    subset: str | None = None
+    revision: str | None = None
+    split: str = "train"
+    val_split: str | None = None
+    field: str = "text"
+    max_tokens: int = Field(ge=1)
+    # The budget is taken in bytes, so that every tokenizer gets the same text.
+    bytes_per_token: float = Field(default=5.0, gt=0)
+
+    @model_validator(mode="after")
+    def _checked(self) -> Self:
+        return self._one_validation("val_split")
 
     @property
-    def name(self) -> str:
-        return f"data.path={self.path}"
+    def label(self) -> str:
+        return f"data.name={self.name}"
 
-    def files(self) -> list[Path]:
-        if not self.path:
-            raise UsageError(f"data={self.kind} needs data.path=FILE_OR_FOLDER.")
-        path = Path(self.path).expanduser().absolute()
-        if path.is_file():
-            return [path]
-        if not path.is_dir():
-            near = nearest(path.name, (sibling.name for sibling in path.parent.glob("*")))
-            raise UsageError(f"{self.name}: no such file or folder. {near}".strip())
-        return _visible_files(path)
+    def files(self) -> tuple[list[Path], list[Path]]:
+        if not self.name:
+            raise UsageError("data=hub needs data.name=OWNER/DATASET, or the folder of a dataset.")
+        return find_files("data.name", self.name) if Path(self.name).expanduser().is_dir() else [], []
 
     def documents(self, files: list[Path]) -> Iterator[Document]:
-        return (_read(file, self.encoding) for file in files)
+        room = 1 if self.val_split else 1 - self.held_out
+        return self._stream(self.split, self.max_tokens * self.bytes_per_token / room)
+
+    def validation_documents(self, files: list[Path]) -> Iterator[Document] | None:
+        return self._stream(self.val_split, self.max_tokens * self.bytes_per_token) if self.val_split else None
+
+    def _stream(self, split: str, budget: float) -> Iterator[Document]:
+        import datasets
+
+        name = str(Path(str(self.name)).expanduser())
+        try:
+            rows = datasets.load_dataset(name, self.subset, split=split, revision=self.revision, streaming=True)
+            for row, record in enumerate(rows, 1):
+                document = _document(record, self.field, f"{self.label}, row {row} of {split}")
+                yield document
+                if (budget := budget - len(document[0].encode())) <= 0:
+                    return
+        except UsageError:
+            raise
+        except Exception as error:  # `datasets` has no common base for a bad name, split, file or connection
+            raise UsageError(f"{self.label} could not be streamed: {type(error).__name__}: {error}") from None
 
 
-def _visible_files(root: Path) -> list[Path]:
-    found, hidden = [], []
-    for folder, folders, names in os.walk(root, followlinks=True):
-        hidden += [name for name in folders + names if name.startswith(".")]
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
-    if hidden:
-        log.info(f"{root}: {len(hidden)} hidden files or folders are left out, such as {hidden[0]}.")
-    return sorted(found)
+class TokenFiles(_AtPath, kind="tokens"):
+    suffixes = (".bin", ".npy")
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    vocab_size: int | None = Field(default=None, ge=2)
+
+    def files(self) -> tuple[list[Path], list[Path]]:
+        """nanoGPT and llm.c keep their validation files beside the rest, named `val`."""
+        train, val = super().files()
+        named = [file for file in train if {"val", "valid", "validation"} & set(_words(file))]
+        if not named or len(named) == len(train):
+            return train, val
+        if not val and self.val_fraction is not None:
+            raise UsageError(f"data.val_fraction has no effect, since {named[0]} is for validation.")
+        log.info(f"{named[0].name} is validation data by its name, and is not trained on.")
+        return [file for file in train if file not in named], val or named
 
 
-def _read(path: Path, encoding: str) -> Iterator[str]:
-    advice = "If it is text, name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16."
+def _words(file: Path) -> list[str]:
+    return "".join(letter if letter.isalpha() else " " for letter in file.stem.lower()).split()
+
+
+def _document(record: object, field: str, where: str) -> list[str]:
+    if not isinstance(record, Mapping):
+        raise UsageError(f"{where} is a {type(record).__name__}, and should be an object with the field {field!r}.")
+    if field not in record:
+        present = ", ".join(itertools.islice(record, 30)) or "none"
+        raise UsageError(f"{where} has no field {field!r}. Its fields are: {present}. Choose one with data.field.")
+    if not isinstance(text := record[field], str):
+        found = "null" if text is None else f"of type {type(text).__name__}"
+        raise UsageError(f"{where}: the field {field!r} is {found}, and should be text.")
+    _refuse_large(text, where)
     try:
-        with path.open(encoding="utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding) as file:
-            while piece := file.read(1 << 20):
-                if "\0" in piece:
-                    raise UsageError(f"{path} holds NUL characters, so it is not {encoding} text. {advice}")
-                yield piece
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not {encoding} text ({error}). {advice}") from None
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{where} holds {text[error.start]!r}, which is half of a character.") from None
+    return [text]
+
+
+def _refuse_large(text: str, where: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise UsageError(f"{where} is over the limit of {MOST_CHARACTERS:,} characters. A text file has no limit.")

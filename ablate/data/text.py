@@ -1,4 +1,4 @@
-"""The text cache: a source's documents, cleaned and split once, for any tokenizer.
+"""The text cache: a source's documents, read and split once, for any tokenizer.
 
 train.txt and val.txt hold UTF-8 documents, each after the byte 0xFF, which UTF-8 never uses.
 """
@@ -6,17 +6,21 @@ train.txt and val.txt hold UTF-8 documents, each after the byte 0xFF, which UTF-
 import hashlib
 import logging
 import struct
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from ablate.data.sources import Document, Source
+from ablate.data.files import stamp
+from ablate.data.sources import Document, TextSource
 from ablate.errors import UsageError
 from ablate.records.files import Stored, locked, remove, remove_drafts, staged, write_text
 from ablate.spec import digest
+from ablate.terminal import byte_progress
 
 log = logging.getLogger(__name__)
 
@@ -47,35 +51,43 @@ class SplitText:
     def val(self) -> Path:
         return self.folder / "val.txt"
 
-    def validation(self, limit: int) -> list[str]:
-        """The passages to score: all held-out text, or evenly spaced stretches with `limit` bytes in all."""
-        size = self.meta.val_size
-        count, length = (1, size) if size <= limit else (_STRETCHES, limit // _STRETCHES)
-        passages = []
-        with self.val.open("rb") as file:
-            for index in range(count):
-                file.seek(index * size // count)
-                # A stretch may begin or end inside a character.
-                passages += [part.decode(errors="ignore") for part in file.read(length).split(SEPARATOR)]
-        return list(filter(None, passages))
+
+def stretches(size: int, limit: int, count: int = _STRETCHES) -> list[slice]:
+    """All of `size` items, or evenly spaced stretches with `limit` items in all."""
+    if size <= limit:
+        return [slice(0, size)]
+    return [slice(start := index * size // count, start + limit // count) for index in range(count)]
 
 
-def split_text(source: Source) -> SplitText:
+def passages(path: Path, limit: int, count: int = _STRETCHES) -> Iterator[str]:
+    """The documents in a cached text, or the parts of them that lie in its stretches."""
+    with path.open("rb") as file:
+        for stretch in stretches(path.stat().st_size, limit, count):
+            file.seek(stretch.start)
+            parts = file.read(stretch.stop - stretch.start).split(SEPARATOR)
+            # A stretch may begin or end inside a character.
+            yield from filter(None, (part.decode(errors="ignore") for part in parts))
+
+
+def preparing(cache: Path) -> AbstractContextManager[None]:
+    return locked(cache / "lock", lambda: log.info("Another command is preparing data; waiting."))
+
+
+def split_text(source: TextSource) -> SplitText:
     """Read and split the source, unless its files are as they were when that was last done."""
-    cache, files = Path(source.cache_dir).expanduser().absolute(), source.files()
-    fields = {key: value for key, value in source.dump().items() if key not in source.not_content}
-    stamp = digest(TextMeta.latest_format, fields, [_stamp(file) for file in files])[:24]
-    pointer = cache / "sources" / stamp
+    cache, files = source.cache, source.files()
+    fields = {key: value for key, value in source.dump(neutral=False).items() if key not in ("val_bytes", "cache_dir")}
+    pointer = cache / "sources" / digest(TextMeta.latest_format, fields, [list(map(stamp, it)) for it in files])[:24]
     if found := _follow(pointer, cache):
         return found
-    with locked(cache / "lock", lambda: log.info("Another command is preparing data; waiting.")):
+    with preparing(cache):
         if found := _follow(pointer, cache):
             return found
         remove_drafts(cache)
-        log.info(f"Preparing {source.name} in {cache}")
-        with staged(cache / "new") as draft:
+        log.info(f"Preparing {source.label} in {cache}")
+        with staged(cache / "new") as draft, byte_progress("reading") as advance:
             draft.mkdir()
-            meta = _prepare(source, files, draft)
+            meta = _prepare(source, files, draft, advance)
         folder = cache / f"text-{meta.hash}"
         if _open(folder):
             remove(cache / "new")
@@ -86,14 +98,6 @@ def split_text(source: Source) -> SplitText:
         return SplitText(folder, meta)
 
 
-def _stamp(file: Path) -> tuple[str, int, int, int]:
-    try:
-        status = file.stat()
-    except OSError as error:
-        raise UsageError(f"{file} cannot be read: {error.strerror}.") from None
-    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def _follow(pointer: Path, cache: Path) -> SplitText | None:
     return _open(cache / Path(pointer.read_text()).name) if pointer.exists() else None
 
@@ -102,88 +106,99 @@ def _open(folder: Path) -> SplitText | None:
     if not (folder / "meta.json").exists():
         return None
     text = SplitText(folder, TextMeta.read(folder / "meta.json"))
-    for path, size in ((text.train, text.meta.train_size), (text.val, text.meta.val_size)):
-        if not path.exists() or path.stat().st_size != size:
-            log.warning(f"{path} is missing or cut short, so it is prepared again.")
-            return None
-    return text
+    return text if is_whole(text.train, text.meta.train_size) and is_whole(text.val, text.meta.val_size) else None
 
 
-def _prepare(source: Source, files: list[Path], folder: Path) -> TextMeta:
-    spool_path, index_path = folder / "spool", folder / "index"
-    with spool_path.open("w+b") as spool, index_path.open("w+b") as index:
-        sizes, documents = _spool(source.documents(files), spool, index)
-        if not documents:
-            raise UsageError(f"{source.name} is empty: it holds no text.")
-        spool.seek(0)
-        index.seek(0)
-        with (folder / "train.txt").open("wb") as train, (folder / "val.txt").open("wb") as val:
-            if documents == 1:
-                _split_by_position(spool, int(sizes.sum()), source.val_fraction, train, val)
-            else:
-                held_out = _held_out_buckets(sizes, source)
-                while entry := index.read(_ENTRY.size):
-                    bucket, size = _ENTRY.unpack(entry)
-                    _copy(spool, val if bucket in held_out else train, size)
-            train_size, val_size = train.tell(), val.tell()
-    remove(spool_path)
-    remove(index_path)
-    meta = TextMeta(
-        hash=digest(file_hash(folder / "train.txt"), file_hash(folder / "val.txt"))[:16],
-        documents=documents,
-        bytes=int(sizes.sum()) - documents,
-        train_size=train_size,
-        val_size=val_size,
-    )
+def is_whole(path: Path, size: int) -> bool:
+    if not (whole := path.exists() and path.stat().st_size == size):
+        log.warning(f"{path} is missing or cut short, so it is prepared again.")
+    return whole
+
+
+def _prepare(
+    source: TextSource, files: tuple[list[Path], list[Path]], folder: Path, advance: Callable[[int], None]
+) -> TextMeta:
+    with (folder / "train.txt").open("wb") as train, (folder / "val.txt").open("wb") as val:
+        if (named := source.validation_documents(files[1])) is None:
+            documents, size = _hold_out(source, source.documents(files[0]), train, val, advance)
+        else:
+            scored = [key for key, _ in _write(named, val, advance)]
+            documents = len(scored) + sum(1 for _ in _write(source.documents(files[0]), train, advance, set(scored)))
+            size = train.tell() + val.tell() - documents
+            if not scored or not train.tell():
+                raise UsageError(f"{source.label} is empty: it has no {'training' if scored else 'validation'} text.")
+        train_size, val_size = train.tell(), val.tell()
+    content = digest(file_hash(folder / "train.txt"), file_hash(folder / "val.txt"))[:16]
+    meta = TextMeta(hash=content, documents=documents, bytes=size, train_size=train_size, val_size=val_size)
     meta.write(folder / "meta.json")
     return meta
 
 
-def _spool(documents: Iterable[Document], spool: BinaryIO, index: BinaryIO) -> tuple[np.ndarray, int]:
-    """Write the documents out, and count the bytes in each bucket. Equal documents share a bucket."""
-    sizes, count, empty = [0] * _BUCKETS, 0, 0
+def _write(
+    documents: Iterable[Document], file: BinaryIO, advance: Callable[[int], None], taken: Container[bytes] = ()
+) -> Iterator[tuple[bytes, int]]:
+    """Write each document that is neither empty nor `taken`, and yield its hash and its size in the file."""
+    empty = copies = 0
     for document in documents:
         hasher, size = hashlib.sha256(), 0
-        for piece in _without_final_newlines(document):
-            size += spool.write(piece if size else SEPARATOR + piece)
+        for piece in (piece.encode() for piece in document if piece):
+            size += file.write(piece if size else SEPARATOR + piece)
             hasher.update(piece)
+            advance(len(piece))
         if not size:
             empty += 1
-            continue
-        bucket = int.from_bytes(hasher.digest()[:2])
-        index.write(_ENTRY.pack(bucket, size))
-        sizes[bucket] += size
-        count += 1
-    if empty and count:
-        log.info(f"{empty:,} empty documents are left out.")
-    return np.array(sizes), count
+        elif hasher.digest() in taken:
+            copies += 1
+            file.truncate(file.seek(-size, 1))
+        else:
+            yield hasher.digest(), size
+    if empty and file.tell():
+        log.info(f"Left out {empty:,} empty documents.")
+    if copies:
+        log.warning(f"Left out {copies:,} training documents that are also in the validation text.")
 
 
-def _without_final_newlines(document: Document) -> Iterator[bytes]:
-    held = ""
-    for piece in document:
-        if body := piece.rstrip("\n"):
-            yield (held + body).encode()
-            held = ""
-        held += piece[len(body) :]
+def _hold_out(
+    source: TextSource, documents: Iterable[Document], train: BinaryIO, val: BinaryIO, advance: Callable[[int], None]
+) -> tuple[int, int]:
+    """Split by buckets of the documents' hashes, so that copies stay together and no list grows with the text."""
+    sizes, count, folder = [0] * _BUCKETS, 0, Path(train.name).parent
+    with tempfile.TemporaryFile(dir=folder) as spool, tempfile.TemporaryFile(dir=folder) as index:
+        for key, size in _write(documents, spool, advance):
+            bucket = int.from_bytes(key[:2])
+            index.write(_ENTRY.pack(bucket, size))
+            sizes[bucket] += size
+            count += 1
+        if not count:
+            raise UsageError(f"{source.label} is empty: it holds no text.")
+        spool.seek(0)
+        index.seek(0)
+        if count == 1:
+            _split_by_position(spool, sum(sizes), source.held_out, train, val)
+        else:
+            held_out = _held_out_buckets(np.array(sizes), source)
+            while entry := index.read(_ENTRY.size):
+                bucket, size = _ENTRY.unpack(entry)
+                _copy(spool, val if bucket in held_out else train, size)
+    return count, sum(sizes) - count
 
 
-def _held_out_buckets(sizes: np.ndarray, source: Source) -> set[int]:
+def _held_out_buckets(sizes: np.ndarray, source: TextSource) -> set[int]:
     """Take buckets in order while each brings the held-out share nearer to the wanted one."""
     filled = [int(bucket) for bucket in np.flatnonzero(sizes)]
     if len(filled) == 1:
-        raise UsageError(f"{source.name}: its documents are copies of one text, so none can be held out.")
-    missing, taken = source.val_fraction * sizes.sum(), set[int]()
+        raise UsageError(f"{source.label}: its documents are copies of one text, so none can be held out.")
+    missing, taken = source.held_out * sizes.sum(), set[int]()
     for bucket in filled:
         if sizes[bucket] < 2 * missing and len(taken) < len(filled) - 1:
             taken.add(bucket)
             missing -= sizes[bucket]
     taken = taken or {min(filled, key=lambda bucket: sizes[bucket])}
     share = sizes[list(taken)].sum() / sizes.sum()
-    if not 0.5 < share / source.val_fraction < 2:
+    if not 0.5 < share / source.held_out < 2:
         log.warning(
-            f"Whole documents are held out, which makes {share:.1%} of {source.name} "
-            f"where data.val_fraction asks for {source.val_fraction:.1%}."
+            f"Whole documents are held out, which makes {share:.1%} of {source.label} "
+            f"where data.val_fraction asks for {source.held_out:.1%}."
         )
     return taken
 

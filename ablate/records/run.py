@@ -48,6 +48,7 @@ class RunRecord(Stored):
     flops_per_token: int
     kv_bytes_per_token: float
     vocab_size: int
+    separator: int | None
     tokens: int
     epochs: float
     tokens_per_param: float
@@ -69,7 +70,7 @@ class RunRecord(Stored):
     tokenizer_hash: str
     wandb_id: str | None = None
     wandb_arm: str | None = None
-    val_tokens_per_byte: float
+    val_tokens_per_byte: float | None
 
     @property
     def done(self) -> bool:
@@ -78,7 +79,7 @@ class RunRecord(Stored):
 
     def unit_of(self, metric: str) -> float:
         """One nat per token, in the metric's unit."""
-        return self.val_tokens_per_byte / math.log(2) if metric == "val_bits_per_byte" else 1.0
+        return (self.val_tokens_per_byte or math.nan) / math.log(2) if metric == "val_bits_per_byte" else 1.0
 
     @property
     def objective(self) -> float:
@@ -104,6 +105,10 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer.json"
 
     @property
     def _metrics(self) -> Path:

@@ -66,7 +66,7 @@ class Study:
                 if job.corpus.val_hash != baseline.corpus.val_hash:
                     raise UsageError(
                         "it would be scored on other validation text than the baseline, so the two cannot be "
-                        "compared. Give all arms the same data, data.val_fraction and data.val_bytes."
+                        "compared. Give all arms the same data.* keys; data.val_bytes follows the size unless set."
                     )
                 matched, remainder = list[str](), None
                 if self.file.match != "none":

@@ -72,7 +72,7 @@ class RunSpec(Design):
                 "train.parallel=fsdp shards each matrix, and optimizer=muon then gives other results than "
                 "on one device. Use train.parallel=ddp."
             )
-        self.sized(2, self.train.seq_len)
+        self.sized(2, self.train.seq_len, 0)
         return self
 
     @property
@@ -96,7 +96,7 @@ class Job:
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        return self.spec.sized(self.corpus.codec.vocab_size, self.spec.train.seq_len)
+        return self.spec.sized(self.corpus.vocab_size, self.spec.train.seq_len, self.corpus.separator)
 
     @functools.cached_property
     def hash(self) -> str:

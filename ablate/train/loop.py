@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ablate.data.batches import IGNORE, Batch, training_batch, validation_set
 from ablate.model.kernels.base import Kernel
+from ablate.model.kernels.choice import KERNELS
 from ablate.model.transformer import Transformer
 from ablate.records.run import Row
 from ablate.spec import derive_seed
@@ -30,7 +31,7 @@ class Trainer:
         self.model.recompute_blocks = train.activation_checkpointing
         objective = Objective(self.model)
         if runtime.compile:
-            objective.compile_parts()
+            objective.compile_parts(whole_graphs=KERNELS[runtime.kernel].traceable)
         self.objective = ranks.distribute(objective, self.model.blocks, train.parallel, runtime.device)
         self.optimizers = job.spec.optimizer.build(self.model)
         self.micro_batch = train.micro_batch(ranks.size)
@@ -96,7 +97,7 @@ class Trainer:
         nats = self.ranks.sum(total).item()
         return {
             "val/loss": nats / int((targets != IGNORE).sum()),
-            "val/bits_per_byte": nats / math.log(2) / self.corpus.val_bytes,
+            "val/bits_per_byte": nats / math.log(2) / self.corpus.val_bytes if self.corpus.val_bytes else None,
         }
 
     def _my_share(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:

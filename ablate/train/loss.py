@@ -17,10 +17,10 @@ class Objective(nn.Module):
         self.z_weight = z_loss.weight if z_loss else 0.0
         self.score = self._score
 
-    def compile_parts(self) -> None:
+    def compile_parts(self, *, whole_graphs: bool) -> None:
         """Blocks compile one by one, so that equal blocks compile once whatever the depth."""
         for block in self.model.blocks:
-            block.compile(fullgraph=True, dynamic=False)
+            block.compile(fullgraph=whole_graphs, dynamic=False)
         self.score = torch.compile(self._score, fullgraph=True, dynamic=False)
 
     def forward(self, tokens_BT: Tensor, targets_BT: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,4 +54,5 @@ class ProgressView:
             self._last_line = now
             log.log(logging.INFO if self._bar.disable else logging.DEBUG, line)
         if "val/loss" in row:
-            log.info(f"step {step}  val loss {row['val/loss']:.4f}  {row['val/bits_per_byte']:.4f} bits/byte")
+            bits = "" if row["val/bits_per_byte"] is None else f"  {row['val/bits_per_byte']:.4f} bits/byte"
+            log.info(f"step {step}  val loss {row['val/loss']:.4f}{bits}")

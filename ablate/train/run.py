@@ -13,6 +13,7 @@ import torch
 
 from ablate.errors import Interrupted, RunFailed, UsageError
 from ablate.model.cost import cost
+from ablate.records.files import write_text
 from ablate.records.run import Cause, RunFolder, RunRecord
 from ablate.records.store import Found, Store
 from ablate.terminal import count
@@ -69,6 +70,8 @@ def _train(job: Job, runtime: Runtime, ranks: Ranks, folder: RunFolder, record: 
         if ranks.leads:
             record.step = len(history)
             folder.write_config(job.spec.dump())
+            if job.corpus.codec and job.corpus.codec.json:
+                write_text(folder.tokenizer, job.corpus.codec.json)
             folder.write_record(record)
             mirror = Mirror(job, record, folder.path)
             _announce(job, runtime, record, mirror)
@@ -80,6 +83,8 @@ def _train(job: Job, runtime: Runtime, ranks: Ranks, folder: RunFolder, record: 
     except Exception as error:
         log.debug(traceback.format_exc())
         record.status, (record.cause, record.error) = "failed", explain(error)
+        if isinstance(error, UsageError):
+            raise
         raise RunFailed(f"{record.error}\nThe log is {folder.log}") from error
     finally:
         if ranks.leads and not record.done:
@@ -134,8 +139,9 @@ def _record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | None)
         },
         data_hash=job.corpus.hash,
         val_hash=job.corpus.val_hash,
-        val_tokens_per_byte=job.corpus.val_tokens / job.corpus.val_bytes,
-        tokenizer_hash=job.corpus.codec.hash,
+        val_tokens_per_byte=job.corpus.val_tokens / job.corpus.val_bytes if job.corpus.val_bytes else None,
+        separator=job.corpus.separator,
+        tokenizer_hash=job.corpus.tokenizer_hash,
         # Random, because wandb never takes the id of a deleted run again.
         wandb_id=earlier.wandb_id if earlier else secrets.token_hex(8),
         wandb_arm=job.spec.wandb.arm,
@@ -160,7 +166,8 @@ def _announce(job: Job, runtime: Runtime, record: RunRecord, mirror: Mirror) -> 
         f"model    {', '.join(parts)}\n"
         f"size     {spec.model.n_layers} layers of width {spec.model.d_model}, {count(record.params)} parameters "
         f"({count(record.params_non_embedding)} non-embedding)\n"
-        f"data     {job.corpus.name.partition('=')[2]}, {count(len(job.corpus.train))} tokens ({spec.tokenizer.kind})\n"
+        f"data     {job.corpus.label.partition('=')[2]}, {count(len(job.corpus.train))} tokens, "
+        f"vocabulary {record.vocab_size:,}\n"
         f"budget   {train.steps} steps of {train.batch_size} x {train.seq_len} tokens: {record.epochs:.2g} epochs, "
         f"{record.tokens_per_param:.3g} tokens per parameter\n"
         f"runtime  {where} ({record.device_name}{threads}), {runtime.precision}, {runtime.kernel} attention, "
@@ -175,7 +182,7 @@ def epochs_notice(job: Job) -> str | None:
     if job.epochs <= 1:
         return None
     return (
-        f"Training takes {job.epochs:.2f} epochs of {job.corpus.name}. Past one epoch text repeats, and a "
+        f"Training takes {job.epochs:.2f} epochs of {job.corpus.label}. Past one epoch text repeats, and a "
         "comparison starts to measure regularisation. Use more data or fewer train.steps."
     )
 
@@ -183,7 +190,8 @@ def epochs_notice(job: Job) -> str | None:
 def _outcome(record: RunRecord) -> str:
     if record.status == "diverged":
         return f"Diverged at step {record.step}. Its curves are kept."
-    return f"Finished: val loss {record.val_loss:.4f}, {record.val_bits_per_byte:.4f} bits per byte."
+    bits = "" if record.val_bits_per_byte is None else f", {record.val_bits_per_byte:.4f} bits per byte"
+    return f"Finished: val loss {record.val_loss:.4f}{bits}."
 
 
 @contextmanager

@@ -17,7 +17,7 @@ import torch
 from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
 from ablate.model.cost import cost
-from ablate.model.kernels.choice import available_hardware
+from ablate.model.kernels.choice import hardware_of
 from ablate.records.run import RunRecord
 from ablate.train.job import Job
 from ablate.train.ranks import Ranks
@@ -108,7 +108,7 @@ def choose_runtime(job: Job, device: torch.device, ranks: Ranks) -> Runtime:
     elif train.compile == "auto" and not cuda and not obstacle:
         short = cost(job.architecture).flops_per_token * train.tokens < _FLOPS_WORTH_COMPILING
         obstacle = "too short to repay compiling" if short else ""
-    kernel = job.architecture.kernel(available_hardware(cuda=cuda, bf16=precision == "bf16"))
+    kernel = job.architecture.kernel(hardware_of(device, bf16=precision == "bf16"))
     return Runtime(device, precision, not obstacle, kernel, torch.get_num_threads(), obstacle)
 
 

@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 from support import MODEL_GROUPS, ROOT, every_option, job_for, options
 
 from ablate.config.loader import Loader, plain
-from ablate.config.overrides import quote_text, quoted
+from ablate.config.overrides import axes, quote_text, quoted
 from ablate.errors import UsageError
 from ablate.spec import flatten
 from ablate.train.job import RunSpec
@@ -35,7 +35,7 @@ def test_every_spec_has_a_file():
     for name, option in spec():
         if hasattr(option, "kind"):
             shipped = [kind for kind, cls in option.options.items() if cls.__module__.startswith("ablate.")]
-            assert sorted(shipped) == options(name)
+            assert set(shipped) == {values(f"{name}={option}")[name]["kind"] for option in options(name)}
 
 
 @pytest.mark.parametrize("preset", options("preset"))
@@ -82,6 +82,10 @@ def test_fast_composition_is_hydras_own(seed):
     overrides = list({override.partition("=")[0]: override for override in overrides}.values())
     config = Loader.bundled().load_configuration("config", overrides, RunMode.RUN)
     assert values(*overrides) == plain(OmegaConf.masked_copy(config, [key for key in config if key != "hydra"]))
+
+
+def test_a_glob_sweeps_a_group():
+    assert axes(Loader.bundled().parse(["norm=glob(layer*)"])) == {"norm": ["norm=layernorm", "norm=layernorm_no_bias"]}
 
 
 def test_files_are_read_once(tmp_path):

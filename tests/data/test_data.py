@@ -14,7 +14,7 @@ def prepared(quick):
 
 
 def documents(tokens):
-    return bytes(tokens).split(b"\xff")[1:]
+    return bytes(tokens[:]).split(b"\xff")[1:]
 
 
 def test_one_document_is_split_by_position(prepared, tmp_path):
@@ -63,14 +63,14 @@ def test_an_edited_file_and_a_cut_cache_are_noticed(prepared, tmp_path, out):
     path.write_text("other " * 999)
     other = prepared(path)
     assert other.hash != first
-    expected = bytes(other.train)
+    expected = bytes(other.train[:])
     for cached in out.glob("cache/*/train.txt"):
         cached.write_bytes(b"cut")
-    assert bytes(prepared(path).train) == expected
+    assert bytes(prepared(path).train[:]) == expected
 
 
 def test_stdlib_leaves_out_tests_and_packages():
-    files = Stdlib(val_fraction=0.05, val_bytes=1024, cache_dir="").files()
+    files = Stdlib(val_fraction=0.05, val_bytes=1024, cache_dir="").files()[0]
     assert 8e6 < sum(file.stat().st_size for file in files) < 16e6
     assert "argparse.py" in {file.name for file in files}
     assert not {"test", "tests", "idle_test", "site-packages"} & {part for file in files for part in file.parts}

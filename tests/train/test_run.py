@@ -124,6 +124,7 @@ def test_auto_on_a_cpu(overrides, compiler, bf16, expected, quick, monkeypatch):
 def test_auto_on_a_gpu(quick, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(runtime, "_compile_obstacle", lambda cuda: "")
     device = runtime.choose_device("auto", Ranks(rank=3, size=4, local_rank=1))
     chosen = runtime.choose_runtime(job_for(*quick), device, Ranks())

@@ -1,0 +1,1 @@
+"""Measuring speed: throughput, peers and the operator profile."""

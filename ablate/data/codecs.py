@@ -1,0 +1,128 @@
+"""Tokenizers that are ready for use."""
+
+import io
+import itertools
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from ablate.data.text import SEPARATOR
+from ablate.errors import UsageError
+from ablate.spec import digest
+
+_BLOCK = 1 << 22  # bytes in one call to the tokenizer
+_PIECE = 1 << 16  # a longer document is cut, so that all cores get work and memory stays flat
+# Tokenizers split at a lone space before a word anyway, so a cut there changes no token.
+_LAST_GAP = re.compile(rb"(?s).*[!-~](?= [!-~])")
+_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "<|eos|>", "[EOS]", "[SEP]")
+
+
+class Codec:
+    """Encodes text as the cache holds it: each 0xFF becomes the `separator`, which starts a document."""
+
+    vocab_size: int
+    separator: int
+    hash: str
+    json: str | None = None  # tokenizer.json, where there is one
+
+    @abstractmethod
+    def encode_stream(self, text: BinaryIO) -> Iterator[np.ndarray]: ...
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of tokens that hold no separator."""
+
+    def count_bytes(self, tokens: Sequence[int]) -> int:
+        return len(self.decode(tokens).encode())
+
+    def encode(self, documents: Sequence[str]) -> np.ndarray:
+        text = io.BytesIO(b"".join(SEPARATOR + document.encode() for document in documents))
+        return np.concatenate([np.zeros(0, self.dtype), *self.encode_stream(text)])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.min_scalar_type(self.vocab_size - 1)
+
+
+class ByteCodec(Codec):
+    vocab_size, separator, hash = 256, SEPARATOR[0], "bytes"
+
+    def encode_stream(self, text: BinaryIO) -> Iterator[np.ndarray]:
+        while block := text.read(_BLOCK):
+            yield np.frombuffer(block, np.uint8)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+    def count_bytes(self, tokens: Sequence[int]) -> int:
+        return len(tokens)
+
+
+class LibraryCodec(Codec):
+    """A tokenizer.json, run by the `tokenizers` library."""
+
+    json: str
+
+    def __init__(self, json: str, origin: str) -> None:
+        from tokenizers import Tokenizer
+
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # or it warns in each forked worker
+        try:
+            self._tokenizer = tokenizer = Tokenizer.from_str(json)
+        except Exception as error:  # the library raises nothing more specific
+            raise UsageError(f"{origin} is not a tokenizer.json: {error}") from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if getattr(tokenizer.model, "dropout", None):
+            raise UsageError(f"{origin} has BPE dropout, so it would not give the same tokens twice.")
+        special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
+        self._end = next((spelling for spelling in _ENDS if spelling in special), None) or "<|endoftext|>"
+        tokenizer.add_special_tokens([self._end])  # a new token only where it has none of its own
+        tokenizer.encode_special_tokens = True  # their spellings are ordinary text
+        self.separator = int(tokenizer.token_to_id(self._end) or 0)
+        self.vocab_size = max(tokenizer.get_vocab().values()) + 1
+        self.json = tokenizer.to_str()
+        self.hash = digest(json)[:16]
+
+    def encode_stream(self, text: BinaryIO) -> Iterator[np.ndarray]:
+        rest = b""
+        while True:
+            block = text.read(_BLOCK)
+            pieces = [piece for part in re.split(b"(?=\xff)", rest + block) if part for piece in _cut(part)]
+            rest = pieces.pop() if block else b""  # its document may go on in the next block
+            yield self._encode(pieces)
+            if not block:
+                return
+
+    def _encode(self, pieces: list[bytes]) -> np.ndarray:
+        texts = [piece.removeprefix(SEPARATOR).decode() for piece in pieces]
+        parts: list[list[int]] = []
+        for piece, text, ids in zip(pieces, texts, self._ids(texts), strict=True):
+            if self._end in text and self.separator in ids:
+                # Some models hold the spelling in their own vocabulary. Cut in two, it cannot match.
+                halves = re.split(f"(?<={re.escape(self._end[0])})(?={re.escape(self._end[1:])})", text)
+                ids = list(itertools.chain.from_iterable(self._ids(halves)))
+            parts += [[self.separator], ids] if piece.startswith(SEPARATOR) else [ids]
+        return np.fromiter(itertools.chain.from_iterable(parts), self.dtype, sum(map(len, parts)))
+
+    def _ids(self, texts: list[str]) -> Iterator[list[int]]:
+        return (encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
+
+
+def _cut(document: bytes) -> Iterator[bytes]:
+    start = 0
+    while len(document) - start > _PIECE:
+        gap = _LAST_GAP.match(document, start, start + _PIECE)
+        end = gap.end() if gap else start + _PIECE
+        while document[end] >> 6 == 0b10:  # with no space to cut at, at least not inside a character
+            end -= 1
+        yield document[start:end]
+        start = end
+    yield document[start:]

@@ -1,0 +1,3 @@
+# GPT-2's 50,257 tokens, from the hub.
+kind: pretrained
+name: openai-community/gpt2
