@@ -149,7 +149,7 @@ class NoPosition(Position, kind="none"):
 def _angles(positions_T: Tensor, theta: float, width: int) -> Tensor:
     """Made anew in fp32 on each call: a buffer would be rounded by `.bfloat16()`."""
     exponents_F = torch.arange(0, width, 2, device=positions_T.device, dtype=torch.float32) / width
-    return positions_T.float()[:, None] * theta**-exponents_F
+    return positions_T.float()[:, None] * torch.pow(theta, -exponents_F)
 
 
 class _Rotary(Scheme):

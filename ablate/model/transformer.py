@@ -15,6 +15,8 @@ from ablate.model.parameters import Linear, Role, Table
 from ablate.model.positions import Scheme
 from ablate.model.stability import softcap
 
+_VOCABULARY_MULTIPLE = {"cuda": 128}
+
 
 class Transformer(nn.Module):
     """Its weights are unset until `initialize` or `load_state_dict`."""
@@ -69,6 +71,12 @@ class Transformer(nn.Module):
         return x_BTD
 
     def logits(self, x_BTD: Tensor) -> Tensor:
-        weight_VD = (self.embedding if self.head is None else self.head).weight
-        logits_BTV = F.linear(self.final_norm(x_BTD), weight_VD, self.head_bias)
+        logits_BTV = F.linear(self.final_norm(x_BTD), *self.padded_head())[..., : self.architecture.vocab_size]
         return softcap(logits_BTV.to(torch.promote_types(logits_BTV.dtype, torch.float32)), self.logit_cap)
+
+    def padded_head(self) -> tuple[Tensor, Tensor | None]:
+        """A GPU's fast kernels need a round vocabulary. The added rows are no parameters, and never scored."""
+        weight_VD, bias_V = (self.embedding if self.head is None else self.head).weight, self.head_bias
+        if not (extra := -len(weight_VD) % _VOCABULARY_MULTIPLE.get(weight_VD.device.type, 1)):
+            return weight_VD, bias_V
+        return F.pad(weight_VD, (0, 0, 0, extra)), None if bias_V is None else F.pad(bias_V, (0, extra))

@@ -1,4 +1,4 @@
-import copy
+import random
 import sys
 import types
 
@@ -13,7 +13,7 @@ import ablate
 from ablate.errors import UsageError
 from ablate.model.kernels import flex
 from ablate.model.kernels.base import Hardware, Scoring
-from ablate.model.kernels.choice import KERNELS, choose_kernel
+from ablate.model.kernels.choice import KERNELS, choose_kernel, hardware_of
 from ablate.model.kernels.flash import installed_versions
 from ablate.model.kernels.sdpa import backends
 from ablate.model.masks import Causal, Chunk, Stride, Window
@@ -71,9 +71,11 @@ def outputs_and_gradients(model, batch):
     return {"logits": logits.cpu(), **{name: parameter.grad.cpu() for name, parameter in model.named_parameters()}}
 
 
-@pytest.mark.parametrize(("kernel", "features"), served(["sdpa"], Hardware()) + served(FLASHES, GPU_WITH_FLASH))
+@pytest.mark.parametrize(
+    ("kernel", "features"), served(["sdpa", "blocked"], Hardware()) + served(FLASHES, GPU_WITH_FLASH)
+)
 def test_kernel_agrees_with_dense(kernel, features, stand_ins):
-    reference, other = twins(features, kernel, GPU_WITH_FLASH)
+    reference, other = twins(features, kernel, GPU_WITH_FLASH if kernel in FLASHES else Hardware())
     actual, expected = outputs_and_gradients(other, tokens()), outputs_and_gradients(reference, tokens())
     torch.testing.assert_close(actual, expected, atol=3e-5, rtol=1e-4)
 
@@ -105,7 +107,9 @@ def test_a_window_of_w_sees_exactly_w_keys(kernel, stand_ins):
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_changing_one_document_never_moves_another(kernel, stand_ins):
-    model = twins("model.mask_documents=true", kernel, GPU_WITH_FLASH)[1].requires_grad_(False)
+    model = twins("model.mask_documents=true", kernel, Hardware() if kernel == "blocked" else GPU_WITH_FLASH)[
+        1
+    ].requires_grad_(False)
     before = tokens()  # its second documents start at 7 and at 12
     after = before.clone()
     after[0, :7] = after[1, :12] = 1
@@ -129,7 +133,8 @@ def test_keys_of_position_14(mask, keys):
     [
         ({}, Hardware(), 128, "dense"),
         ({}, Hardware(), 1024, "sdpa"),
-        ({"cap": 50.0}, Hardware(), 1024, "dense"),
+        ({"cap": 50.0}, Hardware(), 1024, "blocked"),
+        ({"mask": Window(8)}, Hardware(), 1024, "blocked"),
         ({}, GPU, 1024, "sdpa"),
         ({"mask": Window(8)}, GPU, 1024, "flex"),
         ({"cap": 50.0}, GPU, 1024, "flex"),
@@ -162,11 +167,89 @@ def test_sdpa_cannot_drop_to_its_math_kernel_on_a_gpu(masked):
     assert (SDPBackend.CUDNN_ATTENTION in allowed) != masked
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_blocks_of_any_size_agree_with_dense(seed, monkeypatch):
+    rng = random.Random(seed)
+    for constant in ("_LEAST_BLOCK", "_WIDEST_BAND", "_QUERIES_AT_ONCE"):
+        monkeypatch.setattr(f"ablate.model.kernels.blocked.{constant}", rng.randint(1, 20))
+    case = random_case(rng, length=rng.randint(2, 45), head_dim=8)
+    torch.testing.assert_close(through("blocked", *case), through("dense", *case), atol=2e-5, rtol=1e-4)
+
+
+def test_a_window_keeps_memory_linear_in_the_context():
+    def kept_per_token(length):
+        kept, q = [], torch.zeros(1, length, 2, 8, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved.numel()), lambda _: None):
+            KERNELS["blocked"](Scoring(8, 1.0, Window(128)))(q, q, q, None, None)
+        return sum(kept) / length
+
+    assert kept_per_token(5120) <= 1.01 * kept_per_token(512)
+
+
+def random_case(rng, length, head_dim, mask=None, bias="random", cap="random", documents="random"):
+    """A scoring, and tensors for it: q, k and v with grouped heads, a bias table, and each row's documents."""
+    size = rng.randint(2, max(2, length - 1))
+    mask = mask or rng.choice([Causal(), Window(size), Window(size), Chunk(size), Stride(size)])
+    bias = rng.choice([None, "linear", "any"]) if bias == "random" else bias
+    cap = rng.choice([None, 1.0]) if cap == "random" else cap
+    documents = rng.random() < 0.5 if documents == "random" else documents
+    generator = torch.Generator().manual_seed(rng.randrange(2**31))
+    tensors = [torch.randn(2, length, heads, head_dim, generator=generator) for heads in (4, 2, 2, 4)]
+    tensors.append(torch.randn(4, length, generator=generator))
+    numbers = (torch.rand(2, length, generator=generator) < 3 / length).cumsum(1) if documents else None
+    return Scoring(head_dim, head_dim**-0.5, mask, cap, bias, documents), tensors, numbers
+
+
+def through(name, scoring, tensors, documents, device="cpu", dtype=torch.float32):
+    """The output, and the gradients of q, k, v and the bias table."""
+    q, k, v, upstream = (tensor.detach().to(device, dtype).requires_grad_() for tensor in tensors[:4])
+    table, kernel = tensors[4].detach().to(device).requires_grad_(), KERNELS[name](scoring)
+    bias = {
+        None: None,
+        "linear": lambda head, query, key: (key - query) * torch.exp2(-1.0 - head),
+        "any": lambda head, query, key: table[head, (query - key).clamp(0, q.shape[1] - 1)],
+    }[scoring.bias]
+    out = kernel(q, k, v, bias, None if documents is None else kernel.describe_documents(documents.to(device)))
+    gradients = torch.autograd.grad(out, [q, k, v, *[table] * (scoring.bias == "any")], upstream)
+    return [tensor.detach().float().cpu() for tensor in (out, *gradients)]
+
+
+ON_A_GPU = {
+    "causal": {},
+    "window": {"mask": Window(70)},
+    "chunks": {"mask": Chunk(64)},
+    "stride": {"mask": Stride(14)},
+    "documents": {"documents": True},
+    "alibi": {"bias": "linear"},
+    "t5": {"bias": "any"},
+    "cap": {"cap": 1.0},
+    "together": {"mask": Window(70), "documents": True, "bias": "linear", "cap": 1.0},
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kernel", "features"), served(["sdpa", "flex"], GPU))
-def test_kernel_agrees_with_dense_on_a_gpu(kernel, features):
+@pytest.mark.parametrize("length", [192, 200])  # cuDNN has given NaN at 64 past a multiple of 128
+@pytest.mark.parametrize("feature", ON_A_GPU)
+@pytest.mark.parametrize("kernel", ["sdpa", "flex", *FLASHES])
+def test_bf16_on_a_gpu_agrees_with_the_fp32_reference(kernel, feature, length):
+    plain = {"mask": Causal(), "bias": None, "cap": None, "documents": False}
+    scoring, tensors, documents = random_case(random.Random(0), length, 64, **plain | ON_A_GPU[feature])
+    if obstacle := KERNELS[kernel].obstacle(scoring, hardware_of(torch.device("cuda"), bf16=True)):
+        pytest.skip(f"{kernel} {obstacle}")
     torch.compiler.reset()
-    reference, other = twins(features, kernel, GPU, length=200)
-    batch = tokens(length=200)
-    actual = outputs_and_gradients(copy.deepcopy(other).cuda(), batch.cuda())
-    torch.testing.assert_close(actual, outputs_and_gradients(reference, batch), atol=1e-3, rtol=1e-2)
+    tensors = [tensor.bfloat16().float() for tensor in tensors]
+    with torch.profiler.profile() as profile:
+        actual = through(kernel, scoring, tensors, documents, "cuda", torch.bfloat16)
+    assert not [event.key for event in profile.key_averages() if "attention_math" in event.key]
+    for ours, reference in zip(actual, through("dense", scoring, tensors, documents), strict=True):
+        assert (ours - reference).norm() < 0.02 * reference.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", [Causal(), Window(70)])
+def test_attention_dropout_on_a_gpu_drops_its_share(mask):
+    scoring = Scoring(256, 1.0, mask, dropout=0.1)
+    kernel = KERNELS[choose_kernel("auto", [scoring], hardware_of(torch.device("cuda"), bf16=True), 256)](scoring)
+    blank = torch.zeros(8, 256, 4, 256, device="cuda", dtype=torch.bfloat16)
+    kept = kernel(blank, blank, blank + torch.eye(256).to(blank)[:, None], None, None).count_nonzero().item()
+    assert kept / (32 * sum(map(mask.keys_seen, range(256)))) == pytest.approx(0.9, abs=0.005)

@@ -66,12 +66,17 @@ class Kernel(nn.Module):
         return self.scoring.dropout if self.training else 0.0
 
     def additive_mask(self, q: Tensor, bias: ScoreBias | None, documents_BT: Tensor | None) -> Tensor:
-        """The bias, and minus infinity on hidden keys, as (batch or 1, heads or 1, positions, positions) in fp32."""
-        _, length, heads, _ = q.shape
-        key = torch.arange(length, device=q.device)
-        query, head = key[:, None], torch.arange(heads, device=q.device)[:, None, None]
-        added = q.new_zeros(1, 1, 1, dtype=torch.float32) if bias is None else bias(head, query, key)
-        allowed = self.scoring.mask.allows(query, key)[None, None]
-        if documents_BT is not None:
-            allowed = allowed & (documents_BT[:, None, :, None] == documents_BT[:, None, None, :])
-        return torch.where(allowed, added, -torch.inf)
+        index = torch.arange(q.shape[1], device=q.device)
+        return self.added(index[:, None], index, q.shape[2], bias, documents_BT)
+
+    def added(self, query: Tensor, key: Tensor, heads: int, bias: ScoreBias | None, documents: Tensor | None) -> Tensor:
+        """The bias, and minus infinity on hidden keys, in fp32.
+
+        For indices that broadcast to (..., T, S), it is (batch or 1, ..., heads or 1, T, S).
+        """
+        query, key = query.unsqueeze(-3), key.unsqueeze(-3) if key.ndim > 1 else key[None, None]
+        allowed = self.scoring.mask.allows(query, key)[None]
+        if documents is not None:
+            allowed = allowed & (documents[:, query] == documents[:, key.clamp(max=documents.shape[1] - 1)])
+        head = torch.arange(heads, device=query.device)[:, None, None]
+        return torch.where(allowed, 0.0 if bias is None else bias(head, query, key), -torch.inf)

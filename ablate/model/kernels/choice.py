@@ -7,13 +7,14 @@ import torch
 
 from ablate.errors import UsageError
 from ablate.model.kernels.base import Hardware, Kernel, Scoring
+from ablate.model.kernels.blocked import Blocked
 from ablate.model.kernels.dense import Dense
 from ablate.model.kernels.flash import Flash2, Flash3, Flash4, installed_versions
 from ablate.model.kernels.flex import Flex
 from ablate.model.kernels.sdpa import Sdpa
 
-KernelChoice = Literal["auto", "dense", "sdpa", "flex", "flash", "flash2", "flash3", "flash4"]
-KERNELS: dict[str, type[Kernel]] = {"dense": Dense, "sdpa": Sdpa, "flex": Flex}
+KernelChoice = Literal["auto", "dense", "blocked", "sdpa", "flex", "flash", "flash2", "flash3", "flash4"]
+KERNELS: dict[str, type[Kernel]] = {"dense": Dense, "blocked": Blocked, "sdpa": Sdpa, "flex": Flex}
 KERNELS |= {"flash2": Flash2, "flash3": Flash3, "flash4": Flash4}
 
 
@@ -40,4 +41,6 @@ def _by_speed(scorings: Collection[Scoring], hardware: Hardware, seq_len: int) -
             return ["flash3", "flash4", "sdpa", "flash2", "flex", "dense"]
         return ["flash3", "flash4", "flash2", "flex", "sdpa", "dense"]
     # The CPU's fused kernel pays only once the scores outgrow the cache, and later in bf16, where it is slow.
-    return ["dense"] if seq_len <= (512 if hardware.bf16 else 128) else ["sdpa", "dense"]
+    if all(scoring.plain and not scoring.dropout for scoring in scorings):
+        return ["dense" if seq_len <= (512 if hardware.bf16 else 128) else "sdpa"]
+    return ["dense" if seq_len <= 256 else "blocked"]

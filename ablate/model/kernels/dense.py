@@ -14,12 +14,15 @@ from ablate.model.stability import softcap
 
 class Dense(Kernel):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor:
-        B, T, H, K = q.shape
-        G = k.shape[2]
+        return self.attend(q, k, v, self.additive_mask(q, bias, documents))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, added: Tensor) -> Tensor:
+        """With any leading dimensions in place of B. `added` broadcasts to (B, H, T, S)."""
+        (*B, T, H, K), (S, G) = q.shape, k.shape[-3:-1]
         # A group's query heads are stacked as rows, so that keys and values need no copies.
-        q_BGRK = (q * self.scoring.scale).transpose(1, 2).reshape(B, G, -1, K)
-        scores_BHTS = (q_BGRK @ k.permute(0, 2, 3, 1)).view(B, H, T, T)
+        q_BGRK = (q * self.scoring.scale).transpose(-3, -2).reshape(*B, G, -1, K)
+        scores_BHTS = (q_BGRK @ k.movedim(-3, -1)).view(*B, H, T, S)
         scores_BHTS = scores_BHTS.to(torch.promote_types(scores_BHTS.dtype, torch.float32))
-        scores_BHTS = softcap(scores_BHTS, self.scoring.cap) + self.additive_mask(q, bias, documents)
-        weights_BHTS = F.dropout(scores_BHTS.softmax(-1), self.dropout).type_as(v)
-        return (weights_BHTS.view(B, G, -1, T) @ v.transpose(1, 2)).view(B, H, T, K).transpose(1, 2)
+        weights_BHTS = (softcap(scores_BHTS, self.scoring.cap) + added).softmax(-1)
+        weights_BGRS = F.dropout(weights_BHTS, self.dropout).type_as(v).view(*B, G, -1, S)
+        return (weights_BGRS @ v.transpose(-3, -2)).view(*B, H, T, K).transpose(-3, -2)

@@ -26,7 +26,9 @@ class Flex(Kernel):
 
     def prepare(self, seq_len: int, device: torch.device) -> None:
         allows = self.scoring.mask.allows
-        self.block_mask = create_block_mask(
+        # Uncompiled, it holds a flag for every score while it works.
+        create: Any = torch.compile(create_block_mask) if seq_len > 8192 else create_block_mask
+        self.block_mask = create(
             lambda batch, head, query, key: allows(query, key), None, None, seq_len, seq_len, device=device
         )
 
