@@ -49,6 +49,7 @@ train:
   device: auto  # or cpu, cuda, cuda:N
   precision: auto  # or fp32, bf16
   compile: auto  # or true, false
+  cuda_graphs: auto  # or true, false; auto: for small steps on one GPU
   parallel: ddp  # or fsdp, on several ranks
   activation_checkpointing: false
   checkpoint_every: ???  # steps; null: only by the clock

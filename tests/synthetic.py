@@ -9,14 +9,14 @@ from hydra.core.utils import JobReturn, JobStatus
 from ablate.records.store import Store
 from ablate.train.job import code_hash
 from ablate.train.ranks import Ranks
-from ablate.train.run import _record
+from ablate.train.run import new_record
 from ablate.train.runtime import choose_device, choose_runtime
 
 
 def write_run(job, loss, **fields):
     """A run that falls to `loss`, or diverges halfway if that is None."""
     steps, rng = job.spec.train.steps, random.Random(job.hash)
-    record = _record(job, choose_runtime(job, choose_device("cpu", Ranks()), Ranks()), Ranks(), None)
+    record = new_record(job, choose_runtime(job, choose_device("cpu", Ranks()), Ranks()), Ranks(), None)
     record.status, record.step = ("diverged", steps // 2) if loss is None else ("finished", steps)
     record.val_loss, record.initial_loss, record.tokens_per_s, record.seconds = loss, 5.5, 1e4, 1.0
     record.val_bits_per_byte = loss and loss * record.val_tokens_per_byte / math.log(2)

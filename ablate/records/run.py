@@ -55,6 +55,7 @@ class RunRecord(Stored):
     tokens_per_s: float | None = None
     peak_memory_bytes: int | None = None
     seconds: float = 0.0
+    startup_seconds: float = 0.0
 
     device: str
     device_name: str

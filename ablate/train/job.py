@@ -32,6 +32,7 @@ BOOKKEEPING = (
     "train.micro_batch_size",
     "train.eval_every",
     "train.device",
+    "train.cuda_graphs",
     "train.parallel",
     "train.activation_checkpointing",
     "train.checkpoint_every",

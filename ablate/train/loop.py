@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,13 +12,13 @@ from torch import Tensor
 
 from ablate.data.batches import IGNORE, Batch, training_batch, validation_set
 from ablate.model.kernels.base import Kernel
-from ablate.model.kernels.choice import KERNELS
 from ablate.model.transformer import Transformer
 from ablate.records.run import Row
 from ablate.spec import derive_seed
 from ablate.train.job import Job
 from ablate.train.loss import Objective
 from ablate.train.ranks import Ranks, accumulating, whole
+from ablate.train.replay import Replay
 from ablate.train.runtime import Runtime
 
 
@@ -31,40 +33,61 @@ class Trainer:
         self.model.recompute_blocks = train.activation_checkpointing
         objective = Objective(self.model)
         if runtime.compile:
-            objective.compile_parts(whole_graphs=KERNELS[runtime.kernel].traceable)
+            objective.compile_parts()
         self.objective = ranks.distribute(objective, self.model.blocks, train.parallel, runtime.device)
         self.optimizers = job.spec.optimizer.build(self.model)
         self.micro_batch = train.micro_batch(ranks.size)
+        # A GPU's metrics are read one step late, so that it always has the next step queued.
+        self.lag = int(runtime.device.type == "cuda")
+        self._replay: Replay | None = None
 
-    def steps(self, first: int) -> Iterator[Row]:
-        train = self.spec.train
+    def steps(self, first: int, settles: Callable[[int], bool] = lambda step: False) -> Iterator[Row]:
+        """The model is as a row's step left it only where `settles(step)`, which is asked once after each step."""
+        train, queued, clock = self.spec.train, deque[Callable[[], Row]](), time.perf_counter()
         for step in range(first, train.steps + 1):
-            began = time.perf_counter()
-            lr = self.spec.optimizer.lr * self.spec.schedule.factor(step, train.steps)
-            # Dropout follows the step too, so a checkpoint needs no generator state.
-            torch.manual_seed(derive_seed(self.spec.seed, "dropout", step, self.ranks.rank))
-            batch = training_batch(self.corpus, self.spec.seed, step, train.batch_size, train.seq_len)
-            loss, grad_norm = self.backward(batch), self.update(lr)
-            yield {
-                "step": step,
-                "tokens": step * batch[0].size,
-                "train/loss": loss.item(),
-                "train/grad_norm": grad_norm.item(),
-                "train/lr": lr,
-                "perf/tokens_per_s": batch[0].size / (time.perf_counter() - began),
-            }
+            queued.append(self._begin(step))
+            in_flight = 0 if settles(step) or step == train.steps else self.lag
+            while len(queued) > in_flight:
+                row = queued.popleft()()
+                yield row | {"perf/tokens_per_s": train.batch_size * train.seq_len / (time.perf_counter() - clock)}
+                clock = time.perf_counter()
+
+    def _begin(self, step: int) -> Callable[[], Row]:
+        """Queue a step, and return the function that waits for its metrics."""
+        train = self.spec.train
+        lr = self.spec.optimizer.lr * self.spec.schedule.factor(step, train.steps)
+        # Dropout follows the step too, so a checkpoint needs no generator state.
+        torch.manual_seed(derive_seed(self.spec.seed, "dropout", step, self.ranks.rank))
+        batch = training_batch(self.corpus, self.spec.seed, step, train.batch_size, train.seq_len)
+        values = torch.stack([self.backward(batch), self.update(lr)]).to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream().record_event() if self.runtime.device.type == "cuda" else None
+
+        def read() -> Row:
+            if arrived is not None:
+                arrived.synchronize()
+            loss, norm = values.tolist()
+            tokens = step * batch[0].size
+            return {"step": step, "tokens": tokens, "train/loss": loss, "train/grad_norm": norm, "train/lr": lr}
+
+        return read
 
     def backward(self, batch: Batch) -> Tensor:
         """Accumulate the gradient of the batch's mean loss, and return that loss."""
-        scored = int((batch[1] != IGNORE).sum())
+        scored, parts = int((batch[1] != IGNORE).sum()), self._my_share(batch)
+
+        def of_part(tokens: Tensor, targets: Tensor) -> Tensor:
+            with self.runtime.autocast():
+                objective, nats = self.objective(tokens, targets)
+            (objective * (self.ranks.size / scored)).backward()  # the ranks' gradients get averaged
+            return cast(Tensor, nats)
+
+        if self.runtime.cuda_graphs:
+            self._replay = self._replay or Replay(of_part, self.model, *parts[0])
+            return self._replay(*parts[0]) / scored
         total = torch.zeros((), device=self.runtime.device)
-        parts = self._my_share(batch)
-        for index, (tokens, targets) in enumerate(parts, start=1):
+        for index, part in enumerate(parts, start=1):
             with accumulating(self.objective, last=index == len(parts)):
-                with self.runtime.autocast():
-                    objective, nats = self.objective(tokens, targets)
-                (objective * (self.ranks.size / scored)).backward()  # the ranks' gradients get averaged
-            total += nats
+                total += of_part(*part)
         return self.ranks.sum(total) / scored
 
     def update(self, lr: float) -> Tensor:
@@ -77,7 +100,8 @@ class Trainer:
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.step()
-            optimizer.zero_grad()
+            if self._replay is None:
+                optimizer.zero_grad()
         return whole(norm)
 
     @torch.no_grad()
@@ -102,10 +126,7 @@ class Trainer:
 
     def _my_share(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         """This rank's rows, in micro-batches on its device."""
-        tokens, targets = (
-            torch.from_numpy(np.ascontiguousarray(np.split(array, self.ranks.size)[self.ranks.rank]))
-            .to(self.runtime.device)
-            .split(self.micro_batch)
-            for array in batch
-        )
-        return list(zip(tokens, targets, strict=True))
+        device, stacked = self.runtime.device, np.stack(batch)
+        mine = torch.from_numpy(np.ascontiguousarray(np.split(stacked, self.ranks.size, axis=1)[self.ranks.rank]))
+        tokens, targets = (mine.pin_memory() if device.type == "cuda" else mine).to(device, non_blocking=True)
+        return list(zip(tokens.split(self.micro_batch), targets.split(self.micro_batch), strict=True))

@@ -1,10 +1,22 @@
-"""The training objective."""
+"""The training objective.
+
+Shapes: B batch, T positions, N = B * T tokens, D width, V vocabulary.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ablate.data.batches import IGNORE
+from ablate.model.stability import softcap
 from ablate.model.transformer import Transformer
+
+# The most logits that exist at once: a GiB of fp32 on a GPU, and what a CPU's cache holds.
+_MOST_LOGITS = {"cuda": 2**28, "cpu": 2**23}
+_LEAST_ROWS = 256  # or adding up the weight's gradient would cost more than computing it
 
 
 class Objective(nn.Module):
@@ -15,22 +27,95 @@ class Objective(nn.Module):
         self.model = model
         z_loss = model.architecture.stability.z_loss
         self.z_weight = z_loss.weight if z_loss else 0.0
-        self.score = self._score
+        self.score, self.score_chunk = self._score, _chunk_with_gradients
 
-    def compile_parts(self, *, whole_graphs: bool) -> None:
+    def compile_parts(self) -> None:
         """Blocks compile one by one, so that equal blocks compile once whatever the depth."""
         for block in self.model.blocks:
-            block.compile(fullgraph=whole_graphs, dynamic=False)
+            block.compile(fullgraph=self.model.kernel.traceable, dynamic=False)
         self.score = torch.compile(self._score, fullgraph=True, dynamic=False)
+        self.score_chunk = torch.compile(_chunk_with_gradients, fullgraph=True, dynamic=False)
 
     def forward(self, tokens_BT: Tensor, targets_BT: Tensor) -> tuple[Tensor, Tensor]:
         """What to differentiate, and the cross-entropy alone, which is what is reported."""
-        return self.score(self.model.stream(tokens_BT), targets_BT)
+        x_ND, targets_N = self.model.stream(tokens_BT).flatten(0, 1), targets_BT.flatten()
+        rows = max(_LEAST_ROWS, _MOST_LOGITS[x_ND.device.type] // self.model.architecture.vocab_size)
+        if rows >= len(targets_N):
+            return self.score(x_ND, targets_N)
+        rows = 1 << rows.bit_length() - 1
+        if not torch.is_grad_enabled():
+            parts = map(self.score, x_ND.split(rows), targets_N.split(rows))
+            objective, nats = torch.stack([torch.stack(part) for part in parts]).sum(0)
+            return objective, nats
+        settings = self.model.architecture.vocab_size, self.model.logit_cap, self.z_weight
+        chunked: Callable[..., tuple[Tensor, Tensor]] = _Chunked.apply
+        return chunked(
+            self.model.final_norm(x_ND), *self.model.padded_head(), targets_N, rows, self.score_chunk, settings
+        )
 
-    def _score(self, x_BTD: Tensor, targets_BT: Tensor) -> tuple[Tensor, Tensor]:
-        logits_NV, targets_N = self.model.logits(x_BTD).flatten(0, 1), targets_BT.flatten()
-        nats = nn.functional.cross_entropy(logits_NV, targets_N, ignore_index=IGNORE, reduction="sum")
+    def _score(self, x_ND: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:
+        logits_NV = self.model.logits(x_ND)
+        nats = F.cross_entropy(logits_NV, targets_N, ignore_index=IGNORE, reduction="sum")
         if not self.z_weight:
             return nats, nats.detach()
         squares = logits_NV.logsumexp(-1).square() * (targets_N != IGNORE)
         return nats + self.z_weight * squares.sum(), nats.detach()
+
+
+class _Chunked(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits exist, so they are neither kept nor computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x_ND: Tensor,
+        weight_VD: Tensor,
+        bias_V: Tensor | None,
+        targets_N: Tensor,
+        rows: int,
+        score: Callable[..., tuple[Tensor, Tensor]],
+        settings: tuple[int, float | None, float],
+    ) -> tuple[Tensor, Tensor]:
+        device = x_ND.device.type
+        low_VD = weight_VD.detach().to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None)
+        d_weight, d_bias = torch.zeros_like(weight_VD), None if bias_V is None else torch.zeros_like(bias_V)
+        head = low_VD, None if bias_V is None else bias_V.detach(), d_weight, d_bias
+        parts = [
+            score(x, y, *head, *settings) for x, y in zip(x_ND.detach().split(rows), targets_N.split(rows), strict=True)
+        ]
+        ctx.save_for_backward(torch.cat([d_x for _, d_x in parts]), d_weight, d_bias)
+        objective, nats = (total.clone() for total in torch.stack([sums for sums, _ in parts]).sum(0))
+        ctx.mark_non_differentiable(nats)
+        return objective, nats
+
+    @staticmethod
+    def backward(ctx: Any, d_objective: Tensor, d_nats: Tensor) -> tuple[Tensor | None, ...]:
+        return (*(None if saved is None else saved * d_objective for saved in ctx.saved_tensors), *[None] * 4)
+
+
+def _chunk_with_gradients(
+    x_ND: Tensor,
+    targets_N: Tensor,
+    weight_VD: Tensor,
+    bias_V: Tensor | None,
+    d_weight_VD: Tensor,
+    d_bias_V: Tensor | None,
+    vocab_size: int,
+    cap: float | None,
+    z_weight: float,
+) -> tuple[Tensor, Tensor]:
+    """Adds to the head's gradients, and returns the two sums and the gradient of x."""
+    ids_V, scored_N1 = torch.arange(len(weight_VD), device=x_ND.device), (targets_N != IGNORE)[:, None]
+    capped_NV = softcap(F.linear(x_ND, weight_VD, bias_V).float(), cap)
+    logits_NV = capped_NV if len(ids_V) == vocab_size else capped_NV.masked_fill(ids_V >= vocab_size, -torch.inf)
+    log_z_N1 = logits_NV.logsumexp(-1, keepdim=True)
+    nats = ((log_z_N1 - logits_NV.gather(1, targets_N.clamp(min=0)[:, None])) * scored_N1).sum()
+    objective = nats + z_weight * (log_z_N1.square() * scored_N1).sum()
+    d_NV = (logits_NV - log_z_N1).exp() * (1 + 2 * z_weight * log_z_N1) - (ids_V == targets_N[:, None]).float()
+    if cap is not None:
+        d_NV = d_NV * (1 - (capped_NV / cap).square())
+    d_NV = (d_NV * scored_N1).type_as(weight_VD)
+    d_weight_VD += d_NV.T @ x_ND
+    if d_bias_V is not None:
+        d_bias_V += d_NV.sum(0, dtype=torch.float32)
+    return torch.stack([objective, nats]), (d_NV @ weight_VD).type_as(x_ND)

@@ -43,7 +43,7 @@ def run(job: Job, on_claim: Callable[[RunFolder], object] = lambda folder: None)
             record = earlier
         else:
             runtime = runtime.as_before(earlier) if earlier else runtime
-            record = _record(job, runtime, ranks, earlier)
+            record = new_record(job, runtime, ranks, earlier)
             with runtime.applied():
                 _train(job, runtime, ranks, folder, record)
         if ranks.leads:
@@ -109,7 +109,7 @@ def explain(error: BaseException) -> tuple[Cause, str]:
     return "crash", f"{type(error).__name__}: {error}".strip()
 
 
-def _record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | None) -> RunRecord:
+def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | None) -> RunRecord:
     costs, train = cost(job.architecture), job.spec.train
     return RunRecord(
         status="running",
@@ -159,8 +159,7 @@ def _announce(job: Job, runtime: Runtime, record: RunRecord, mirror: Mirror) -> 
         spec.pattern.kind,
         *tricks,
     ]
-    where = f"{record.ranks} ranks ({train.parallel}) on " * (record.ranks > 1) + record.device
-    threads = f", {runtime.threads} threads" * (record.device == "cpu")
+    where = f"{record.ranks} ranks ({train.parallel}) on " * (record.ranks > 1)
     log.info(
         f"run      {record.label}" + f", resuming after step {record.step}" * bool(record.step) + "\n"
         f"model    {', '.join(parts)}\n"
@@ -170,8 +169,7 @@ def _announce(job: Job, runtime: Runtime, record: RunRecord, mirror: Mirror) -> 
         f"vocabulary {record.vocab_size:,}\n"
         f"budget   {train.steps} steps of {train.batch_size} x {train.seq_len} tokens: {record.epochs:.2g} epochs, "
         f"{record.tokens_per_param:.3g} tokens per parameter\n"
-        f"runtime  {where} ({record.device_name}{threads}), {runtime.precision}, {runtime.kernel} attention, "
-        f"{'compiled' if runtime.compile else f'eager ({runtime.why_eager})'}\n"
+        f"runtime  {where}{runtime}\n"
         f"wandb    {OFFLINE_HINT.removeprefix('wandb is ') if needs_hint(spec.wandb) else mirror.where}"
     )
     if notice := epochs_notice(job):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -24,6 +25,8 @@ from ablate.train.ranks import Ranks
 
 # On a CPU, compiling repays its time once a run has about this many FLOPs. See docs/performance.md.
 _FLOPS_WORTH_COMPILING = 1e13
+# A step this small takes a fast GPU about as long as it takes Python to launch its kernels.
+_FLOPS_BOUND_BY_LAUNCHES = 5e12
 _GIB = 2**30
 
 
@@ -35,6 +38,7 @@ class Runtime:
     kernel: str
     threads: int
     why_eager: str = ""
+    cuda_graphs: bool = False
 
     def as_before(self, record: RunRecord) -> "Runtime":
         """A resumed run repeats its earlier choices where it can, since each of them changes the rounding."""
@@ -50,7 +54,7 @@ class Runtime:
         )
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16", cache_enabled=False)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -76,6 +80,15 @@ class Runtime:
         )()  # older releases of torch lack it
         return str(capabilities.get("cpu_name") or platform.machine()).strip()
 
+    def __str__(self) -> str:
+        threads = f", {self.threads} thread{'s' * (self.threads > 1)}" * (self.device.type == "cpu")
+        how = ("compiled" if self.compile else f"eager ({self.why_eager})") + ", CUDA graphs" * self.cuda_graphs
+        return f"{self.device.type} ({self.device_name}{threads}), {self.precision}, {self.kernel} attention, {how}"
+
+    def describe(self) -> dict[str, Any]:
+        chosen = {key: getattr(self, key) for key in ("device_name", "precision", "compile", "kernel", "threads")}
+        return {"runtime": str(self), "device": self.device.type, **chosen}
+
     def peak_memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
@@ -99,7 +112,7 @@ def choose_device(wanted: str, ranks: Ranks) -> torch.device:
 def choose_runtime(job: Job, device: torch.device, ranks: Ranks) -> Runtime:
     train, cuda = job.spec.train, device.type == "cuda"
     train.check_ranks(ranks.size)
-    precision = train.precision if train.precision != "auto" else "bf16" if _has_bf16(device) else "fp32"
+    precision = train.precision if train.precision != "auto" else "bf16" if has_bf16(device) else "fp32"
     obstacle = _compile_obstacle(cuda)
     if train.compile is True and obstacle:
         raise UsageError(f"train.compile=true cannot be met: {obstacle}.")
@@ -109,13 +122,29 @@ def choose_runtime(job: Job, device: torch.device, ranks: Ranks) -> Runtime:
         short = cost(job.architecture).flops_per_token * train.tokens < _FLOPS_WORTH_COMPILING
         obstacle = "too short to repay compiling" if short else ""
     kernel = job.architecture.kernel(hardware_of(device, bf16=precision == "bf16"))
-    return Runtime(device, precision, not obstacle, kernel, torch.get_num_threads(), obstacle)
+    no_graphs = _graphs_obstacle(job, cuda, ranks, kernel)
+    if train.cuda_graphs is True and no_graphs:
+        raise UsageError(f"train.cuda_graphs=true needs {no_graphs}.")
+    small = cost(job.architecture).flops_per_token * train.batch_size * train.seq_len < _FLOPS_BOUND_BY_LAUNCHES
+    graphs = train.cuda_graphs is True or (train.cuda_graphs == "auto" and small and not no_graphs)
+    return Runtime(device, precision, not obstacle, kernel, torch.get_num_threads(), obstacle, graphs)
 
 
-def matrix_rate(runtime: Runtime, width: int = 4096) -> float:
+def _graphs_obstacle(job: Job, cuda: bool, ranks: Ranks, kernel: str) -> str:
+    train, shape = job.spec.train, job.spec.model
+    if not cuda or ranks.size > 1 or train.micro_batch(1) < train.batch_size:
+        return "one GPU, and the whole batch in one forward pass"
+    if shape.dropout or getattr(job.spec.attention, "dropout", 0) or train.activation_checkpointing:
+        return "a run with no dropout and no activation checkpointing"
+    if kernel == "flash4" or (kernel.startswith("flash") and shape.mask_documents):
+        return "another kernel than flash-attn 4, or than any flash-attn with document masks"
+    return ""
+
+
+def matrix_rate(runtime: Runtime, width: int | None = None) -> float:
     """FLOP/s of a matrix product of this inner width, at the best of several tries."""
     dtype, cuda = torch.bfloat16 if runtime.precision == "bf16" else torch.float32, runtime.device.type == "cuda"
-    rows = 16384 if cuda else 1024
+    rows, width = (16384, width or 4096) if cuda else (2048, width or 768)
     a, b = (torch.randn(shape, dtype=dtype, device=runtime.device) for shape in ((rows, width), (width, 4 * width)))
     best, deadline = math.inf, time.perf_counter() + 0.5
     while best == math.inf or time.perf_counter() < deadline:
@@ -125,7 +154,7 @@ def matrix_rate(runtime: Runtime, width: int = 4096) -> float:
     return 8 * rows * width * width / best
 
 
-def _has_bf16(device: torch.device) -> bool:
+def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ablate.records.files import locked
 from ablate.records.run import Row, RunFolder, RunRecord, finite
@@ -19,6 +20,14 @@ from ablate.train.progress import ProgressView
 from ablate.train.ranks import Ranks
 from ablate.train.runtime import Runtime
 from ablate.train.signals import HeldSignals
+
+
+class _Pause(NamedTuple):
+    """What needs the model as one step left it."""
+
+    evaluates: bool
+    saves: bool
+    signum: int
 
 
 @dataclass
@@ -44,9 +53,19 @@ class Session:
             if self.mirror:
                 metrics = stack.enter_context(self.folder.metrics_after(history))
                 progress = stack.enter_context(ProgressView(len(history) + 1, settings.steps))
-            for row in self._compiling_once(trainer.steps(len(history) + 1)):
+            pauses: dict[int, _Pause] = {}
+
+            def settles(step: int) -> bool:
+                signum, saves = self.ranks.largest(signals.pending, self._wants_checkpoint(step))
+                evaluates = step == settings.steps or _due(step, settings.eval_every)
+                pauses[step] = _Pause(evaluates, bool(saves or signum), signum)
+                return any(pauses[step])
+
+            for row in self._compiling_once(trainer.steps(len(history) + 1, settles)):
                 step = row["step"]
-                if not has_diverged(row) and (step == settings.steps or _due(step, settings.eval_every)):
+                evaluates, saves, signum = pauses.pop(step)
+                self.record.startup_seconds = self.record.startup_seconds or time.monotonic() - self._clock
+                if evaluates and not has_diverged(row):
                     row |= trainer.evaluate()
                 history.append(row)
                 watch.see(row)
@@ -57,8 +76,7 @@ class Session:
                     progress.show(row)
                 if has_diverged(row):
                     break
-                signum, wanted = self.ranks.largest(signals.pending, self._wants_checkpoint(step))
-                if signum or wanted:
+                if saves:
                     if self.mirror:
                         metrics.sync()
                     checkpoints.save(trainer, row)

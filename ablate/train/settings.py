@@ -19,6 +19,7 @@ class Training(Spec):
     device: str = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: Literal["auto"] | bool = "auto"
+    cuda_graphs: Literal["auto"] | bool = "auto"
     parallel: Literal["ddp", "fsdp"] = "ddp"
     activation_checkpointing: bool = False
     checkpoint_every: int | None = Field(default=None, ge=1)

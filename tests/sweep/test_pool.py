@@ -26,8 +26,8 @@ FAULTS = """
 import os, torch
 from ablate.train.loop import Trainer
 steps = Trainer.steps
-def faulty(self, first):
-    for row in steps(self, first):
+def faulty(self, first, settles):
+    for row in steps(self, first, settles):
         seed = self.spec.seed
         if row["step"] == 5:
             if seed == 1 and first == 1: os.kill(os.getpid(), 9)

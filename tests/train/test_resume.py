@@ -44,8 +44,8 @@ def stopped(ablate, long, out, monkeypatch):
     """The command of a run that stopped after step 18, with checkpoints of steps 8, 12 and 16."""
     steps = Trainer.steps
 
-    def until_18(self, first):
-        yield from (row for _, row in zip(range(18), steps(self, first), strict=False))
+    def until_18(self, *arguments):
+        yield from (row for _, row in zip(range(18), steps(self, *arguments), strict=False))
         raise Interrupted(signal.SIGTERM)
 
     with monkeypatch.context() as patch:
@@ -127,7 +127,7 @@ def test_a_full_disk(ablate, stopped, unbroken, out):
 
 def test_a_resume_keeps_its_precision_and_kernel(ablate, stopped, out, monkeypatch):
     before = record(only_run(out))
-    monkeypatch.setattr("ablate.train.runtime._has_bf16", lambda device: before["precision"] != "bf16")
+    monkeypatch.setattr("ablate.train.runtime.has_bf16", lambda device: before["precision"] != "bf16")
     monkeypatch.setattr("ablate.train.runtime._FLOPS_WORTH_COMPILING", 0)
     monkeypatch.setattr("ablate.model.kernels.choice._by_speed", lambda *_: ["sdpa"])
     ablate(*stopped)

@@ -116,7 +116,7 @@ def test_a_terminal_gets_a_live_bar(quick):
 )
 def test_auto_on_a_cpu(overrides, compiler, bf16, expected, quick, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(runtime, "_has_bf16", lambda device: bf16)
+    monkeypatch.setattr(runtime, "has_bf16", lambda device: bf16)
     chosen = runtime.choose_runtime(job_for(*quick, *overrides), torch.device("cpu"), Ranks())
     assert (chosen.precision, chosen.compile) == expected
 
@@ -129,6 +129,8 @@ def test_auto_on_a_gpu(quick, monkeypatch):
     device = runtime.choose_device("auto", Ranks(rank=3, size=4, local_rank=1))
     chosen = runtime.choose_runtime(job_for(*quick), device, Ranks())
     assert (str(device), chosen.precision, chosen.compile, chosen.kernel) == ("cuda:1", "bf16", True, "sdpa")
+    assert chosen.cuda_graphs
+    assert not runtime.choose_runtime(job_for(*quick, "train.micro_batch_size=2"), device, Ranks()).cuda_graphs
 
 
 @pytest.mark.gpu

@@ -109,3 +109,66 @@ def test_schedules_after_warmup_are_transformers(warmup, quick):
 
 def test_warmup_as_a_fraction_or_in_steps(quick):
     assert np.array_equal(factors(quick, "schedule.warmup=0.25"), factors(quick, "schedule.warmup=25"))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "seed=0",
+        "stability=[z_loss,logit_softcap] stability.z_loss.weight=0.1 stability.logit_softcap.cap=2",
+        "preset=gptj",
+        "preset=gpt2",
+    ],
+)
+def test_chunks_and_a_padded_vocabulary_leave_the_loss_and_gradients_as_they_are(overrides, padded, quick, monkeypatch):
+    def scored():
+        trainer = trainer_for(*quick, "train.precision=fp32", *overrides.split())
+        return trainer.backward(batch()), gradients(trainer), trainer.evaluate()["val/loss"]
+
+    expected = scored()
+    monkeypatch.setattr("ablate.model.transformer._VOCABULARY_MULTIPLE", {"cpu": 100 if padded else 1})
+    torch.testing.assert_close(scored(), expected)
+    monkeypatch.setattr("ablate.train.loss._MOST_LOGITS", {"cpu": 256 * 70})
+    monkeypatch.setattr("ablate.train.loss._LEAST_ROWS", 1)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        torch.testing.assert_close(scored(), expected, atol=1e-5, rtol=1e-5)
+    assert max(event.input_shapes[0][0] for event in profile.events() if event.name == "aten::logsumexp") == 64
+
+
+def test_the_chunked_loss_traces_and_holds_in_bf16(quick, monkeypatch):
+    expected = trainer_for(*quick, "train.precision=fp32", "preset=gptj")
+    loss = expected.backward(batch())
+    monkeypatch.setattr("ablate.train.loss._MOST_LOGITS", {"cpu": 256 * 128})
+    monkeypatch.setattr("ablate.train.loss._LEAST_ROWS", 1)
+    trainer = trainer_for(*quick, "train.precision=bf16", "preset=gptj")
+    trainer.objective.score_chunk = torch.compile(trainer.objective.score_chunk, backend="aot_eager", fullgraph=True)
+    assert trainer.backward(batch()).item() == pytest.approx(loss.item(), rel=2e-3)
+    for name, gradient in gradients(expected).items():
+        assert (gradients(trainer)[name] - gradient).norm() < 0.05 * gradient.norm(), name
+
+
+def test_reading_metrics_a_step_late_changes_nothing(quick):
+    def rows(lag):
+        trainer = trainer_for(*quick)
+        trainer.lag = lag
+        return [
+            (row["step"], row["train/loss"], trainer.evaluate() if row["step"] in (3, 4, 8) else None)
+            for row in trainer.steps(1, settles=lambda step: step in (3, 4))
+        ]
+
+    assert rows(lag=1) == rows(lag=0)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_change_nothing_and_a_step_never_waits_for_the_gpu(quick):
+    losses = {}
+    for graphs in ("true", "false"):
+        steps = trainer_for(*quick, f"train.cuda_graphs={graphs}", device="cuda:0").steps(1)
+        losses[graphs] = [next(steps)["train/loss"] for _ in range(3)]
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            losses[graphs] += [row["train/loss"] for row in steps]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert losses["true"] == pytest.approx(losses["false"], rel=0.01)
