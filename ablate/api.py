@@ -33,7 +33,10 @@ def build_model(overrides: Sequence[str] = (), *, vocab_size: int | None = None)
     architecture = Planner(Loader.bundled()).architecture(spec, vocab_size)
     check_weights_fit(architecture, torch.device("cpu"), bytes_each=4)
     # A kernel for GPUs is built when it is asked for by name. `auto` takes one that runs anywhere.
-    on_gpu = getattr(spec.attention, "kernel", "auto") not in ("auto", "dense", "sdpa") and torch.cuda.is_available()
+    on_gpu = (
+        getattr(spec.attention, "kernel", "auto") not in ("auto", "dense", "blocked", "sdpa")
+        and torch.cuda.is_available()
+    )
     hardware = hardware_of(torch.device("cuda"), bf16=True) if on_gpu else Hardware()
     return Transformer(architecture, architecture.kernel(hardware)).initialize(spec.seed)
 

@@ -11,6 +11,8 @@ COMMANDS = {
     "sweep": "NAME|FILE: tune, confirm and judge the arms of a sweep file; --dry-run shows the plan",
     "report": "[DIR]: rebuild a sweep's report, also while it trains",
     "prepare": "[OVERRIDES]: tokenize the data once, and count it",
+    "bench": "[OVERRIDES]: tokens/s, utilisation and memory; --peers and --all compare",
+    "profile": "[OVERRIDES]: each class of operator's share of the FLOPs and of the time",
     "status": "[DIR]: the runs in an output folder or a sweep, also while they train",
     "sync": "[DIR]: upload offline wandb runs",
 }

@@ -1,0 +1,127 @@
+"""`ablate profile`: each class of operator's share of a step's FLOPs, beside its share of the time."""
+
+import io
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from torch.profiler import ProfilerActivity, profile
+
+from ablate.bench.throughput import Setting
+from ablate.errors import UsageError
+from ablate.train.loop import Trainer
+from ablate.train.ranks import Ranks
+
+CLASSES = ("matrix products", "norms", "softmax", "element-wise", "data movement", "optimizer")
+_STEPS = 5
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+# FLOPs for each element of the largest input. An operator that is not listed moves or views data.
+_PER_ELEMENT = {
+    **dict.fromkeys(["add", "sub", "mul", "div", "neg", "pow", "rsqrt", "sum", "mean", "exp", "sin", "cos"], 1),
+    **dict.fromkeys(["tanh", "clamp_min", "threshold_backward", "where", "logsumexp"], 1),
+    **dict.fromkeys(["sigmoid", "sigmoid_backward", "tanh_backward", "elu", "elu_backward", "native_dropout"], 3),
+    **dict.fromkeys(["silu", "_softmax_backward_data", "_log_softmax_backward_data", "_fused_rms_norm"], 4),
+    **dict.fromkeys(["_softmax", "_log_softmax"], 5),
+    **dict.fromkeys(["silu_backward", "gelu", "native_layer_norm", "_fused_rms_norm_backward"], 8),
+    **dict.fromkeys(["gelu_backward", "native_layer_norm_backward"], 12),
+}
+_FLOPS_TO_UPDATE_A_PARAMETER = 18  # clipping and AdamW
+
+
+def profile_operators(setting: Setting) -> dict[str, Any]:
+    asked = setting.job()[0].spec
+    if asked.train.compile is True or getattr(asked.attention, "kernel", "auto") not in ("auto", "dense"):
+        raise UsageError("A profile is of eager, dense attention, since a fused kernel mixes the classes.")
+    job, runtime = setting.job("train.compile=false", "attention.kernel=dense", f"train.steps={10**6}")
+    cuda = runtime.device.type == "cuda"
+    with runtime.applied():
+        trainer = Trainer(job, runtime, Ranks())
+        steps = trainer.steps(1, settles=lambda step: True)
+        for _ in range(3):
+            next(steps)
+        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda]
+        with profile(activities=activities, record_shapes=True, with_flops=True) as profiled:
+            for _ in range(_STEPS):
+                next(steps)
+    flops, micros = Counter[str](), Counter[str]()
+    flops["optimizer"] = _STEPS * _FLOPS_TO_UPDATE_A_PARAMETER * sum(p.numel() for p in trainer.model.parameters())
+    for event, kind in _classified(profiled.events()):
+        micros[kind] += event.self_device_time_total if cuda else event.self_cpu_time_total
+        flops[kind] += event.flops if _name(event) in _PRODUCTS else 0 if kind == "optimizer" else _small_flops(event)
+    classes = [
+        {
+            "class": kind,
+            "flops_per_step": flops[kind] / _STEPS,
+            "flops_share": flops[kind] / flops.total(),
+            "time_share": micros[kind] / micros.total(),
+        }
+        for kind in CLASSES
+    ]
+    return {**runtime.describe(), "seconds_per_step": micros.total() / _STEPS / 1e6, "classes": classes}
+
+
+def _classified(events: Any) -> Iterator[tuple[Any, str]]:
+    """A norm may be made of plain operators, so each goes by what it is part of, in the backward pass too."""
+    operators = [it for it in events if it.name.startswith("aten::") and it.device_type.name == "CPU"]
+    forward = [event for event in operators if not any(map(_is_backward, _lineage(event)))]
+    # A number belongs to the last operator that bears it, which is the one that made an autograd node.
+    by_node = {event.sequence_nr: _part_of(event) for event in forward if event.sequence_nr >= 0}
+    for event in operators:
+        node = next(filter(_is_backward, _lineage(event)), None)
+        whole = _part_of(event) or (by_node.get(node.sequence_nr) if node else None)
+        own = next((it for it in _lineage(event) if _name(it) in _PRODUCTS or _name(it) in _PER_ELEMENT), None)
+        alone = "data movement" if own is None else "matrix products" if _name(own) in _PRODUCTS else "element-wise"
+        yield event, whole or alone
+
+
+def _part_of(event: Any) -> str | None:
+    names = " ".join(it.name for it in _lineage(event))
+    if "Optimizer." in names or "_foreach_" in names:
+        return "optimizer"
+    if "layer_norm" in names or "rms_norm" in names:
+        return "norms"
+    return "softmax" if "softmax" in names or "logsumexp" in names else None
+
+
+def _small_flops(event: Any) -> int:
+    if any(_name(it) in _PER_ELEMENT for it in _lineage(event.cpu_parent)):
+        return 0  # counted in the operator that calls it
+    sizes = [math.prod(shape) for shape in event.input_shapes if shape and isinstance(shape[0], int)]
+    return int(_PER_ELEMENT.get(_name(event), 0) * max(sizes, default=0))
+
+
+def _lineage(event: Any) -> Iterator[Any]:
+    while event is not None:
+        yield event
+        event = event.cpu_parent
+
+
+def _is_backward(event: Any) -> bool:
+    return bool(event.name.startswith("autograd::engine::evaluate_function"))
+
+
+def _name(event: Any) -> str:
+    return str(event.name.removeprefix("aten::").removesuffix("_"))
+
+
+def plot(result: dict[str, Any]) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7.5, 3.6), layout="constrained")
+    axes, rows = figure.subplots(), result["classes"]
+    for offset, key, colour, hatch in ((-0.2, "flops", "#0072B2", ""), (0.2, "time", "#E69F00", "//")):
+        shares = [100 * row[f"{key}_share"] for row in rows]
+        label = "share of the FLOPs" if key == "flops" else "share of the time"
+        places = [index + offset for index in range(len(rows))]
+        bars = axes.barh(places, shares, 0.38, color=colour, hatch=hatch, edgecolor="white", label=label)
+        axes.bar_label(bars, [f"{share:.2g}%" if share < 10 else f"{share:.0f}%" for share in shares], padding=3)
+    axes.set_yticks(range(len(rows)), [row["class"] for row in rows])
+    axes.set(
+        xlim=(0, 108), xticks=[], title=f"A training step on {result['device_name']}, {result['precision']}, eager"
+    )
+    axes.invert_yaxis()
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(png := io.BytesIO(), format="png", dpi=110)
+    return png.getvalue()

@@ -1,0 +1,152 @@
+"""Other libraries' Llama-style models at the same shape, as they come and at their best."""
+
+import importlib.util
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ablate.bench.timing import Contender, race, speed_ratio
+from ablate.data.batches import training_batch
+from ablate.errors import UsageError
+from ablate.model.feedforward import hidden_width
+from ablate.train.job import Job
+from ablate.train.runtime import Runtime, has_bf16
+
+log = logging.getLogger(__name__)
+
+Peer = tuple[nn.Module, Callable[[Tensor], Tensor]]  # a model, and its logits for tokens
+
+
+def check_installed() -> None:
+    if not all(importlib.util.find_spec(name) for name in ("transformers", "x_transformers")):
+        raise UsageError("--peers needs transformers and x-transformers: pip install -e '.[peers]'")
+
+
+def llama(job: Job, fused_attention: bool | None) -> Peer:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shape = job.spec.model
+    config = LlamaConfig(
+        vocab_size=job.architecture.vocab_size,
+        hidden_size=shape.d_model,
+        intermediate_size=hidden_width(shape.d_model, shape.ffn_ratio, gated=True),
+        num_hidden_layers=shape.n_layers,
+        num_attention_heads=shape.n_heads,
+        head_dim=shape.head_width,
+        max_position_embeddings=job.spec.train.seq_len,
+        tie_word_embeddings=shape.tie_embeddings,
+        attn_implementation={None: None, True: "sdpa", False: "eager"}[fused_attention],
+    )
+    model = LlamaForCausalLM(config)
+    return model, lambda tokens: model(tokens, use_cache=False).logits
+
+
+def x_transformer(job: Job, fused_attention: bool | None) -> Peer:
+    from x_transformers import Decoder, TransformerWrapper
+
+    shape = job.spec.model
+    layers = Decoder(
+        dim=shape.d_model,
+        depth=shape.n_layers,
+        heads=shape.n_heads,
+        attn_dim_head=shape.head_width,
+        rotary_pos_emb=True,
+        rotary_emb_dim=shape.head_width,
+        use_rmsnorm=True,
+        ff_glu=True,
+        ff_swish=True,
+        ff_no_bias=True,
+        ff_mult=(hidden_width(shape.d_model, shape.ffn_ratio, gated=True) + 0.5) / shape.d_model,  # it rounds down
+        **({} if fused_attention is None else {"attn_flash": fused_attention}),
+    )
+    model = TransformerWrapper(
+        num_tokens=job.architecture.vocab_size,
+        max_seq_len=job.spec.train.seq_len,
+        attn_layers=layers,
+        tie_embedding=shape.tie_embeddings,
+    )
+    return model, model
+
+
+PEERS = {"transformers Llama": llama, "x-transformers": x_transformer}
+
+
+def against_peers(default: Contender, job: Job, runtime: Runtime, seconds: float) -> list[dict[str, Any]]:
+    finalists = []
+    for name in PEERS:
+        finalists += [_contender(name, job, runtime, None, False, False), _best(name, job, runtime, seconds)]
+    race([default, *finalists], seconds)
+    return [
+        {"peer": peer.name, "tokens_per_s": peer.tokens_per_s, "ablate_ratio": speed_ratio(default, peer)}
+        for peer in finalists
+    ]
+
+
+def _best(name: str, job: Job, runtime: Runtime, seconds: float) -> Contender:
+    """Both attention forms in each precision, and then compiled in the precision that won."""
+    precisions = [False, True] if has_bf16(runtime.device) or runtime.precision == "bf16" else [False]
+    cuda, tried = runtime.device.type == "cuda", dict[tuple[bool, bool, bool], Contender]()
+
+    def attempt(*choice: bool) -> None:
+        fused, bf16, compiled = choice
+        try:
+            tried[fused, bf16, compiled] = _contender(name, job, runtime, fused, bf16, compiled)
+        except torch.OutOfMemoryError:
+            log.warning(f"{name} ran out of memory with fused={fused}, bf16={bf16}, compiled={compiled}.")
+
+    def fastest() -> tuple[bool, bool, bool]:
+        race(list(tried.values()), seconds / 3, rounds=3)
+        return max(tried, key=lambda choice: tried[choice].tokens_per_s)
+
+    for fused, bf16 in itertools.product([True, False], precisions):
+        attempt(fused, bf16, False)
+    fused, bf16, _ = fastest()
+    for form in [fused] if cuda else [True, False]:  # on a CPU, compiling can reverse their order
+        attempt(form, bf16, True)
+    return tried[fastest()]
+
+
+def _contender(name: str, job: Job, runtime: Runtime, fused: bool | None, bf16: bool, compiled: bool) -> Contender:
+    """`fused=None` is the peer as it comes. A tuned one also gets the fused optimizer."""
+    how = [
+        "bf16" if bf16 else "fp32",
+        "compiled" if compiled else "eager",
+        f"{'fused' if fused else 'plain'} attention",
+    ]
+    label = f"{name}, {'as it comes' if fused is None else ', '.join(how)}"
+    log.info(f"Timing {label}")
+    train, device, (model, logits) = job.spec.train, runtime.device, PEERS[name](job, fused)
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-4, fused=None if fused is None else True)
+    numbers = itertools.count(1)
+
+    def loss_of(tokens: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(logits(tokens).flatten(0, 1).float(), targets.flatten())
+
+    loss = torch.compile(loss_of, dynamic=False) if compiled else loss_of
+
+    def step() -> None:
+        batch = training_batch(job.corpus, 0, next(numbers), train.batch_size, train.seq_len)
+        inputs, targets = (torch.from_numpy(it).to(device).split(train.micro_batch(1)) for it in batch)
+        for part in zip(inputs, targets, strict=True):
+            with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+                value = loss(*part) / len(inputs)
+            value.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def as_their_users_would() -> None:
+        """Without the deterministic mode that ablate's own CPU steps pay for."""
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        torch.use_deterministic_algorithms(False)
+        try:
+            step()
+        finally:
+            torch.use_deterministic_algorithms(deterministic)
+
+    return Contender(label, as_their_users_would, device, train.batch_size * train.seq_len)

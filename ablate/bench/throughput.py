@@ -1,0 +1,138 @@
+"""`ablate bench`: whole training steps, as a run takes them."""
+
+import gc
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from ablate.bench.timing import Contender, race, speed_ratio
+from ablate.config.overrides import quoted
+from ablate.config.planner import Planner
+from ablate.errors import UsageError
+from ablate.model.architecture import Design
+from ablate.model.cost import cost
+from ablate.records.run import RunFolder
+from ablate.spec import key_of
+from ablate.tracking import Wandb, choose_mode
+from ablate.train.job import Job
+from ablate.train.loop import Trainer
+from ablate.train.mirror import Mirror
+from ablate.train.ranks import Ranks
+from ablate.train.run import new_record
+from ablate.train.runtime import Runtime, check_memory, choose_device, choose_runtime, matrix_rate
+
+log = logging.getLogger(__name__)
+
+_ENDLESS = 10**9
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The overrides to measure, and a folder for what the measuring writes."""
+
+    planner: Planner
+    overrides: list[str]
+    scratch: Path
+
+    def job(self, *more: str) -> tuple[Job, Runtime]:
+        job = self.planner.job([*self.overrides, *more])
+        device = choose_device(job.spec.train.device, Ranks())
+        check_memory(job, device, Ranks())
+        return job, choose_runtime(job, device, Ranks())
+
+
+@contextmanager
+def setting(planner: Planner, overrides: Sequence[str], vocab_size: int | None) -> Iterator[Setting]:
+    with tempfile.TemporaryDirectory(prefix="ablate-") as name:
+        data = [] if vocab_size is None else _random_tokens(planner, overrides, vocab_size, Path(name))
+        yield Setting(planner, [*overrides, *data], Path(name))
+
+
+def _random_tokens(planner: Planner, overrides: Sequence[str], vocab_size: int, folder: Path) -> list[str]:
+    if not 2 <= vocab_size < 2**31:
+        raise UsageError(f"--vocab-size {vocab_size} should be from 2 to 2^31.")
+    if clash := [it for it in overrides if key_of(it).partition(".")[0] in ("data", "tokenizer")]:
+        raise UsageError(f"--vocab-size trains on random tokens, so {clash[0]} would have no effect.")
+    train, path = planner.spec(overrides).train, folder / "random.npy"
+    np.save(path, np.random.default_rng(0).integers(vocab_size, size=4 * train.batch_size * train.seq_len + 99))
+    return ["data=tokens", f"data.path={quoted(str(path))}", f"data.vocab_size={vocab_size}"]
+
+
+@contextmanager
+def ours(name: str, job: Job, runtime: Runtime, scratch: Path) -> Iterator[Contender]:
+    """With a run's logging: metrics.jsonl, and wandb offline unless it is disabled."""
+    mode: Any = "disabled" if choose_mode(job.spec.wandb) == "disabled" else "offline"
+    changes: dict[str, Any] = {"train": job.spec.train.model_copy(update={"steps": _ENDLESS})}
+    job = replace(job, spec=job.spec.model_copy(update=changes | {"wandb": Wandb(mode=mode)}))
+    folder, record = RunFolder(Path(tempfile.mkdtemp(dir=scratch))), new_record(job, runtime, Ranks(), None)
+    with ExitStack() as stack:
+        metrics, mirror = stack.enter_context(folder.metrics_after([])), Mirror(job, record, folder.path)
+        stack.callback(mirror.finish, record)
+        steps = Trainer(job, runtime, Ranks()).steps(1)
+
+        def step() -> None:
+            metrics.append(row := next(steps))
+            mirror.log(row)
+
+        yield Contender(name, step, runtime.device, job.spec.train.batch_size * job.spec.train.seq_len)
+
+
+def measure(setting: Setting, seconds: float, *, peers: bool, every_option: bool) -> dict[str, Any]:
+    job, runtime = setting.job()
+    if peers:
+        from ablate.bench.peers import check_installed
+
+        check_installed()
+    before = 0 if runtime.device.type == "cuda" else psutil.Process().memory_info().rss
+    with runtime.applied(), ours("ablate", job, runtime, setting.scratch) as default:
+        race([default], seconds)
+        costs, peak, rate = cost(job.architecture), runtime.peak_memory(), matrix_rate(runtime)
+        result = {
+            **runtime.describe(),
+            "params": costs.params,
+            "flops_per_token": costs.flops_per_token,
+            "tokens_per_s": default.tokens_per_s,
+            "matrix_flops_per_s": rate,
+            "utilisation": default.tokens_per_s * costs.flops_per_token / rate,
+            "peak_memory_bytes": peak,
+            "training_memory_bytes": peak - before,
+            "compile_s": max(0, default.first_step_s - min(default.samples)) if runtime.compile else 0.0,
+        }
+        # Every contender stays compiled while the others compile.
+        with torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096):
+            if peers:
+                from ablate.bench.peers import against_peers
+
+                result["peers"] = against_peers(default, job, runtime, seconds)
+            if every_option:
+                result["options"] = list(_against_options(setting, default, job, seconds))
+    return result
+
+
+def _against_options(setting: Setting, default: Contender, base: Job, seconds: float) -> Iterator[dict[str, Any]]:
+    groups = setting.planner.loader.groups()
+    # The init and the schedule leave a step's work as it is.
+    for group in [name for name in [*Design.model_fields, "optimizer"] if name in groups and name != "init"]:
+        for option in (f"{group}={option}" for option in groups[group]):
+            try:
+                job, runtime = setting.job(option)
+            except UsageError as error:
+                yield {"option": option, "refused": str(error)}
+                continue
+            if job.hash == base.hash:
+                continue
+            with ours(option, job, runtime, setting.scratch) as variant:
+                race([default, variant], seconds / 4, rounds=5)
+            ratio = speed_ratio(variant, default)
+            log.info(f"{option}: {ratio:.2f}x")
+            yield {"option": option, "tokens_per_s": variant.tokens_per_s, "ratio": ratio, "kernel": runtime.kernel}
+            del variant
+            gc.collect()

@@ -1,0 +1,49 @@
+from typing import Any
+
+from ablate.cli.arguments import parser_for, planned
+from ablate.errors import UsageError
+from ablate.terminal import console, count, print_json, table
+
+
+def main(arguments: list[str]) -> None:
+    parser = parser_for("bench", overrides=True)
+    parser.add_argument("--vocab-size", type=int, metavar="N", help="train on random tokens, with no tokenizer")
+    parser.add_argument("--peers", action="store_true", help="also transformers' Llama and x-transformers")
+    parser.add_argument("--all", action="store_true", help="also every option, against these overrides")
+    parser.add_argument("--seconds", type=float, default=5.0, help="how long to time each contender; default: 5")
+    args = parser.parse_intermixed_args(arguments)
+    if not 0 < args.seconds < 1e6:
+        raise UsageError(f"--seconds {args.seconds} should be above 0.")
+
+    from ablate.bench.throughput import measure, setting
+
+    with setting(*planned(args), args.vocab_size) as chosen:
+        result = measure(chosen, args.seconds, peers=args.peers, every_option=args.all)
+    print_json(result) if args.json else _show(result)
+
+
+def _show(result: dict[str, Any]) -> None:
+    console.print(
+        f"runtime      {result['runtime']}\n"
+        f"tokens/s     {result['tokens_per_s']:,.0f}\n"
+        f"utilisation  {result['utilisation']:.0%} of the {count(result['matrix_flops_per_s'])}FLOP/s that a large "
+        f"matrix product reaches, at {count(result['flops_per_token'])}FLOPs per token\n"
+        f"peak memory  {result['peak_memory_bytes'] / 2**30:.2f} GiB, "
+        f"{result['training_memory_bytes'] / 2**30:.2f} of it for training\n"
+        f"compiling    {result['compile_s']:.1f} s"
+    )
+    if peers := result.get("peers"):
+        columns = {
+            "peer": [peer["peer"] for peer in peers],
+            "tokens/s": [f"{peer['tokens_per_s']:,.0f}" for peer in peers],
+            "ablate is": [f"{peer['ablate_ratio']:.2f}x" for peer in peers],
+        }
+        console.print(table(columns, numeric=[False, True, True]))
+    if options := result.get("options"):
+        columns = {
+            "option": [option["option"] for option in options],
+            "tokens/s": [f"{it['tokens_per_s']:,.0f}" if "ratio" in it else "" for it in options],
+            "of the default": [f"{it['ratio']:.2f}x" if "ratio" in it else "" for it in options],
+            "kernel": [option.get("kernel") or f"refused: {option['refused']}" for option in options],
+        }
+        console.print(table(columns, numeric=[False, True, True, False]))
