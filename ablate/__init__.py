@@ -8,15 +8,75 @@ from ablate.version import __version__
 
 if TYPE_CHECKING:
     from ablate.analysis.verdict import Comparison, compare
-    from ablate.api import build_model, load
+    from ablate.api import build_model, from_hf, load
+    from ablate.model.activations import Activation
+    from ablate.model.block import Block
+    from ablate.model.decoding import Decoder
+    from ablate.model.feedforward import Mlp
+    from ablate.model.layer import Branch, FeedForward, Frame, Layer, Mixer
+    from ablate.model.mixers.attention import GroupedQuery, MultiHead
+    from ablate.model.norms import Norm
+    from ablate.model.parameters import Linear, Role
+    from ablate.model.patterns import Pattern
+    from ablate.model.positions import Position, Scheme
+    from ablate.model.shape import Shape
+    from ablate.plugins import load_plugin
+    from ablate.train.optimizers import Optimizer
 
-__all__ = ["Comparison", "UsageError", "__version__", "build_model", "compare", "load"]
+__all__ = [
+    "Activation",
+    "Block",
+    "Branch",
+    "Comparison",
+    "Decoder",
+    "FeedForward",
+    "Frame",
+    "GroupedQuery",
+    "Layer",
+    "Linear",
+    "Mixer",
+    "Mlp",
+    "MultiHead",
+    "Norm",
+    "Optimizer",
+    "Pattern",
+    "Position",
+    "Role",
+    "Scheme",
+    "Shape",
+    "UsageError",
+    "__version__",
+    "build_model",
+    "compare",
+    "from_hf",
+    "load",
+    "load_plugin",
+]
 
 # Imported on first use, so that `ablate --help` and tab completion do not wait for torch.
-_HOMES = {"build_model": "api", "load": "api", "compare": "analysis.verdict", "Comparison": "analysis.verdict"}
+_HOMES = {
+    "analysis.verdict": ("Comparison", "compare"),
+    "api": ("build_model", "from_hf", "load"),
+    "model.activations": ("Activation",),
+    "model.block": ("Block",),
+    "model.decoding": ("Decoder",),
+    "model.feedforward": ("Mlp",),
+    "model.layer": ("Branch", "FeedForward", "Frame", "Layer", "Mixer"),
+    "model.mixers.attention": ("GroupedQuery", "MultiHead"),
+    "model.norms": ("Norm",),
+    "model.parameters": ("Linear", "Role"),
+    "model.patterns": ("Pattern",),
+    "model.positions": ("Position", "Scheme"),
+    "model.shape": ("Shape",),
+    "plugins": ("load_plugin",),
+    "train.optimizers": ("Optimizer",),
+}
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ablate' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ablate.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            if home.startswith("model."):  # all of ablate's own options, before the caller adds one
+                importlib.import_module("ablate.model.architecture")
+            return getattr(importlib.import_module(f"ablate.{home}"), name)
+    raise AttributeError(f"module 'ablate' has no attribute {name!r}")

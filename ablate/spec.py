@@ -6,6 +6,7 @@ change. The defaults that users get are in `conf/`.
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
@@ -19,6 +20,8 @@ from pydantic import (
 )
 
 from ablate.errors import UsageError, suggest
+
+GROUPS: dict[str, dict[str, type["Option"]]] = {}  # each group's options, by kind
 
 
 class Spec(BaseModel):
@@ -74,10 +77,13 @@ class Option(Spec):
     def __init_subclass__(cls, group: str | None = None, kind: str | None = None) -> None:
         super().__init_subclass__()
         if group is not None:
-            cls.group, cls.options = group, {}
+            cls.group, cls.options = group, GROUPS.setdefault(group, {})
         if kind is not None:
             if kind in cls.options:
-                raise UsageError(f"{cls.group}={kind} is already defined, in {cls.options[kind].__module__}")
+                owner = "ablate" if is_built_in(cls.options[kind]) else cls.options[kind].__module__
+                raise UsageError(f"{cls.group}={kind} is already defined, by {owner}. Choose another kind.")
+            if not re.fullmatch(r"[A-Za-z_]\w*", kind, re.ASCII):
+                raise UsageError(f"kind={kind!r} should be a name of letters, digits and underscores.")
             cls.kind, cls.options[kind] = kind, cls
 
     @model_validator(mode="wrap")
@@ -90,6 +96,11 @@ class Option(Spec):
         if kind not in cls.options:
             raise ValueError(f"unknown option {kind!r}. {suggest(kind, cls.options)}")
         return cls.options[kind].model_validate(fields)
+
+
+def is_built_in(part: object) -> bool:
+    """Of a spec, a module or their classes: whether it is ablate's own, and no plug-in's."""
+    return part.__module__.partition(".")[0] == "ablate"
 
 
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:

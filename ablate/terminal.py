@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
@@ -34,6 +34,17 @@ def log_to_terminal(*, quiet_stdout: bool = False) -> None:
     logger.propagate = False
 
 
+_said: set[str] = set()
+
+
+def warn_once(notices: Iterable[str | None], level: int = logging.WARNING) -> None:
+    """A sweep plans and launches many times, and should not repeat itself."""
+    for notice in notices:
+        if notice and notice not in _said:
+            _said.add(notice)
+            logging.getLogger("ablate").log(level, notice)
+
+
 @contextmanager
 def byte_progress(what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, and a line now and then elsewhere. Call what it yields with each count of bytes."""
@@ -52,6 +63,11 @@ def byte_progress(what: str, total: int | None = None) -> Iterator[Callable[[int
 
     with bar if errors.is_terminal else nullcontext():
         yield advance
+
+
+def printable(text: str) -> str:
+    """A model's or a corpus's text, with nothing in it that a terminal would obey."""
+    return "".join(it if it.isprintable() or it in "\n\t" else ascii(it)[1:-1] for it in text)
 
 
 def duration(seconds: float) -> str:

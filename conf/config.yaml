@@ -6,6 +6,7 @@ defaults:
   - position: rope
   - block: serial
   - attention: mha
+  - ffn: mlp
   - pattern: full
   - stability: []
   - init: fan_in
@@ -23,6 +24,8 @@ defaults:
 seed: 0
 output_dir: outputs
 label: null  # names the run's folder and its wandb run; null: after the overrides
+init_from: null  # a run, an imported model, a transformers folder or a hub name, whose weights to start from
+measure: []  # after training: long_context, decode
 stale: retrain  # or reuse: accept a run that other model or training code made
 
 stability: {}
@@ -33,10 +36,13 @@ model:
   n_heads: ???
   head_dim: null  # null: d_model / n_heads
   ffn_ratio: 4.0  # a gated FFN takes 2/3 of this width
+  ffn_multiple: null  # round the FFN's width to a multiple of this; null: to a convenient one within 0.4%
   bias: false  # true, or a list of qkv, attn_out, ffn, head
   dropout: 0.0  # on the embedding and on each branch's output
   tie_embeddings: false
   scale_embeddings: false  # multiply the token embedding by sqrt(d_model)
+  embedding_norm: false  # a norm on the embedding, as in BLOOM
+  logit_scale: 1.0  # multiplies the head's input
   mask_documents: false  # a token attends only within its own document
 
 train:
@@ -46,6 +52,8 @@ train:
   seq_len: ???
   grad_clip: 1.0  # null: no clipping
   eval_every: ${part:${.steps},4}
+  probe_every: 10  # steps between per-layer diagnostics; null: none
+  skip_batches: []  # steps that take another batch in place of their own
   device: auto  # or cpu, cuda, cuda:N
   precision: auto  # or fp32, bf16
   compile: auto  # or true, false

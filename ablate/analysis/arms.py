@@ -1,8 +1,10 @@
 """A sweep's runs, gathered by arm."""
 
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
+from ablate.analysis.metrics import METRICS
 from ablate.analysis.tuning import Tuning, tune
 from ablate.records.run import RunRecord
 from ablate.records.store import Found
@@ -18,6 +20,7 @@ class ArmRuns:
     confirming: list[Found | None]  # one for each of the arm's seeds, at its chosen rate
     at_chosen_rate: list[Found]  # the runs to describe it by: those, or else its tuning runs
     lr: float | None
+    sensitivities: list[float | None] | None = None  # under stress, one for each seed
 
     @property
     def records(self) -> list[RunRecord]:
@@ -28,14 +31,16 @@ class ArmRuns:
         return all(run and run[1].done for run in self.confirming)
 
     def values(self, metric: str) -> list[float | None]:
-        return [getattr(run[1], metric) if run else None for run in self.confirming]
+        if metric == "sensitivity":
+            return self.sensitivities or [None] * len(self.confirming)
+        return [METRICS[metric].of(run[1]) if run else None for run in self.confirming]
 
 
-def choose_metric(runs: Runs) -> str:
-    """Loss per token means nothing across tokenizers."""
+def choose_metric(runs: Runs, asked: str | None = None) -> str:
+    """The unit for losses. Loss per token means nothing across tokenizers."""
     tokenizers = {found[1].tokenizer_hash for _, found in runs if found}
     have_bytes = all(found[1].val_tokens_per_byte for _, found in runs if found)
-    return "val_bits_per_byte" if len(tokenizers) > 1 and have_bytes else "val_loss"
+    return "val_bits_per_byte" if (len(tokenizers) > 1 or asked == "val_bits_per_byte") and have_bytes else "val_loss"
 
 
 def gather(sweep: SweepRecord, runs: Runs, metric: str) -> list[ArmRuns]:
@@ -48,12 +53,20 @@ def gather(sweep: SweepRecord, runs: Runs, metric: str) -> list[ArmRuns]:
 def _of_arm(arm: Arm, runs: Runs, metric: str) -> ArmRuns:
     by_rate: dict[float, list[RunRecord | None]] = defaultdict(list)
     for entry, found in runs:
-        if entry.stage == "tune":
+        if entry.stage != "confirm":
             by_rate[entry.lr].append(found[1] if found else None)
     tuning = tune(by_rate, arm.grid, metric) if by_rate else None
     lr = tuning.best if tuning else next((entry.lr for entry, _ in runs), None)
     chosen = [(entry, found) for entry, found in runs if entry.lr == lr]
-    by_seed = {entry.seed: found for entry, found in chosen if entry.stage == "confirm"}
+    by_seed = {entry.seed: found for entry, found in chosen if entry.stage != "tune"}
     confirming = [by_seed.get(seed) for seed in arm.seeds]
     shown = [run for run in confirming if run] or [found for _, found in chosen if found]
-    return ArmRuns(arm, tuning, confirming, shown, lr)
+    if not (tuning and tuning.complete and any(entry.stage == "stress" for entry, _ in runs)):
+        return ArmRuns(arm, tuning, confirming, shown, lr)
+    of_seeds = [{it.lr: [found and found[1]] for it, found in runs if it.seed == seed} for seed in arm.seeds]
+    sensitivities = [tune(of_seed, arm.grid, metric).sensitivity for of_seed in of_seeds]
+    known = [it for it in sensitivities if it is not None]
+    mean = statistics.mean(known) if len(known) == len(sensitivities) else None
+    # The grid is the same for all arms by design, so a best rate on its edge withholds nothing.
+    tuning = tuning.model_copy(update={"edge": None, "sensitivity": mean})
+    return ArmRuns(arm, tuning, confirming, shown, lr, sensitivities)

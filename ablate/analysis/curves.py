@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ablate.records.run import Curve, Row
 from ablate.records.store import Found
 
 _POINTS = 100
@@ -27,6 +28,10 @@ class Curves:
     grad_norm: Series
     peak_grad_norm: Series  # the mean of a stretch of steps would hide a spike
     diverged: bool
+    max_logit: Series
+    log_z: Series
+    accuracy: Series
+    evaluated: Curve | None  # by position or distance
 
 
 def read_curves(run: Found, metric: str) -> Curves:
@@ -47,4 +52,14 @@ def read_curves(run: Found, metric: str) -> Curves:
         grad_norm=Series(ends, np.add.reduceat(norm, starts) / sizes),
         peak_grad_norm=Series(ends, np.fmax.reduceat(norm, starts)),
         diverged=record.status == "diverged",
+        max_logit=_sparse(rows, "probe/max_logit"),
+        log_z=_sparse(rows, "probe/log_z"),
+        accuracy=_sparse(rows, "val/accuracy"),
+        evaluated=folder.evaluations().curves.get("none"),
     )
+
+
+def _sparse(rows: list[Row], key: str) -> Series:
+    """Of a key that only some steps have."""
+    having = [row for row in rows if key in row]
+    return Series(*(np.array([row[name] for row in having], dtype=float) for name in ("tokens", key)))

@@ -34,6 +34,8 @@ class ArmFindings(BaseModel):
     tokens_per_s: float | None
     peak_memory_bytes: int | None
     kernel: str | None
+    loss: float | None = None  # the mean over the seeds, whatever the metric
+    measures: dict[str, float] = {}  # medians over the seeds
 
     @property
     def label(self) -> str:
@@ -79,7 +81,10 @@ class Findings(Stored):
     command: str
     design: str
     metric: str
+    title: str = "Final validation loss"
     unit: str
+    higher_is_better: bool = False
+    loss_unit: str = "nats per token"
     margin: float
     confidence: float  # of each interval, after the correction
     match: str

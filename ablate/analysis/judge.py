@@ -2,8 +2,9 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,40 +12,44 @@ import numpy as np
 from ablate.analysis.arms import ArmRuns
 from ablate.analysis.findings import ArmFindings, Effect, Findings, RunFigure, Trend
 from ablate.analysis.limits import limits
+from ablate.analysis.metrics import LOSSES, METRICS, Metric
 from ablate.analysis.verdict import ALPHA, Comparison, compare, critical_t, judge
-from ablate.analysis.wording import UNITS, answer
+from ablate.analysis.wording import answer
 from ablate.records.run import RunRecord
 from ablate.records.sweep import Interaction, SweepRecord
 
 
 @dataclass(frozen=True)
 class _Rules:
-    metric: str
+    metric: Metric
     margin: float
     comparisons: int
 
 
-def findings(sweep: SweepRecord, arms: Sequence[ArmRuns], metric: str) -> Findings:
+def findings(sweep: SweepRecord, arms: Sequence[ArmRuns], loss: str) -> Findings:
+    """`loss` is the metric that gives losses their unit."""
+    metric = METRICS[sweep.metric or loss]
     baselines = {runs.arm.rung: runs for runs in arms if runs.arm.baseline}
     variants = [runs for runs in arms if not runs.arm.baseline]
-    # The margin is in nats for each of the baseline's tokens.
-    scale = next((record.unit_of(metric) for runs in baselines.values() for record in runs.records), 1.0)
-    rules = _Rules(metric, sweep.margin * scale, max(1, len(variants) + len(sweep.interactions)))
+    rules = _Rules(metric, _margin(sweep, metric, baselines.values()), max(1, len(variants) + len(sweep.interactions)))
     comparisons = [_against_baseline(runs, baselines[runs.arm.rung], rules) for runs in variants]
     by_name = {(runs.arm.rung, runs.arm.name): runs for runs in arms}
     interactions = [
         _interaction(it, [by_name[it.rung, name] for name in it.weights], baselines[it.rung], rules)
         for it in sweep.interactions
     ]
-    described = [_describe(runs, metric) for runs in arms]
+    described = [_describe(runs, metric.name, loss) for runs in arms]
     return Findings(
         name=sweep.name,
         question=sweep.question,
-        answer=answer(described, comparisons, interactions, UNITS[metric]),
+        answer=_prefix(metric) + answer(described, comparisons, interactions, metric.unit),
         command=sweep.command,
         design=sweep.design,
-        metric=metric,
-        unit=UNITS[metric],
+        metric=metric.name,
+        title=metric.title,
+        unit=metric.unit,
+        higher_is_better=metric.higher_is_better,
+        loss_unit=METRICS[loss].unit,
         margin=rules.margin,
         confidence=1 - ALPHA / rules.comparisons,
         match=sweep.match,
@@ -53,8 +58,21 @@ def findings(sweep: SweepRecord, arms: Sequence[ArmRuns], metric: str) -> Findin
         comparisons=comparisons,
         interactions=interactions,
         trends=_trends(comparisons, baselines),
-        limits=limits(sweep, arms, rules.margin),
+        limits=limits(sweep, arms, rules.margin if metric.name in LOSSES else METRICS[loss].margin),
     )
+
+
+def _margin(sweep: SweepRecord, metric: Metric, baselines: Iterable[ArmRuns]) -> float:
+    """A loss's is in nats for each of the baseline's tokens, and a cost's is a share of the baseline's."""
+    records = [record for runs in baselines for record in runs.records]
+    scale = records[0].unit_of(metric.name) if records else 1.0
+    if metric.relative:
+        scale = statistics.mean([value for record in records if (value := metric.of(record))] or [1.0])
+    return (metric.margin if sweep.margin is None else sweep.margin) * (1.0 if math.isnan(scale) else scale)
+
+
+def _prefix(metric: Metric) -> str:
+    return "" if metric.name in LOSSES else f"{metric.title}: "
 
 
 def _is_over(runs: ArmRuns) -> bool:
@@ -63,7 +81,7 @@ def _is_over(runs: ArmRuns) -> bool:
     return runs.tuning.complete and (runs.complete or runs.tuning.best is None)
 
 
-def _blocker(involved: Sequence[ArmRuns]) -> str | None:
+def _blocker(involved: Sequence[ArmRuns], metric: Metric) -> str | None:
     """Why there is not even a difference to show."""
     for runs in involved:
         if runs.tuning and not runs.tuning.complete:
@@ -81,6 +99,14 @@ def _blocker(involved: Sequence[ArmRuns]) -> str | None:
         return "the arms have different numbers of seeds"
     if len({record.val_hash for runs in involved for record in runs.records}) > 1:
         return "the arms were scored on different validation text"
+    for runs in involved if metric.name != "sensitivity" else ():
+        if any(record.status == "finished" and metric.of(record) is None for record in runs.records):
+            return f"{runs.arm.name} has no {metric.name}: {metric.absent or 'it has not been measured'}"
+    records = [record for runs in involved for record in runs.records]
+    if metric.name in ("val_loss", "long_context_loss") and len({it.tokenizer_hash for it in records}) > 1:
+        return "a loss per token means nothing across tokenizers"
+    if "spike" in metric.name and len({it.measures.get("spike_window") for it in records} - {None}) > 1:
+        return "the arms' spike scores have different windows"
     return None
 
 
@@ -94,13 +120,13 @@ def _unless_on_edge(result: Comparison, involved: Sequence[ArmRuns]) -> Comparis
 
 def _against_baseline(runs: ArmRuns, baseline: ArmRuns, rules: _Rules) -> Effect:
     differences, untuned = [], None
-    if blocker := _blocker([runs, baseline]):
+    if blocker := _blocker([runs, baseline], rules.metric):
         result = Comparison("withheld", reason=blocker)
     else:
-        theirs, ours = baseline.values(rules.metric), runs.values(rules.metric)
-        result = _unless_on_edge(compare(theirs, ours, rules.comparisons, rules.margin), [runs, baseline])
+        theirs, ours = baseline.values(rules.metric.name), runs.values(rules.metric.name)
+        result = _unless_on_edge(_compared(theirs, ours, rules), [runs, baseline])
         differences = [_difference(a, b) for a, b in zip(ours, theirs, strict=True)]
-        if runs.tuning and baseline.tuning:
+        if runs.tuning and baseline.tuning and rules.metric.name in LOSSES:
             untuned = _difference(runs.tuning.loss_at(baseline.lr), baseline.tuning.loss_at(baseline.lr))
     return Effect(
         arm=runs.arm.name,
@@ -112,6 +138,22 @@ def _against_baseline(runs: ArmRuns, baseline: ArmRuns, rules: _Rules) -> Effect
     )
 
 
+def _compared(theirs: list[float | None], ours: list[float | None], rules: _Rules) -> Comparison:
+    if rules.metric.name in LOSSES or None in theirs + ours:
+        return compare(theirs, ours, rules.comparisons, rules.margin)
+    return _judged(np.array(ours, dtype=float) - np.array(theirs, dtype=float), rules)
+
+
+def _judged(differences: np.ndarray, rules: _Rules) -> Comparison:
+    """The figures keep the metric's own sign, and the verdict follows its direction."""
+    result = judge(differences, rules.comparisons, rules.margin)
+    if rules.metric.exact and len(differences) > 1 and not differences.any():
+        return replace(result, verdict="equivalent", reason="")
+    if rules.metric.higher_is_better and result.verdict in ("better", "worse"):
+        return replace(result, verdict="worse" if result.verdict == "better" else "better")
+    return result
+
+
 def _difference(a: float | None, b: float | None) -> float | None:
     return None if a is None or b is None else a - b
 
@@ -119,27 +161,31 @@ def _difference(a: float | None, b: float | None) -> float | None:
 def _interaction(it: Interaction, involved: list[ArmRuns], baseline: ArmRuns, rules: _Rules) -> Effect:
     """For two factors, both - one - other + neither. `better` means better together than their sum."""
     differences: list[float | None] = []
-    if blocker := _blocker(involved):
+    if blocker := _blocker(involved, rules.metric):
         result = Comparison("withheld", reason=blocker)
     else:
-        values = np.array([runs.values(rules.metric) for runs in involved], dtype=float)
+        values = np.array([runs.values(rules.metric.name) for runs in involved], dtype=float)
         contrast = np.array(list(it.weights.values())) @ values
         differences = [None if math.isnan(value) else value for value in contrast]
         if diverged := int(np.isnan(values).sum()):
             reason = f"{diverged} of {values.size} runs diverged"
             result = Comparison("unstable" if len(contrast) > 1 else "withheld", seeds=len(contrast), reason=reason)
         else:
-            result = _unless_on_edge(judge(contrast, rules.comparisons, rules.margin), involved)
+            result = _unless_on_edge(_judged(contrast, rules), involved)
     return Effect(arm=it.name, rung=it.rung, baseline=baseline.arm.name, differences=differences, **asdict(result))
 
 
-def _describe(runs: ArmRuns, metric: str) -> ArmFindings:
+def _describe(runs: ArmRuns, metric: str, loss: str) -> ArmFindings:
     values, records = runs.values(metric), runs.records
     finite = [value for value in values if value is not None]
     whole = bool(finite) and len(finite) == len(values)  # a mean of the survivors would flatter an unstable arm
     speeds = [record.tokens_per_s for record in records if record.tokens_per_s]
     keys = ("params", "params_non_embedding", "flops_per_token", "kv_bytes_per_token")
     costs: dict[str, Any] = {key: getattr(records[0], key) if records else None for key in keys}
+    losses, measured = [value for value in runs.values(loss) if value is not None], defaultdict(list)
+    for key, value in (item for record in records for item in record.measures.items()):
+        if value is not None:
+            measured[key].append(value)
     return ArmFindings(
         **runs.arm.model_dump(include={"name", "rung", "baseline", "overrides", "matched", "remainder"}),
         lr=runs.lr,
@@ -155,6 +201,8 @@ def _describe(runs: ArmRuns, metric: str) -> ArmFindings:
         tokens_per_s=statistics.median(speeds) if speeds else None,
         peak_memory_bytes=max((record.peak_memory_bytes or 0 for record in records), default=0) or None,
         kernel=", ".join(sorted({record.kernel for record in records})) or None,
+        loss=statistics.mean(losses) if losses and len(losses) == len(values) else None,
+        measures={key: statistics.median(it) for key, it in measured.items()},
         **costs,
     )
 

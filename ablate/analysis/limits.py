@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from scipy import special
 
 from ablate.analysis.arms import ArmRuns
+from ablate.analysis.metrics import LOSSES
 from ablate.analysis.wording import listed
 from ablate.records.run import RunRecord
 from ablate.records.sweep import SweepRecord
@@ -21,6 +22,7 @@ def limits(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> list[s
         *_matching(sweep, arms),
         *_seeds(sweep, arms),
         *_mixed(records),
+        *_timing(sweep),
     ]
 
 
@@ -42,6 +44,9 @@ def _scale(records: Sequence[RunRecord]) -> Iterator[str]:
 
 def _tuning(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> Iterator[str]:
     tuned = [runs for runs in arms if runs.tuning]
+    if sweep.metric == "sensitivity":
+        yield "Sensitivity holds for this grid of rates alone. Curves and costs are of each arm's best rate."
+        return
     if not tuned:
         yield "Not tuned: no arm had its learning rate searched, so a verdict may only show which arm the rate suits."
         return
@@ -50,6 +55,8 @@ def _tuning(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> Itera
         + (", on a seed that the verdicts leave out" if any(runs.arm.seeds for runs in tuned) else "")
         + ". Warmup, weight decay, batch size and init were not."
     )
+    if sweep.metric not in (None, *LOSSES):
+        yield f"The rates were chosen for the validation loss, and not for {sweep.metric}."
     coarse = [runs for runs in tuned if runs.tuning and (runs.tuning.finer_grid_gain or 0) > margin / 2]
     if coarse:
         gain = max(runs.tuning.finer_grid_gain or 0 for runs in coarse if runs.tuning)
@@ -91,6 +98,11 @@ def _seeds(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[str]:
             f"This sweep was run before with {earlier} seeds. Adding seeds because of what a report showed makes "
             "false findings more likely than the intervals say; confirm on new seeds."
         )
+
+
+def _timing(sweep: SweepRecord) -> Iterator[str]:
+    if (sweep.metric or "").endswith("tokens_per_s"):
+        yield "Each run was timed while others shared the machine. `ablate bench` times variants side by side."
 
 
 def _mixed(records: Sequence[RunRecord]) -> Iterator[str]:

@@ -15,6 +15,9 @@ class Point(BaseModel):
     lr: float
     loss: float | None  # None: a run diverged
     initial_loss: float | None
+    runs: int = 1
+    diverged: int = 0
+    max_attention_logit: float | None = None
 
 
 class Tuning(BaseModel):
@@ -25,6 +28,8 @@ class Tuning(BaseModel):
     edge: Literal["low", "high"] | None
     sensitivity: float | None = None
     finer_grid_gain: float | None = None
+    last_stable_rate: float | None = None  # with no divergence at it or below it
+    first_unstable_rate: float | None = None
 
     def loss_at(self, lr: float | None) -> float | None:
         return next((point.loss for point in self.points if point.lr == lr), None)
@@ -46,6 +51,7 @@ def tune(runs: Mapping[float, Sequence[RunRecord | None]], grid: Sequence[float]
     if not points:
         return Tuning(points=[], grid=list(grid), complete=False, best=None, edge=None)
     index = int(np.argmin(losses))  # where all diverged this is the lowest rate, which is the way to go
+    unstable = next((point.lr for point in points if point.loss is None), None)
     return Tuning(
         points=points,
         grid=list(grid),
@@ -54,6 +60,8 @@ def tune(runs: Mapping[float, Sequence[RunRecord | None]], grid: Sequence[float]
         edge="low" if index == 0 else "high" if index == len(points) - 1 else None,
         sensitivity=sensitivity([point for point in points if point.lr in grid]),
         finer_grid_gain=_parabola_gain(points[index - 1 : index + 2]) if index else None,
+        last_stable_rate=max((point.lr for point in points if point.lr < (unstable or math.inf)), default=None),
+        first_unstable_rate=unstable,
     )
 
 
@@ -72,6 +80,9 @@ def _point(lr: float, runs: Sequence[RunRecord], metric: str) -> Point:
         lr=lr,
         loss=None if None in losses else statistics.mean(losses),
         initial_loss=statistics.mean(initial) if initial else None,
+        runs=len(runs),
+        diverged=sum(run.status == "diverged" for run in runs),
+        max_attention_logit=max(filter(None, (run.measures.get("max_attention_logit") for run in runs)), default=None),
     )
 
 

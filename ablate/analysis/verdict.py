@@ -71,7 +71,7 @@ def judge(differences: np.ndarray, comparisons: int, margin: float) -> Compariso
     p_value = 2 * float(special.stdtr(n - 1, -abs(mean) * math.sqrt(n) / sd)) if sd else float(mean == 0)
     result = Comparison("inconclusive", mean, (low, high), p_value, n)
     if not differences.any():
-        return result.withheld("the losses are identical, so the change may not be wired in")
+        return result.withheld("the values are identical, so the change may not be wired in")
     if -margin < low and high < margin:
         real = "a real difference, but inside the margin" if high < 0 or low > 0 else ""
         return replace(result, verdict="equivalent", reason=real)

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 from ablate.analysis.findings import ArmFindings, Effect
 
-UNITS = {"val_loss": "nats per token", "val_bits_per_byte": "bits per byte"}
-
 _PHRASES = {
     "better": ("is better than {}", "are better than {}"),
     "worse": ("is worse than {}", "are worse than {}"),
@@ -56,7 +54,7 @@ def listed(names: Sequence[str], most: int = 6) -> str:
 
 
 def signed(value: float | None) -> str:
-    return "" if value is None else f"{value:+.4f}"
+    return "" if value is None else f"{value:+,.0f}" if abs(value) >= 100 else f"{value:+.4f}"
 
 
 def span(interval: tuple[float, float] | None) -> str:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from ablate.bench.timing import Contender, race, speed_ratio
 from ablate.data.batches import training_batch
 from ablate.errors import UsageError
-from ablate.model.feedforward import hidden_width
 from ablate.train.job import Job
 from ablate.train.runtime import Runtime, has_bf16
 
@@ -34,7 +33,7 @@ def llama(job: Job, fused_attention: bool | None) -> Peer:
     config = LlamaConfig(
         vocab_size=job.architecture.vocab_size,
         hidden_size=shape.d_model,
-        intermediate_size=hidden_width(shape.d_model, shape.ffn_ratio, gated=True),
+        intermediate_size=shape.ffn_width(gated=True),
         num_hidden_layers=shape.n_layers,
         num_attention_heads=shape.n_heads,
         head_dim=shape.head_width,
@@ -61,7 +60,7 @@ def x_transformer(job: Job, fused_attention: bool | None) -> Peer:
         ff_glu=True,
         ff_swish=True,
         ff_no_bias=True,
-        ff_mult=(hidden_width(shape.d_model, shape.ffn_ratio, gated=True) + 0.5) / shape.d_model,  # it rounds down
+        ff_mult=(shape.ffn_width(gated=True) + 0.5) / shape.d_model,  # it rounds down
         **({} if fused_attention is None else {"attn_flash": fused_attention}),
     )
     model = TransformerWrapper(

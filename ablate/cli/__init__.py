@@ -1,5 +1,6 @@
 """The `ablate` command: a small file per subcommand, and Hydra for everything else."""
 
+import argparse
 import importlib
 import os
 import signal
@@ -10,8 +11,17 @@ from ablate.errors import Interrupted, RunFailed, UsageError
 COMMANDS = {
     "sweep": "NAME|FILE: tune, confirm and judge the arms of a sweep file; --dry-run shows the plan",
     "report": "[DIR]: rebuild a sweep's report, also while it trains",
+    "describe": "[OVERRIDES]: the layer stack and what it costs, without allocating it",
+    "survey": "[MODEL ...]: each preset's design decisions, and where a config.json or hub model departs",
+    "check": "[OVERRIDES]: look for leaks, dead parameters and a wrong cache, in seconds",
+    "diagnose": "RUN: which signal moved first, where, and what to try",
+    "fork": "RUN [OVERRIDES]: branch from the checkpoint at --step N",
+    "eval": "RUN: loss by position, out to 8 times the training length",
+    "sample": "RUN: continue a --prompt",
+    "import": "MODEL: keep a transformers model as ablate's own, for init_from",
+    "export": "RUN DIR: write a folder that transformers loads",
     "prepare": "[OVERRIDES]: tokenize the data once, and count it",
-    "bench": "[OVERRIDES]: tokens/s, utilisation and memory; --peers and --all compare",
+    "bench": "[OVERRIDES]: tokens/s, utilisation and memory; --peers, --all and --decode compare",
     "profile": "[OVERRIDES]: each class of operator's share of the FLOPs and of the time",
     "status": "[DIR]: the runs in an output folder or a sweep, also while they train",
     "sync": "[DIR]: upload offline wandb runs",
@@ -26,10 +36,8 @@ def run(arguments: list[str]) -> int:
     from ablate.terminal import errors, log_to_terminal
 
     log_to_terminal(quiet_stdout="--json" in arguments)
-    named = bool(arguments) and arguments[0] in COMMANDS
-    command = importlib.import_module(f"ablate.cli.{arguments[0] if named else 'train'}")
     try:
-        command.main(arguments[1:] if named else arguments)
+        _dispatch(arguments)
     except (UsageError, RunFailed) as error:
         errors.print(f"error: {error}", style="red")
         return 2 if isinstance(error, UsageError) else 1
@@ -43,3 +51,20 @@ def run(arguments: list[str]) -> int:
         errors.print(f"error: {error}", style="red")
         return 1
     return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    from ablate.plugins import blame, load_plugin
+
+    everywhere = argparse.ArgumentParser("ablate", add_help=False, allow_abbrev=False)
+    everywhere.add_argument("--plugin", action="append", default=[], metavar="FILE")
+    common, arguments = everywhere.parse_known_args(arguments)
+    for file in common.plugin:
+        load_plugin(file)
+    name = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
+    try:
+        importlib.import_module(f"ablate.cli.{name.replace('import', 'import_')}").main(arguments)
+    except Exception as error:
+        if not isinstance(error, RunFailed) and (blamed := blame(error)):
+            raise UsageError(blamed) from None
+        raise

@@ -10,11 +10,19 @@ if TYPE_CHECKING:
     from ablate.config.planner import Planner
 
 
-def parser_for(command: str, *, folder: bool = False, overrides: bool = False) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"ablate {command}", description=COMMANDS[command].partition(": ")[2])
+def parser_for(
+    command: str, *, folder: bool = False, run: bool = False, overrides: bool = False
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"ablate {command}",
+        description=COMMANDS[command].partition(": ")[2],
+        epilog="--plugin FILE loads your own parts.",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     if folder:
         parser.add_argument("dir", nargs="?", default="outputs", type=path, help="default: outputs")
+    if run:
+        parser.add_argument("run", metavar="RUN", help="a run's folder")
     if overrides:
         parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="as for a run")
         parser.add_argument("--config-dir", "-cd", help="a folder with your own presets and sizes")

@@ -5,7 +5,7 @@ from ablate.cli.train import hydra_errors, load
 from ablate.config.overrides import quote_text, quoted
 from ablate.errors import UsageError
 from ablate.spec import key_of, show
-from ablate.sweep.file import SETTINGS
+from ablate.sweep.file import SETTINGS, find, load_plugins, read
 from ablate.sweep.task import task
 
 
@@ -20,6 +20,8 @@ def main(arguments: list[str]) -> None:
         raise UsageError("--json goes with --dry-run. For a sweep's results: ablate report --json")
     settings = [quoted(override) for override in args.overrides if key_of(override) in SETTINGS]
     overrides = [quote_text(override) for override in args.overrides if key_of(override) not in SETTINGS]
+    path = find(args.file)
+    load_plugins(path, read(path, [override for override in args.overrides if key_of(override) in SETTINGS]))
     sweeper = {"file": quoted(args.file), "settings": settings, "dry_run": args.dry_run, "json": args.json}
     overrides += ["hydra/sweeper=study", *(f"hydra.sweeper.{key}={show(value)}" for key, value in sweeper.items())]
     loader = load(args.config_dir)

@@ -114,9 +114,9 @@ def _help(loader: Loader) -> str:
     lines = [
         "Find out whether a transformer architecture change really helps.\n",
         "Commands:",
-        f"  {'ablate OVERRIDES':30}train one run",
-        f"  {'ablate -m OVERRIDES':30}train every combination of comma-separated values",
-        *(f"  {f'ablate {name} ' + text.split(': ')[0]:30}{text.split(': ')[1]}" for name, text in COMMANDS.items()),
+        f"  {'ablate OVERRIDES':32}train one run",
+        f"  {'ablate -m OVERRIDES':32}train every combination of comma-separated values",
+        *(f"  {f'ablate {name} ' + text.split(': ')[0]:32}{text.split(': ')[1]}" for name, text in COMMANDS.items()),
         "\nGroups, with the default first:",
     ]
     for group, options in loader.groups().items():
@@ -128,6 +128,7 @@ def _help(loader: Loader) -> str:
         "\nExamples:",
         "  ablate preset=gemma2 position=alibi optimizer.lr=3e-3 model.n_layers=6",
         "  ablate -m norm_placement=pre,post 'stability=[],[z_loss,qk_norm]' seed=0,1,2",
+        f"  {'ablate --plugin my_idea.py activation=mish':48}your own parts, with any command",
         f"  {'ablate --cfg job --resolve':48}every key, with its value",
         f"""  {'eval "$(ablate -sc install=bash)"':48}tab completion (also zsh and fish)""",
     ]

@@ -1,19 +1,19 @@
-"""Hydra's config loader, extended in four ways.
+"""Hydra's config loader, extended in five ways.
 
 Each file is read once, so an edit cannot reach the queued jobs of a sweep. Replacing a group drops the
 preset's fields for it. Mistakes name the nearest valid choice. And a job's values come without composing
-Hydra's own settings, once for each choice of groups.
+Hydra's own settings, once for each choice of groups. `init_from` brings its model's settings.
 """
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, cast
 
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import ConfigRepository, IConfigRepository
+from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
@@ -27,41 +27,18 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ablate import plugins
 from ablate.config import resolvers
 from ablate.config.bundled import bundled
+from ablate.config.inheriting import as_overrides, from_origin
 from ablate.config.overrides import names_a_tokenizer
+from ablate.config.repository import Repository, plugged_in
 from ablate.errors import UsageError, nearest, suggest
 from ablate.spec import flatten
 
 resolvers.register()
 
 _REQUEUES = 100  # at Slurm's time limit; submitit's own default is to give up
-
-
-class _ReadOnce(ConfigRepository):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.files: dict[str, ConfigResult | None] = {}
-        self.groups: dict[str, bool] = {}
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def load_config(self, config_path: str) -> ConfigResult | None:
-        group, _, option = config_path.partition("/")
-        if group == "tokenizer" and names_a_tokenizer(option):
-            named = copy.deepcopy(self.load_config("tokenizer/pretrained"))
-            assert named is not None
-            OmegaConf.update(named.config, "name", option)
-            return named
-        if config_path not in self.files:
-            self.files[config_path] = super().load_config(config_path)
-        return self.files[config_path]
-
-    def group_exists(self, config_path: str) -> bool:
-        if config_path not in self.groups:
-            self.groups[config_path] = super().group_exists(config_path)
-        return self.groups[config_path]
 
 
 class Loader(ConfigLoaderImpl):
@@ -72,12 +49,21 @@ class Loader(ConfigLoaderImpl):
         if config_dir is not None:
             search_path.prepend("command-line", f"file://{config_dir}", SearchPathQuery(provider="schema"))
         super().__init__(search_path)
-        self.repository = _ReadOnce(search_path)
+        self.repository = Repository(search_path)
         self.config_name = config_name
         self._replaced: set[str] = set()
         self._parsed: dict[str, Override] = {}
         self._files: dict[tuple[str | None, str | None], dict[str, Any]] = {}
-        self._composed: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._composed: dict[tuple[object, ...], dict[str, Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """submitit sends the loader to each job, and the plug-ins go with it."""
+        return self.__dict__ | {"plugins": plugins.loaded()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for plugin in state.pop("plugins"):
+            plugins.activate(plugin)
+        self.__dict__ |= state
 
     @classmethod
     @functools.cache
@@ -107,9 +93,23 @@ class Loader(ConfigLoaderImpl):
         key = override.key_or_group
         return "." not in key and self.repository.group_exists(key) and not isinstance(override.value(), dict)
 
+    def on_top_of(self, inherited: Mapping[str, Any], lines: Sequence[str]) -> list[str]:
+        """Overrides for a dumped spec with these applied. A replaced option keeps the fields that it shares."""
+        choices, fields = as_overrides(inherited)
+        own = [override for override in self.parse(lines) if self.is_group(override)]
+        kept = [line for group, line in choices.items() if group not in _replaced_groups(own)]
+        known = dict(flatten(self._compose([*self.parse(kept), *own])))
+        return [*kept, *(line for key, line in fields.items() if key in known), *lines]
+
+    def _expanded(self, lines: Sequence[str]) -> list[str]:
+        named = [it for it in self.parse(lines) if it.key_or_group == "init_from" and not it.is_sweep_override()]
+        if not named or named[-1].value() is None:
+            return list(lines)
+        return self.on_top_of(from_origin(str(named[-1].value()), lines), lines)
+
     def values(self, lines: Sequence[str]) -> dict[str, Any]:
         """One job's resolved config, as plain values."""
-        overrides = [override for override in self.parse(lines) if not override.is_hydra_override()]
+        overrides = [override for override in self.parse(self._expanded(lines)) if not override.is_hydra_override()]
         try:
             self.validate_sweep_overrides_legal(overrides, RunMode.RUN, from_shell=True)
             composed = self._compose([override for override in overrides if self.is_group(override)])
@@ -124,7 +124,8 @@ class Loader(ConfigLoaderImpl):
             raise UsageError(f"{error} {error.__cause__ or ''}".strip()) from None
 
     def _compose(self, choices: list[Override]) -> dict[str, Any]:
-        key = tuple(str(choice.input_line) for choice in choices)
+        # By their classes, since a plug-in can be defined anew.
+        key = tuple((it.input_line, plugged_in(it.key_or_group).get(str(it.value()))) for it in choices)
         if key not in self._composed:
             listed = create_defaults_list(self.repository, self.config_name, choices, True, skip_missing=False)
             self._replaced, merged = _replaced_groups(choices), dict[str, Any]()
@@ -136,7 +137,8 @@ class Loader(ConfigLoaderImpl):
 
     def _file(self, default: ResultDefault) -> dict[str, Any]:
         key = default.config_path, default.package
-        if key not in self._files:
+        group, _, option = str(default.config_path).partition("/")
+        if key not in self._files or option in plugged_in(group):
             loaded = super()._load_single_config(default, self.repository).config
             values = self._files[key] = cast(dict[str, Any], OmegaConf.to_container(loaded))
             values.get(default.package or "", values).pop("defaults", None)
@@ -163,8 +165,8 @@ class Loader(ConfigLoaderImpl):
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
         parsed = OverridesParser.create(self).parse_overrides(overrides)
+        applied = overrides if run_mode == RunMode.MULTIRUN else self._expanded(overrides)
         self._replaced = _replaced_groups([override for override in parsed if self.is_group(override)])
-        applied = overrides
         if run_mode == RunMode.MULTIRUN:
             # A multirun's own config has the default option of each swept group, which may lack a field that
             # all the swept options have, as in `pattern=sliding,chunked pattern.window=8`.
@@ -203,7 +205,7 @@ class Loader(ConfigLoaderImpl):
             for option in groups.get(group, [])
             if key in dict(flatten(self._compose(self.parse([f"{group}={option}"]))))
         ]
-        if holders:
+        if holders and group in composed:
             chosen = composed[group].get("kind", f"[{','.join(composed[group])}]")
             raise UsageError(f"{group}={chosen} has no {key}. It belongs to {group}={' or '.join(holders)}.")
         names = {*groups, *(leaf for leaf in known if not leaf.endswith(".kind"))}

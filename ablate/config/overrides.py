@@ -22,6 +22,7 @@ _SWEEPABLE_TEXT = (
     "data.subset",
     "data.revision",
     "label",
+    "init_from",
     "data.split",
     "data.val_split",
     "tokenizer.name",

@@ -2,7 +2,9 @@
 
 import math
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
+
+from ablate.terminal import warn_once
 
 
 def _part(whole: object, parts: int) -> int:
@@ -28,6 +30,32 @@ def _usual_decay(decay: str) -> float:
     return 1e-4 if decay == "independent" else 0.1
 
 
+def _window_if_used(layers: object, window: int) -> int | None:
+    return None if set(str(layers).upper()) == {"G"} else window
+
+
+def _if_local_and_global(pattern: DictConfig, value: float) -> float | None:
+    mixed = pattern.kind in ("alternating", "local_global") or {"G"} < set(str(pattern.get("layers"))) - {*"glc"}
+    return value if mixed else None
+
+
+def _ratio_within(ratio: int, n_layers: object) -> int:
+    """A preset's ratio of local layers, shortened so that the depth reaches a global one."""
+    fitting = max(1, min(ratio, _part(n_layers, 1) - 1))
+    if fitting < ratio:
+        warn_once([f"The preset's {ratio}:1 pattern does not fit in {n_layers} layers, so it is {fitting}:1."])
+    return fitting
+
+
 def register() -> None:
-    for resolver in (_part, _root, _kv_heads, _product, _usual_decay):
+    for resolver in (
+        _part,
+        _root,
+        _kv_heads,
+        _product,
+        _usual_decay,
+        _window_if_used,
+        _if_local_and_global,
+        _ratio_within,
+    ):
         OmegaConf.register_new_resolver(resolver.__name__.lstrip("_"), resolver, replace=True)

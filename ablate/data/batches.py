@@ -5,15 +5,14 @@ import functools
 import numpy as np
 
 from ablate.data.corpus import Corpus
+from ablate.data.tasks import IGNORE, Batch
 from ablate.spec import derive_seed
-
-IGNORE = -100  # a target that is not scored
-
-Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets, each (sequences, positions)
 
 
 def training_batch(corpus: Corpus, seed: int, step: int, batch_size: int, seq_len: int) -> Batch:
     """Each epoch cuts the tokens into windows, and takes each window once in a shuffled order."""
+    if corpus.task:
+        return corpus.task.batch(derive_seed(seed, "task", step), batch_size, seq_len)
     n_windows, slack = divmod(len(corpus.train) - 1, seq_len)
     rows = np.empty((batch_size, seq_len + 1), np.int64)
     for row, draw in zip(rows, range((step - 1) * batch_size, step * batch_size), strict=True):
@@ -26,6 +25,8 @@ def training_batch(corpus: Corpus, seed: int, step: int, batch_size: int, seq_le
 
 def validation_set(corpus: Corpus, seq_len: int) -> Batch:
     """Every token of the scored text as a target, once. The separators between passages are not scored."""
+    if corpus.task:
+        return corpus.task.batch(0, max(16, corpus.task.val_bytes // seq_len), seq_len)
     tokens = corpus.val.astype(np.int64)
     padding = (0, -(len(tokens) - 1) % seq_len)
     targets = np.where(corpus.scored[1:], tokens[1:], IGNORE)

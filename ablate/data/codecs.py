@@ -6,7 +6,7 @@ import os
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -36,12 +36,30 @@ class Codec:
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of tokens that hold no separator."""
 
+    @abstractmethod
+    def as_library(self) -> Any:
+        """A `tokenizers.Tokenizer` that gives the same ids."""
+
     def count_bytes(self, tokens: Sequence[int]) -> int:
         return len(self.decode(tokens).encode())
+
+    def show(self, tokens: Sequence[int], separator: str = "\n<new document>\n") -> str:
+        """The text of any tokens."""
+        runs = itertools.groupby(tokens, lambda token: token == self.separator)
+        return "".join(separator if is_separator else self.decode(list(run)) for is_separator, run in runs)
 
     def encode(self, documents: Sequence[str]) -> np.ndarray:
         text = io.BytesIO(b"".join(SEPARATOR + document.encode() for document in documents))
         return np.concatenate([np.zeros(0, self.dtype), *self.encode_stream(text)])
+
+    def encode_prompt(self, text: str, *, as_published: bool) -> list[int]:
+        """A published model's prompt starts as its own tokenizer has it. An empty one starts a document."""
+        try:
+            tokens = self.encode([text])[1:].tolist()
+        except UnicodeEncodeError:
+            raise UsageError("The prompt is not valid UTF-8.") from None
+        start = self.as_library().encode("").ids[:1] if as_published else []
+        return [*start, *tokens] or [self.separator]
 
     @property
     def dtype(self) -> np.dtype:
@@ -60,6 +78,19 @@ class ByteCodec(Codec):
 
     def count_bytes(self, tokens: Sequence[int]) -> int:
         return len(tokens)
+
+    def as_library(self) -> Any:
+        from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+        # The library spells a byte as itself where that is printable, and the others from U+0100 up.
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+        spellings = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(255)] + [_ENDS[0]]
+        tokenizer = Tokenizer(models.BPE({spelling: byte for byte, spelling in enumerate(spellings)}, []))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_special_tokens([_ENDS[0]])
+        return tokenizer
 
 
 class LibraryCodec(Codec):
@@ -114,6 +145,9 @@ class LibraryCodec(Codec):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
+
+    def as_library(self) -> Any:
+        return type(self._tokenizer).from_str(self.json)
 
 
 def _cut(document: bytes) -> Iterator[bytes]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ablate.data.codecs import ByteCodec, Codec
 from ablate.data.sources import Source, TextSource, TokenFiles
+from ablate.data.tasks import Task
 from ablate.data.text import SplitText, is_whole, passages, preparing, split_text, stretches
 from ablate.data.tokenizers import Tokenizer
 from ablate.data.tokens import Shard, Tokens
@@ -37,6 +38,7 @@ class Corpus:
     documents: int | None
     bytes: int | None
     tokens: int  # training and held out, without the separators that ablate adds
+    task: Task | None = None  # which then makes the batches, in place of `train` and `val`
 
     @property
     def separator(self) -> int | None:
@@ -47,12 +49,25 @@ class Corpus:
         return int(self.scored.sum())
 
     def check_length(self, batch_size: int, seq_len: int) -> None:
-        if len(self.train) <= batch_size * seq_len or not self.val_tokens:
+        if self.task and (self.task.distance > seq_len or self.task.length > seq_len):
+            raise UsageError(
+                f"{self.label} with data.distance={self.task.distance} does not fit in train.seq_len={seq_len}. "
+                "Shorten the distance or the episode, or lengthen the context."
+            )
+        if not self.task and (len(self.train) <= batch_size * seq_len or not self.val_tokens):
             raise UsageError(
                 f"{self.label} is too short: it gives {len(self.train):,} tokens to train on and "
                 f"{self.val_tokens:,} to score. One batch takes {batch_size * seq_len + 1:,} "
                 f"(train.batch_size={batch_size} by train.seq_len={seq_len})."
             )
+
+    def unigram_loss(self, tokens_seen: int) -> float | None:
+        """The validation loss of token frequencies alone, counted on no more text than a run has seen."""
+        if self.task:
+            return None  # chance on a task is a result
+        sample = [self.train[span] for span in stretches(len(self.train), max(1024, min(tokens_seen, 1 << 22)))]
+        counts = np.bincount(np.concatenate(sample).astype(np.int64), minlength=self.vocab_size) + 0.5
+        return float(-np.log(counts / counts.sum())[self.val[self.scored]].mean())
 
 
 class TokensMeta(Stored):
@@ -64,6 +79,8 @@ class TokensMeta(Stored):
 def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
     if isinstance(source, TokenFiles):
         return _of_token_files(source, tokenizer)
+    if isinstance(source, Task):
+        return _of_task(source, tokenizer)
     assert isinstance(source, TextSource)
     text = split_text(source)
     codec = tokenizer.build(text, source.cache)
@@ -155,4 +172,27 @@ def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
         documents=None,
         bytes=None,
         tokens=len(train) + len(held_out),
+    )
+
+
+def _of_task(task: Task, tokenizer: Tokenizer) -> Corpus:
+    if tokenizer.kind != "bytes":
+        raise UsageError(f"{task.label} makes its own tokens, so it takes no tokenizer but bytes.")
+    codec, nothing = ByteCodec(), np.zeros(0, np.int64)
+    identity = digest({key: value for key, value in task.dump(neutral=False).items() if key != "cache_dir"})[:16]
+    return Corpus(
+        label=task.label,
+        codec=codec,
+        vocab_size=codec.vocab_size,
+        train=Tokens([], codec.vocab_size),
+        val=nothing,
+        scored=nothing.astype(bool),
+        val_bytes=None,
+        val_hash=identity,
+        tokenizer_hash=codec.hash,
+        hash=identity,
+        documents=None,
+        bytes=None,
+        tokens=0,
+        task=task,
     )

@@ -1,23 +1,28 @@
 """Everything that decides what function a model computes, checked as a whole."""
 
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+import ablate.model.mixers.latent  # noqa: F401  (it joins its group as it is imported)
 from ablate.model.activations import Activation
 from ablate.model.block import Block
+from ablate.model.feedforward import Mlp
 from ablate.model.init import Init
 from ablate.model.kernels.base import Hardware
 from ablate.model.kernels.choice import choose_kernel
-from ablate.model.layer import Layer, Mixer
-from ablate.model.masks import Causal
-from ablate.model.mixers.attention import Attention
+from ablate.model.layer import FeedForward, Layer, Mixer
+from ablate.model.masks import Causal, Chunk, Window
+from ablate.model.mixers.attention import Attention, MultiHead
+from ablate.model.mixers.deltanet import DeltaNet
 from ablate.model.norms import Norm, NormPlacement
 from ablate.model.patterns import Pattern
-from ablate.model.positions import Position
+from ablate.model.positions import NoPosition, Position
+from ablate.model.rope import Rope
 from ablate.model.shape import Shape
 from ablate.model.stability import Stability
-from ablate.spec import Spec
+from ablate.spec import Spec, is_built_in
 
 
 class Design(Spec):
@@ -29,14 +34,23 @@ class Design(Spec):
     position: Position
     block: Block
     attention: Mixer
+    ffn: FeedForward = Mlp()
     pattern: Pattern
     stability: Stability
     init: Init
     model: Shape
 
+    def groups(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Design.model_fields}
+
+    @property
+    def built_in(self) -> bool:
+        return all(map(is_built_in, self.groups().values()))
+
     def sized(self, vocab_size: int, seq_len: int, separator: int | None) -> "Architecture":
-        design = {name: getattr(self, name) for name in Design.model_fields}
-        return Architecture.parse({**design, "vocab_size": vocab_size, "seq_len": seq_len, "separator": separator})
+        return Architecture.parse(
+            {**self.groups(), "vocab_size": vocab_size, "seq_len": seq_len, "separator": separator}
+        )
 
 
 class Architecture(Design):
@@ -49,8 +63,14 @@ class Architecture(Design):
         if self.model.mask_documents and self.separator is None:
             raise ValueError("model.mask_documents=true needs the tokenizer, to know where a document starts.")
         self.position.check(self.model)
-        self.attention.check(self.model)
-        period = self._period()
+        period = self.period()
+        for layer in period:
+            layer.mixer.check(layer)
+        if getattr(self.position, "local_theta", None) and len({it.position for it in period} - {NoPosition()}) < 2:
+            raise ValueError(
+                "position.local_theta sets windowed layers apart from global ones, and "
+                f"pattern={self.pattern.kind} does not have positions in both. Set it to null."
+            )
         self.block.check(period[0])
         if len(period) > self.model.n_layers:
             raise ValueError(
@@ -60,26 +80,37 @@ class Architecture(Design):
             )
         return self
 
-    def _period(self) -> list[Layer]:
+    def period(self) -> list[Layer]:
         base = Layer(
             shape=self.model,
             seq_len=self.seq_len,
             placement=self.norm_placement,
             norm=self.norm,
             mixer=self.attention,
+            ffn=self.ffn,
             mask=Causal(),
             position=self.position,
             activation=self.activation,
             stability=self.stability,
         )
-        return self.pattern.period(base)
+        return [
+            replace(layer, position=layer.position.in_windows())
+            if isinstance(layer.mask, Window | Chunk) and isinstance(layer.position, Rope)
+            else layer
+            for layer in self.pattern.period(base)
+        ]
 
-    def layers(self) -> list[Layer]:
-        period = self._period()
+    def at_length(self, seq_len: int) -> "Architecture":
+        """With its windows as they are."""
+        return Architecture.parse(self.dump() | {"seq_len": seq_len})
+
+    def layers(self, kernel: str = "dense") -> list[Layer]:
+        period = [replace(layer, kernel=kernel) for layer in self.period()]
         return [period[index % len(period)] for index in range(self.model.n_layers)]
 
-    def kernel(self, hardware: Hardware, wanted: str | None = None) -> str:
-        """`wanted` replaces the spec's own `attention.kernel`."""
-        scorings = [it.mixer.scoring(it) for it in self._period() if isinstance(it.mixer, Attention)]
-        wanted = wanted or (self.attention.kernel if isinstance(self.attention, Attention) else "auto")
-        return choose_kernel(wanted, scorings, hardware, self.seq_len)
+    def kernel(self, hardware: Hardware, wanted: str | None = None, length: int | None = None) -> str:
+        """`wanted` replaces the spec's own `attention.kernel`, and `length` its context."""
+        # A plug-in's mixer may have an attention inside.
+        attention = self.attention if isinstance(self.attention, Attention) else MultiHead()
+        scorings = [attention.scoring(it) for it in self.period() if not isinstance(it.mixer, DeltaNet)]
+        return choose_kernel(wanted or attention.kernel, scorings, hardware, length or self.seq_len)

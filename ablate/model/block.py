@@ -4,7 +4,6 @@ from abc import abstractmethod
 
 from torch import Tensor, nn
 
-from ablate.model.feedforward import FeedForward
 from ablate.model.layer import Frame, Layer, ProjectingBranch
 from ablate.model.norms import Nonparametric
 from ablate.model.parameters import project
@@ -16,14 +15,15 @@ class Block(Option, group="block"):
         """Raise ValueError if a field would change nothing in this layer."""
 
     @abstractmethod
-    def build(self, layer: Layer, kernel: str) -> nn.Module: ...
+    def build(self, layer: Layer) -> nn.Module:
+        """A module whose `forward(x, frame)` gives the stream after the layer."""
 
 
 class Serial(Block, kind="serial"):
     """h = x + attention(x), then h + ffn(h). Vaswani et al. 2017."""
 
-    def build(self, layer: Layer, kernel: str) -> nn.Module:
-        return _SerialBlock(layer, kernel)
+    def build(self, layer: Layer) -> nn.Module:
+        return _SerialBlock(layer)
 
 
 class Parallel(Block, kind="parallel"):
@@ -40,31 +40,31 @@ class Parallel(Block, kind="parallel"):
         if not self.shared_norm and isinstance(layer.norm, Nonparametric):
             raise ValueError("block.shared_norm=false changes nothing: two nonparametric norms are equal.")
 
-    def build(self, layer: Layer, kernel: str) -> nn.Module:
-        return _ParallelBlock(layer, kernel, self.shared_norm)
+    def build(self, layer: Layer) -> nn.Module:
+        return _ParallelBlock(layer, self.shared_norm)
 
 
 def _slot(layer: Layer, filled: bool) -> nn.Module:
-    return layer.norm.build(layer.shape.d_model) if filled else nn.Identity()
+    return layer.build_norm() if filled else nn.Identity()
 
 
 class _Branches(nn.Module):
     """What both wirings hold, under the same names so that their runs start from the same weights."""
 
-    def __init__(self, layer: Layer, kernel: str) -> None:
+    def __init__(self, layer: Layer) -> None:
         super().__init__()
         self.mixer_input = _slot(layer, layer.placement.on_input)
-        self.mixer = layer.mixer.build(layer, kernel)
+        self.mixer = layer.build_mixer()
         self.mixer_output = _slot(layer, layer.placement.on_output)
-        self.ffn = FeedForward(layer)
+        self.ffn = layer.build_ffn()
         self.ffn_output = _slot(layer, layer.placement.on_output)
         self.ffn_stream = _slot(layer, layer.placement.on_stream)
         self.dropout = nn.Dropout(layer.shape.dropout)
 
 
 class _SerialBlock(_Branches):
-    def __init__(self, layer: Layer, kernel: str) -> None:
-        super().__init__(layer, kernel)
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
         self.mixer_stream = _slot(layer, layer.placement.on_stream)
         self.ffn_input = _slot(layer, layer.placement.on_input)
 
@@ -75,9 +75,11 @@ class _SerialBlock(_Branches):
 
 
 class _ParallelBlock(_Branches):
-    def __init__(self, layer: Layer, kernel: str, shared_norm: bool) -> None:
-        super().__init__(layer, kernel)
+    def __init__(self, layer: Layer, shared_norm: bool) -> None:
+        super().__init__(layer)
         self.ffn_input = None if shared_norm else _slot(layer, layer.placement.on_input)
+        # Fusing goes round `forward`, which a subclass may have changed.
+        self.fused = shared_norm and all(type(it).forward is ProjectingBranch.forward for it in (self.mixer, self.ffn))
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
         mixed, fed = self._both(x, frame)
@@ -86,7 +88,7 @@ class _ParallelBlock(_Branches):
 
     def _both(self, x: Tensor, frame: Frame) -> tuple[Tensor, Tensor]:
         normed = self.mixer_input(x)
-        if self.ffn_input is None and isinstance(self.mixer, ProjectingBranch):
+        if self.fused and isinstance(self.mixer, ProjectingBranch) and isinstance(self.ffn, ProjectingBranch):
             first = self.mixer.projections()
             parts = project(normed, first + self.ffn.projections())
             return self.mixer.finish(parts[: len(first)], frame), self.ffn.finish(parts[len(first) :], frame)

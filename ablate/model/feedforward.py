@@ -1,28 +1,24 @@
-"""The branch that works on each position alone."""
+"""The usual feed-forward branch."""
 
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ablate.model.layer import Frame, Layer, ProjectingBranch
+from ablate.model.layer import FeedForward, Frame, Layer, ProjectingBranch
 from ablate.model.parameters import Linear, Role
 
-# The most that rounding may change the width by. It keeps parameter matching within its 0.5%.
-_ROUNDING = 0.004
+
+class Mlp(FeedForward, kind="mlp"):
+    """down(activation(up(x))), or down(activation(gate(x)) * up(x)) for a gated activation."""
+
+    def build(self, layer: Layer) -> nn.Module:
+        return _Mlp(layer)
 
 
-def hidden_width(d_model: int, ratio: float, gated: bool) -> int:
-    """ratio * d_model, or 2/3 of it for a gated unit's three matrices, at a size that hardware likes."""
-    exact = ratio * d_model * (2 / 3 if gated else 1)
-    rounded = (round(exact / multiple) * multiple for multiple in (64, 32, 16, 8, 4, 2))
-    return next((width for width in rounded if abs(width - exact) <= _ROUNDING * exact), max(1, round(exact)))
-
-
-class FeedForward(ProjectingBranch):
+class _Mlp(ProjectingBranch):
     def __init__(self, layer: Layer) -> None:
         super().__init__()
-        d_model, bias = layer.shape.d_model, layer.shape.has_bias("ffn")
-        hidden = hidden_width(d_model, layer.shape.ffn_ratio, layer.activation.gated)
+        d_model, hidden, bias = layer.shape.d_model, layer.ffn_width, layer.shape.has_bias("ffn")
         self.gate = Linear(d_model, hidden, bias=bias) if layer.activation.gated else None
         self.up = Linear(d_model, hidden, bias=bias)
         self.activation = layer.activation.build()

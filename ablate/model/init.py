@@ -31,7 +31,7 @@ class Init(Option, group="init"):
                 parameter.normal_(0, self.table_std(role, shape), generator=generator)
             elif role is Role.SCORES:
                 parameter.normal_(0, shape.d_model**-0.5, generator=generator)  # as T5 does
-            elif role is not Role.OWN:
+            elif role not in (Role.OWN, Role.OWN_DECAYED):
                 self.fill_matrix(parameter, role, shape, generator)
 
 

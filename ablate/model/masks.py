@@ -1,5 +1,6 @@
 """Which keys a query sees, as descriptions that each kernel renders in its own way."""
 
+import functools
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -14,6 +15,9 @@ class Causal:
 
     def keys_seen(self, position: int) -> int:
         return position + 1
+
+    def mean_keys(self, seq_len: int) -> float:
+        return _keys_in_all(self, seq_len) / seq_len
 
     def keys_cached(self, seq_len: int) -> int:
         """The most keys that decoding `seq_len` tokens has to keep at once."""
@@ -63,3 +67,8 @@ class Stride(Causal):
 
     def keys_seen(self, position: int) -> int:
         return min(position + 1, self.size) + position // self.size
+
+
+@functools.lru_cache(maxsize=1024)
+def _keys_in_all(mask: Causal, seq_len: int) -> int:
+    return sum(map(mask.keys_seen, range(seq_len)))

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ablate.errors import UsageError, suggest
+
 
 class Role(Enum):
     HIDDEN = auto()  # a matrix inside a branch
@@ -15,11 +17,14 @@ class Role(Enum):
     TOKENS = auto()  # the token embedding, which is also the head when they are tied
     POSITIONS = auto()
     SCORES = auto()  # a table of biases for attention scores
-    OWN = auto()  # gains, biases and other small parameters: no decay, and their module sets their value
+    OWN = auto()  # its module sets its value, and it is not decayed: gains and biases
+    OWN_DECAYED = auto()
 
 
 class Linear(nn.Linear):
-    def __init__(self, fan_in: int, fan_out: int, *, bias: bool, role: Role = Role.HIDDEN) -> None:
+    """A projection that follows the model's init. `Role.RESIDUAL` marks one that writes to the stream."""
+
+    def __init__(self, fan_in: int, fan_out: int, *, bias: bool = False, role: Role = Role.HIDDEN) -> None:
         super().__init__(fan_in, fan_out, bias=bias)
         self.role = role
 
@@ -39,10 +44,24 @@ class Table(nn.Embedding):
 
 
 def with_roles(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, Role]]:
-    for name, parameter in model.named_parameters():
-        owner, _, leaf = name.rpartition(".")
-        module = model.get_submodule(owner)
-        yield name, parameter, module.role if isinstance(module, Linear | Table) and leaf == "weight" else Role.OWN
+    for owner, module in model.named_modules():
+        for leaf, parameter in module.named_parameters(recurse=False):
+            role = Role.OWN_DECAYED if parameter.ndim > 1 else Role.OWN
+            if isinstance(module, Linear | Table) and leaf == "weight":
+                role = module.role
+            yield f"{owner}.{leaf}" if owner else leaf, parameter, role
+
+
+def decay_choices(model: nn.Module) -> dict[nn.Parameter, bool]:
+    """What modules say of their own parameters, as `weight_decay = {"conv.weight": False}`."""
+    choices = {}
+    for module in model.modules():
+        for name, decays in getattr(module, "weight_decay", {}).items():
+            parameters = dict(module.named_parameters())
+            if name not in parameters:
+                raise UsageError(f"{type(module).__name__}.weight_decay names {name!r}. {suggest(name, parameters)}")
+            choices[parameters[name]] = bool(decays)
+    return choices
 
 
 def project(x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:

@@ -3,10 +3,11 @@
 Shapes: B batch, T positions, D width, H heads, K head width, F frequencies.
 """
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import torch
 from pydantic import Field
@@ -35,7 +36,7 @@ class Scheme(nn.Module):
 
 
 class Position(Option, group="position"):
-    acts_on: ClassVar[Literal["embedding", "qk", "scores", "nothing"]]
+    extrapolates: ClassVar[bool] = True  # whether it has positions past train.seq_len
     linear_bias: ClassVar[bool] = False  # a kernel may then take the slopes in place of the function
 
     def check(self, shape: Shape) -> None:
@@ -45,57 +46,18 @@ class Position(Option, group="position"):
     def build(self, shape: Shape, seq_len: int) -> Scheme: ...
 
 
-class Rope(Position, kind="rope"):
-    """Pair i of each query and key turns by position * theta^(-2i/K). Su et al. 2021."""
-
-    acts_on = "qk"
-    theta: float = Field(default=1e4, gt=1)
-    pairing: Literal["half", "adjacent"] = "half"
-
-    def check(self, shape: Shape) -> None:
-        if shape.head_width % 2:
-            raise ValueError(
-                f"position={self.kind} turns pairs, but a head has {shape.head_width} dimensions. "
-                f"Set model.head_dim={shape.head_width + 1}."
-            )
-
-    def build(self, shape: Shape, seq_len: int) -> Scheme:
-        return _Rotary(self, shape.head_width, shape.head_width // 2)
-
-
-class _FractionOfRope(Rope):
-    fraction: float = Field(default=0.25, gt=0, le=1)
-
-    def pairs(self, shape: Shape) -> int:
-        return int(self.fraction * shape.head_width) // 2
-
-    def check(self, shape: Shape) -> None:
-        super().check(shape)
-        if not self.pairs(shape):
-            raise ValueError(
-                f"position.fraction={self.fraction} turns none of a head's {shape.head_width} dimensions. "
-                f"The least that turns a pair is {2 / shape.head_width:.3g}."
-            )
-
-
-class PartialRope(_FractionOfRope, kind="partial_rope"):
-    """The whole range of frequencies, spread over a fraction of the head. GPT-NeoX (Black et al. 2022)."""
-
-    def build(self, shape: Shape, seq_len: int) -> Scheme:
-        return _Rotary(self, 2 * self.pairs(shape), self.pairs(shape))
-
-
-class PRope(_FractionOfRope, kind="p_rope"):
-    """The fastest fraction of the whole head's frequencies; the rest stand still. Barbero et al. 2024."""
-
-    def build(self, shape: Shape, seq_len: int) -> Scheme:
-        return _Rotary(self, shape.head_width, self.pairs(shape))
+@functools.lru_cache(maxsize=4096)
+def hooks_of(position: Position, shape: Shape, seq_len: int) -> frozenset[str]:
+    """The hooks that its scheme overrides."""
+    with torch.device("meta"):
+        scheme = type(position.build(shape, seq_len))
+    if not issubclass(scheme, Scheme):
+        raise UsageError(f"position={position.kind} should build an ablate.Scheme, and builds {scheme.__name__}.")
+    return frozenset(it for it in ("embed", "rotate", "score_bias") if getattr(scheme, it) is not getattr(Scheme, it))
 
 
 class Sinusoidal(Position, kind="sinusoidal"):
     """Adds sin and cos of position * 10000^(-2i/D) to dimensions 2i and 2i+1. Vaswani et al. 2017."""
-
-    acts_on = "embedding"
 
     def build(self, shape: Shape, seq_len: int) -> Scheme:
         return _Sinusoids()
@@ -104,7 +66,7 @@ class Sinusoidal(Position, kind="sinusoidal"):
 class Learned(Position, kind="learned"):
     """Adds a trained vector per position. GPT (Radford et al. 2018)."""
 
-    acts_on = "embedding"
+    extrapolates = False
 
     def build(self, shape: Shape, seq_len: int) -> Scheme:
         return _LearnedTable(seq_len, shape.d_model)
@@ -113,7 +75,6 @@ class Learned(Position, kind="learned"):
 class T5Relative(Position, kind="t5_relative"):
     """Adds a trained number per head and bucket of distance, shared by the layers. Raffel et al. 2020."""
 
-    acts_on = "scores"
     buckets: int = Field(default=32, ge=2, le=2**16)
     max_distance: int = 128
 
@@ -131,7 +92,7 @@ class T5Relative(Position, kind="t5_relative"):
 class Alibi(Position, kind="alibi"):
     """Subtracts slope * distance from the scaled score, with slopes 2^(-8h/H). Press et al. 2021."""
 
-    acts_on, linear_bias = "scores", True
+    linear_bias = True
 
     def build(self, shape: Shape, seq_len: int) -> Scheme:
         return _LinearBias(shape.n_heads)
@@ -140,43 +101,18 @@ class Alibi(Position, kind="alibi"):
 class NoPosition(Position, kind="none"):
     """Only the causal mask tells positions apart. Haviv et al. 2022."""
 
-    acts_on = "nothing"
-
     def build(self, shape: Shape, seq_len: int) -> Scheme:
         return Scheme()
 
 
-def _angles(positions_T: Tensor, theta: float, width: int) -> Tensor:
+def frequencies(theta: float, width: int, device: torch.device) -> Tensor:
     """Made anew in fp32 on each call: a buffer would be rounded by `.bfloat16()`."""
-    exponents_F = torch.arange(0, width, 2, device=positions_T.device, dtype=torch.float32) / width
-    return positions_T.float()[:, None] * torch.pow(theta, -exponents_F)
-
-
-class _Rotary(Scheme):
-    """Pairs up the first `width` dimensions of a head, and turns the fastest `turning` pairs."""
-
-    def __init__(self, spec: Rope, width: int, turning: int) -> None:
-        super().__init__()
-        self.theta, self.width, self.turning = spec.theta, width, turning
-        self.pair_shape, self.pair_dim = ((2, -1), -2) if spec.pairing == "half" else ((-1, 2), -1)
-
-    def rotate(self, q_BTHK: Tensor, k_BTHK: Tensor, positions_T: Tensor) -> tuple[Tensor, Tensor]:
-        angles_TF = _angles(positions_T, self.theta, self.width)
-        angles_TF = angles_TF * (torch.arange(self.width // 2, device=angles_TF.device) < self.turning)
-        # Stacking makes the compiler store the table, and not recompute it for every row and head.
-        cos_T1F, sin_T1F = torch.stack([angles_TF.cos(), angles_TF.sin()])[:, :, None]
-        return self._turn(q_BTHK, cos_T1F, sin_T1F), self._turn(k_BTHK, cos_T1F, sin_T1F)
-
-    def _turn(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        whole = self.width == x.shape[-1]
-        a, b = (x if whole else x[..., : self.width]).unflatten(-1, self.pair_shape).unbind(self.pair_dim)
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], self.pair_dim).flatten(-2).type_as(x)
-        return turned if whole else torch.cat([turned, x[..., self.width :]], dim=-1)
+    return torch.pow(theta, -torch.arange(0, width, 2, device=device, dtype=torch.float32) / width)
 
 
 class _Sinusoids(Scheme):
     def embed(self, x_BTD: Tensor, positions_T: Tensor) -> Tensor:
-        angles_TF = _angles(positions_T, 1e4, x_BTD.shape[-1])
+        angles_TF = positions_T.float()[:, None] * frequencies(1e4, x_BTD.shape[-1], x_BTD.device)
         waves_TD = torch.stack([angles_TF.sin(), angles_TF.cos()], dim=-1).flatten(-2)
         return x_BTD + waves_TD[:, : x_BTD.shape[-1]].type_as(x_BTD)
 
@@ -187,11 +123,6 @@ class _LearnedTable(Scheme):
         self.table = Table(seq_len, width, Role.POSITIONS)
 
     def embed(self, x_BTD: Tensor, positions_T: Tensor) -> Tensor:
-        if len(positions_T) > self.table.num_embeddings:
-            raise UsageError(
-                f"position=learned knows {self.table.num_embeddings} positions (train.seq_len), "
-                f"and cannot extrapolate to {len(positions_T)}."
-            )
         return x_BTD + self.table.forward(positions_T)
 
 

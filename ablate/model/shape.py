@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from ablate.spec import Spec
 
 BiasSite = Literal["qkv", "attn_out", "ffn", "head"]
+# The most that rounding may change the FFN's width by. It keeps parameter matching within its 0.5%.
+_ROUNDING = 0.004
 
 
 class Shape(Spec):
@@ -15,10 +17,13 @@ class Shape(Spec):
     n_heads: int = Field(ge=1, le=2**16)
     head_dim: int | None = Field(default=None, ge=1, le=2**16)
     ffn_ratio: float = Field(default=4.0, gt=0, le=4096)
+    ffn_multiple: int | None = Field(default=None, ge=1)
     bias: bool | tuple[BiasSite, ...] = False
     dropout: float = Field(default=0.0, ge=0, lt=1)
     tie_embeddings: bool = False
     scale_embeddings: bool = False
+    embedding_norm: bool = False
+    logit_scale: float = Field(default=1.0, gt=0)
     mask_documents: bool = False
 
     @model_validator(mode="after")
@@ -33,6 +38,14 @@ class Shape(Spec):
     @property
     def head_width(self) -> int:
         return self.head_dim or self.d_model // self.n_heads
+
+    def ffn_width(self, gated: bool) -> int:
+        """ffn_ratio * d_model, or 2/3 of it for a gated unit's three matrices, at a size that hardware likes."""
+        exact = self.ffn_ratio * self.d_model * (2 / 3 if gated else 1)
+        if self.ffn_multiple:
+            return max(1, round(exact / self.ffn_multiple)) * self.ffn_multiple
+        rounded = (round(exact / multiple) * multiple for multiple in (64, 32, 16, 8, 4, 2))
+        return next((width for width in rounded if abs(width - exact) <= _ROUNDING * exact), max(1, round(exact)))
 
     def has_bias(self, site: BiasSite) -> bool:
         """`bias=true` means every projection in the layers, and not the output head."""

@@ -16,9 +16,12 @@ class ZLoss(Spec):
 
 
 class QKNorm(Spec):
-    """The model's norm on queries and keys, before RoPE, per head or whole. Dehghani et al. 2023."""
+    """The model's norm on queries and keys, before RoPE. Dehghani et al. 2023.
 
-    scope: Literal["head", "whole"] = "head"
+    `head` has one gain for all heads, `each_head` a gain for each, and `whole` normalises the heads together.
+    """
+
+    scope: Literal["head", "each_head", "whole"] = "head"
 
 
 class Softcap(Spec):

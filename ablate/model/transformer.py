@@ -3,66 +3,77 @@
 Shapes: B batch, T positions, D width, V vocabulary.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
 from ablate.model.kernels.choice import KERNELS
-from ablate.model.layer import Frame
+from ablate.model.layer import Cache, Frame
 from ablate.model.parameters import Linear, Role, Table
 from ablate.model.positions import Scheme
 from ablate.model.stability import softcap
+from ablate.spec import derive_seed
 
 _VOCABULARY_MULTIPLE = {"cuda": 128}
 
 
 class Transformer(nn.Module):
-    """Its weights are unset until `initialize` or `load_state_dict`."""
+    """Without a seed, its weights are unset until `load_state_dict`."""
 
     recompute_blocks = False  # activation checkpointing: keep only each block's input for the backward pass
 
-    def __init__(self, architecture: Architecture, kernel: str) -> None:
+    def __init__(self, architecture: Architecture, kernel: str, seed: int | None = None) -> None:
         super().__init__()
         self.architecture, self.kernel = architecture, KERNELS[kernel]
         self.separator = architecture.separator if architecture.model.mask_documents else None
-        shape, vocab_size, layers = architecture.model, architecture.vocab_size, architecture.layers()
+        shape, vocab_size, layers = architecture.model, architecture.vocab_size, architecture.layers(kernel)
         self.embedding = Table(vocab_size, shape.d_model, Role.TOKENS)
         self.embedding_scale = shape.d_model**0.5 if shape.scale_embeddings else 1.0
+        with _drawing(seed, "embedding"):
+            self.embedding_norm = layers[0].build_norm() if shape.embedding_norm else nn.Identity()
         self.dropout = nn.Dropout(shape.dropout)
 
         # Layers with equal position specs share one scheme, and so its parameters.
         positions = list(dict.fromkeys([architecture.position, *(layer.position for layer in layers)]))
-        self.schemes = nn.ModuleList(position.build(shape, architecture.seq_len) for position in positions)
+        with _drawing(seed, "schemes"):
+            self.schemes = nn.ModuleList(position.build(shape, architecture.seq_len) for position in positions)
         self.scheme_of_block = [positions.index(layer.position) for layer in layers]
-        self.blocks = nn.ModuleList(architecture.block.build(layer, kernel) for layer in layers)
+        self.blocks = nn.ModuleList()
+        for index, layer in enumerate(layers):
+            with _drawing(seed, f"blocks.{index}"):
+                self.blocks.append(architecture.block.build(layer))
 
-        already_normed = architecture.norm_placement.on_stream
-        self.final_norm = nn.Identity() if already_normed else architecture.norm.build(shape.d_model)
+        with _drawing(seed, "final_norm"):
+            self.final_norm = nn.Identity() if architecture.norm_placement.on_stream else layers[0].build_norm()
         self.head = None
         if not shape.tie_embeddings:
             self.head = Linear(shape.d_model, vocab_size, bias=False, role=Role.HEAD)
         self.head_bias = nn.Parameter(torch.zeros(vocab_size)) if shape.has_bias("head") else None
         capped = architecture.stability.logit_softcap
-        self.logit_cap = capped.cap if capped else None
-
-    def initialize(self, seed: int) -> "Transformer":
-        self.architecture.init.apply(self, self.architecture.model, seed)
-        return self
+        self.logit_cap, self.logit_scale = capped.cap if capped else None, shape.logit_scale
+        self.longest = None if architecture.position.extrapolates else architecture.seq_len
+        if seed is not None:
+            architecture.init.apply(self, shape, seed)
 
     def forward(self, tokens_BT: Tensor) -> Tensor:
         return self.logits(self.stream(tokens_BT))
 
-    def stream(self, tokens_BT: Tensor) -> Tensor:
-        """The residual stream after the last layer."""
-        positions_T = torch.arange(tokens_BT.shape[1], device=tokens_BT.device)
-        documents = None
-        if self.separator is not None:
-            documents = self.kernel.describe_documents((tokens_BT == self.separator).cumsum(1))
-        frames = [Frame(positions_T, scheme, documents) for scheme in self.schemes if isinstance(scheme, Scheme)]
-        embedded_BTD = self.embedding(tokens_BT) * self.embedding_scale
-        x_BTD: Tensor = self.dropout(frames[0].scheme.embed(embedded_BTD, positions_T))
+    def stream(self, tokens_BT: Tensor, cache: Cache | None = None) -> Tensor:
+        """The residual stream after the last layer. With a cache, only of the tokens that it has not seen."""
+        start, stop = 0 if cache is None else cache.position, tokens_BT.shape[1]
+        self.check_length(stop)
+        positions_T = torch.arange(start, stop, device=tokens_BT.device)
+        documents = None if self.separator is None else (tokens_BT == self.separator).cumsum(1)
+        packed = None if documents is None else self.kernel.describe_documents(documents)
+        frames = [Frame(positions_T, it, documents, packed, cache) for it in self.schemes if isinstance(it, Scheme)]
+        embedded_BTD = self.embedding(tokens_BT[:, start:]) * self.embedding_scale
+        x_BTD: Tensor = self.dropout(self.embedding_norm(frames[0].scheme.embed(embedded_BTD, positions_T)))
         for block, scheme in zip(self.blocks, self.scheme_of_block, strict=True):
             if self.recompute_blocks and self.training:
                 x_BTD = checkpoint(block, x_BTD, frames[scheme], use_reentrant=False)
@@ -70,9 +81,23 @@ class Transformer(nn.Module):
                 x_BTD = block(x_BTD, frames[scheme])
         return x_BTD
 
+    def check_length(self, length: int) -> None:
+        if self.longest is not None and length > self.longest:
+            raise UsageError(
+                f"position={self.architecture.position.kind} knows {self.longest} positions (train.seq_len), "
+                f"and cannot extrapolate to {length}."
+            )
+
     def logits(self, x_BTD: Tensor) -> Tensor:
-        logits_BTV = F.linear(self.final_norm(x_BTD), *self.padded_head())[..., : self.architecture.vocab_size]
-        return softcap(logits_BTV.to(torch.promote_types(logits_BTV.dtype, torch.float32)), self.logit_cap)
+        return softcap(self.uncapped_logits(x_BTD), self.logit_cap)
+
+    def uncapped_logits(self, x_BTD: Tensor) -> Tensor:
+        logits_BTV = F.linear(self.head_input(x_BTD), *self.padded_head())[..., : self.architecture.vocab_size]
+        return logits_BTV.to(torch.promote_types(logits_BTV.dtype, torch.float32))
+
+    def head_input(self, x_BTD: Tensor) -> Tensor:
+        normed_BTD: Tensor = self.final_norm(x_BTD)
+        return normed_BTD if self.logit_scale == 1 else normed_BTD * self.logit_scale
 
     def padded_head(self) -> tuple[Tensor, Tensor | None]:
         """A GPU's fast kernels need a round vocabulary. The added rows are no parameters, and never scored."""
@@ -80,3 +105,11 @@ class Transformer(nn.Module):
         if not (extra := -len(weight_VD) % _VOCABULARY_MULTIPLE.get(weight_VD.device.type, 1)):
             return weight_VD, bias_V
         return F.pad(weight_VD, (0, 0, 0, extra)), None if bias_V is None else F.pad(bias_V, (0, extra))
+
+
+@contextmanager
+def _drawing(seed: int | None, part: str) -> Iterator[None]:
+    """Parameters that their own module draws follow the seed too, and leave the caller's generator alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "own", part))
+        yield

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TextIO
 
 import yaml
+from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from ablate.errors import UsageError
@@ -22,6 +24,31 @@ Status = Literal["running", "interrupted", "finished", "diverged", "failed"]
 # Only `crash` and `memory` are worth another try.
 Cause = Literal["crash", "memory", "disk", "usage"]
 Row = dict[str, Any]
+
+
+class Parent(BaseModel):
+    """Of a fork."""
+
+    folder: str
+    hash: str
+    code: str
+    step: int
+
+
+class Curve(BaseModel):
+    x_name: str
+    y_name: str
+    x: list[int]
+    y: list[float | None]
+    trained_to: int  # the greatest x that training saw
+    beyond: float | None = None  # the mean loss past it
+    note: str = ""
+
+
+class Evaluations(Stored):
+    """eval.json, by the rescaling of RoPE."""
+
+    curves: dict[str, Curve] = Field(default_factory=dict)
 
 
 class RunRecord(Stored):
@@ -40,6 +67,12 @@ class RunRecord(Stored):
     val_bits_per_byte: float | None = None
     initial_loss: float | None = None
     first_sign_of_divergence: int | None = None
+    divergence: Literal["non_finite", "unigram"] | None = None
+    unigram_loss: float | None = None
+    measures: dict[str, float | None] = Field(default_factory=dict)
+    parent: Parent | None = None
+    init_hash: str | None = None
+    plugins: dict[str, str] = Field(default_factory=dict)
     error: str | None = None
     cause: Cause | None = None
 
@@ -112,6 +145,27 @@ class RunFolder:
         return self.path / "tokenizer.json"
 
     @property
+    def plugins(self) -> Path:
+        return self.path / "plugins"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
+
+    def checkpoint_steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.checkpoints.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def last_checkpoint_before(self, step: int | None) -> int:
+        """0 stands for the first weights, which the seed gives."""
+        return max((saved for saved in self.checkpoint_steps() if step is None or saved < step), default=0)
+
+    def evaluations(self) -> Evaluations:
+        return Evaluations.read(self.path / "eval.json") if (self.path / "eval.json").exists() else Evaluations()
+
+    def write_evaluations(self, evaluations: Evaluations) -> None:
+        evaluations.write(self.path / "eval.json")
+
+    @property
     def _metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
@@ -151,8 +205,8 @@ class RunFolder:
         if not self._metrics.exists():
             return []
         with self._metrics.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
-            return list(filter(None, map(_parse, file)))
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
+            return list(filter(None, map(_parse, file.readlines()[-32:])))
 
     @contextmanager
     def metrics_after(self, rows: Sequence[Row]) -> Iterator["MetricsWriter"]:

@@ -10,8 +10,21 @@ from ablate.errors import UsageError
 from ablate.records.files import Stored, remove, slug
 from ablate.records.store import Found, Store
 
-Stage = Literal["tune", "confirm"]
-PLOTS = ("forest", "ladder", "loss", "difference", "grad_norm", "rates")
+Stage = Literal["tune", "confirm", "stress"]
+PLOTS = (
+    "forest",
+    "ladder",
+    "loss",
+    "difference",
+    "grad_norm",
+    "rates",
+    "logit_by_rate",
+    "max_logit",
+    "log_z",
+    "accuracy",
+    "by_position",
+    "kv_bytes",
+)
 
 
 class Arm(BaseModel):
@@ -59,7 +72,8 @@ class SweepRecord(Stored):
     asked: str = ""  # a hash that tells this use of a sweep file from another of the same name
     design: str
     match: str = "none"
-    margin: float = 0.01
+    metric: str | None = None  # None: the validation loss
+    margin: float | None = None  # None: the metric's own
     arms: list[Arm]
     interactions: list[Interaction] = Field(default_factory=list)
     runs: list[Entry] = Field(default_factory=list)

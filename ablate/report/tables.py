@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ablate.analysis.findings import ArmFindings, Effect, Findings
+from ablate.analysis.tuning import Point, Tuning
 from ablate.analysis.wording import INTERACTIONS, signed, span
 from ablate.terminal import count
 
@@ -32,7 +33,7 @@ def verdicts(findings: Findings) -> Table:
     for arm in findings.arms:
         effect = effects.get((arm.rung, arm.name))
         row = {"arm": arm.label, "rate": _or_blank(arm.lr, "{:g}".format), "seeds": str(len(arm.runs) or "")}
-        row |= {"mean": _or_blank(arm.mean, "{:.4f}".format), "SD": _or_blank(arm.sd, "{:.4f}".format)}
+        row |= {"mean": signed(arm.mean).lstrip("+"), "SD": signed(arm.sd).lstrip("+")}
         blank = {"difference": "", "interval": "", "verdict": "baseline" * bool(effects), "note": ""}
         rows.append(row | (_judged(effect) if effect else blank))
     return Table.of(rows)
@@ -64,7 +65,8 @@ def rates(findings: Findings) -> Table:
                 "arm": arm.label,
                 "rates tried": f"{len(points)}, from {points[0].lr:g} to {points[-1].lr:g}",
                 "best rate": _or_blank(arm.tuning.best, "{:g}".format),
-                "diverged at": ", ".join(f"{point.lr:g}" for point in points if point.loss is None),
+                "diverged at": ", ".join(_diverged(point) for point in points if point.loss is None),
+                **_bracket(arm.tuning, stressed=findings.metric == "sensitivity"),
                 "sensitivity": _or_blank(arm.tuning.sensitivity, "{:.4f}".format),
                 "difference at the baseline's rate": signed(untuned.get((arm.rung, arm.name))),
             }
@@ -72,6 +74,44 @@ def rates(findings: Findings) -> Table:
             if arm.tuning and (points := arm.tuning.points)
         ]
     )
+
+
+def _diverged(point: Point) -> str:
+    return f"{point.lr:g}" + f" ({point.diverged} of {point.runs})" * (point.runs > 1)
+
+
+def _bracket(tuning: Tuning, *, stressed: bool) -> dict[str, str]:
+    named = {"last stable rate": tuning.last_stable_rate, "first unstable rate": tuning.first_unstable_rate}
+    return {name: f"{rate:g}" if rate else "none tried" for name, rate in named.items() if stressed}
+
+
+def stability(findings: Findings) -> Table:
+    columns = {
+        "loss spikes": ("loss_spike_score", "{:.2f}%"),
+        "gradient spikes": ("grad_spike_score", "{:.2f}%"),
+        "window": ("spike_window", "{:,.0f}"),
+        "clipped": ("clip_rate", "{:.1%}"),
+        "max attention logit": ("max_attention_logit", "{:,.1f}"),
+        "least entropy": ("attention_entropy", "{:.2f}"),
+        "residual RMS": ("residual_rms", "{:,.1f}"),
+        "update ratio": ("update_ratio", "{:.2g}"),
+        "log Z": ("log_z", "{:.2f}"),
+        "attention cap active": ("attn_cap_active", "{:.1%}"),
+        "output cap active": ("logit_cap_active", "{:.1%}"),
+    }
+    return _of_measures(findings, columns)
+
+
+def long_context(findings: Findings) -> Table:
+    return _of_measures(findings, {"loss from 1 to 8 times the length": ("long_context_loss", "{:.4f}")})
+
+
+def _of_measures(findings: Findings, columns: dict[str, tuple[str, str]]) -> Table:
+    rows = [
+        {"arm": arm.label} | {name: _or_blank(arm.measures.get(key), it.format) for name, (key, it) in columns.items()}
+        for arm in findings.arms
+    ]
+    return table if len((table := Table.of(rows)).columns) > 1 else Table([], [])
 
 
 def trends(findings: Findings) -> Table:
@@ -97,6 +137,8 @@ def _costs(arm: ArmFindings) -> dict[str, str]:
         "tokens/s": _or_blank(arm.tokens_per_s, count),
         "peak memory": _or_blank(arm.peak_memory_bytes, lambda size: f"{size / 2**30:.2f} GiB"),
         "KV bytes/token": _or_blank(arm.kv_bytes_per_token, "{:,.0f}".format),
+        "prefill tokens/s": _or_blank(arm.measures.get("prefill_tokens_per_s"), count),
+        "decode tokens/s": _or_blank(arm.measures.get("decode_tokens_per_s"), count),
         "kernel": arm.kernel or "",
     }
 
@@ -117,11 +159,12 @@ def definitions(findings: Findings) -> Table:
 
 def how_to_read(findings: Findings) -> str:
     if not findings.comparisons:
-        return f"Final validation loss, in {findings.unit}."
+        return f"{findings.title}, in {findings.unit}."
     planned = len(findings.comparisons) + len(findings.interactions)
+    sign = "positive" if findings.higher_is_better else "negative"
     corrected = f" (95% over all {planned} comparisons together)" if planned > 1 else ""
     return (
-        f"Final validation loss in {findings.unit}; a negative difference favours the arm. Intervals are paired t "
+        f"{findings.title} in {findings.unit}; a {sign} difference favours the arm. Intervals are paired t "
         f"at {100 * findings.confidence:.4g}%{corrected}. The margin is {findings.margin:.3g}."
     )
 

@@ -16,7 +16,8 @@ from ablate.analysis.judge import findings as judge
 from ablate.records.files import remove, staged, write_text
 from ablate.records.sweep import SweepFolder
 from ablate.report import tables
-from ablate.report.plots import MOST_PANELS, draw_all
+from ablate.report.panels import MOST_PANELS
+from ablate.report.plots import draw_all
 from ablate.report.tables import Table
 from ablate.terminal import table
 
@@ -35,7 +36,7 @@ def write_report(folder: SweepFolder) -> Findings:
     """From whatever has been trained so far."""
     sweep = folder.record()
     runs = folder.runs(sweep)
-    metric = choose_metric(runs)
+    metric = choose_metric(runs, sweep.metric)
     arms = gather(sweep, runs, metric)
     findings = judge(sweep, arms, metric)
     shown = {(it.arm.rung, it.arm.name): it.confirming if any(it.confirming) else it.at_chosen_rate for it in arms}
@@ -80,12 +81,34 @@ def _sections(findings: Findings) -> list[_Section]:
         _Section("Gradient norm", "Thin lines are each seed's peaks, and the thick line the mean.", plot="grad_norm"),
         _Section(
             "Learning rate",
-            "Tuning runs. A ring marks the chosen rate, and a cross a run that diverged or learned nothing. "
+            "A ring marks the best rate, and a cross a run that diverged or learned nothing. "
             "Sensitivity is the mean loss above the best (Wortsman et al. 2023), with a loss capped at its initial "
             f"value, over {grid}. It cannot be compared across grids.",
             tables.rates(findings),
             "rates",
         ),
+        _Section(
+            "Attention logits against the rate",
+            "The largest in any layer, step and seed, before any cap. A cross marks a rate at which a run diverged.",
+            plot="logit_by_rate",
+        ),
+        _Section(
+            "Stability",
+            "Medians over the seeds. A spike score is the percentage of steps at least 7 SD from the mean of the "
+            "window before them (OLMo 2). A cap is active from half its value on.",
+            tables.stability(findings),
+            "max_logit",
+        ),
+        _Section("Log Z", "The mean log of the softmax's denominator, which z-loss holds near 0.", plot="log_z"),
+        _Section("Accuracy", "On the answers of the validation sequences.", plot="accuracy"),
+        _Section(
+            "Past the training length",
+            "The dotted line is where training ended. Every point of a loss curve scores the same tokens. An arm "
+            "whose line stops there cannot extrapolate.",
+            tables.long_context(findings),
+            "by_position",
+        ),
+        _Section("Quality against the cache", "Lower and further left is better.", plot="kv_bytes"),
         _Section(
             "Cost",
             "Speed is the median over training steps, as the runs shared the machine. It is no benchmark.",
@@ -96,8 +119,10 @@ def _sections(findings: Findings) -> list[_Section]:
 
 
 def terminal_report(findings: Findings, folder: SweepFolder) -> Text:
+    shown = [tables.verdicts(findings), tables.interactions(findings)]
+    shown += [tables.rates(findings)] * (findings.metric == "sensitivity")
     parts = [Text(findings.question, "bold"), Text(findings.answer)]
-    for laid_out in filter(lambda it: it.rows, [tables.verdicts(findings), tables.interactions(findings)]):
+    for laid_out in filter(lambda it: it.rows, shown):
         columns = {
             name: [Text(row[i], _VERDICT_STYLES.get(row[i], "") * (name == "verdict")) for row in laid_out.rows]
             for i, name in enumerate(laid_out.columns)
@@ -115,10 +140,12 @@ def _csv(runs: Runs) -> str:
     measured_too = ("kv_bytes_per_token", "tokens", "tokens_per_s", "peak_memory_bytes", "kernel")
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*planned, *measured, *measured_too, "run"])
+    measures = sorted({key for _, found in runs if found for key in found[1].measures})
+    writer.writerow([*planned, *measured, *measured_too, *measures, "run"])
     for entry, found in runs:
         cells = [getattr(entry, key) for key in planned]
         cells += [getattr(found[1], key) for key in measured + measured_too] if found else ["queued"] + [None] * 10
+        cells += [found and found[1].measures.get(key) for key in measures]
         # A spreadsheet would run text that starts like a formula.
         cells = [f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) else cell for cell in cells]
         writer.writerow([*cells, found[0].path.name if found else None])

@@ -18,6 +18,8 @@ _PANELS = {
     "train/loss": "Training loss",
     "train/grad_norm": "Gradient norm before clipping",
     "train/lr": "Learning rate",
+    "probe/max_logit": "Largest attention logit",
+    "probe/log_z": "Mean log Z",
     "perf/tokens_per_s": "Tokens per second",
 }
 
@@ -54,9 +56,8 @@ def save_view(folder: SweepFolder) -> None:
     if (published := folder.published()) is None:
         return
     try:
-        import wandb_workspaces.workspaces as ws
-
         import wandb
+        import wandb_workspaces.workspaces as ws
 
         wandb.setup(wandb.Settings(silent=True))
         name, entity = f"ablate: {folder.path.name}", published.entity or wandb.Api().default_entity
@@ -89,7 +90,7 @@ def _contents(folder: SweepFolder) -> tuple[list[Any], Any, Any]:
             title=title,
             x="tokens",
             y=[key],
-            log_y=key == "train/grad_norm",
+            log_y=key in ("train/grad_norm", "probe/max_logit"),
             groupby=wr.Config(by),
             groupby_aggfunc="mean",
             groupby_rangefunc="minmax",

@@ -16,8 +16,8 @@ from ablate.records.listing import list_entries
 from ablate.records.sweep import Arm, Entry, Stage, SweepFolder, SweepRecord
 from ablate.report.runs import summary
 from ablate.spec import key_of
-from ablate.sweep.launch import warn_once
-from ablate.terminal import console
+from ablate.terminal import console, warn_once
+from ablate.testing import leak_in
 from ablate.train.job import Job, RunSpec, code_hash
 
 log = logging.getLogger(__name__)
@@ -67,9 +67,12 @@ class Driver:
 
     def run(self, wanted: list[Wanted]) -> None:
         """Train those that have no result yet."""
+        self._store.refresh()
+        for it in wanted:
+            if not it.job.is_done(self._store) and (leak := leak_in(it.job.architecture)):
+                raise UsageError(f"{it.entry.arm} fails the leak check, so its loss would mean nothing: {leak}")
         self.record.runs += [it.entry for it in wanted]
         self.folder.write_record(self.record)
-        self._store.refresh()
         distinct = list({it.job.hash: it for it in reversed(wanted)}.values())[::-1]
         warn_once(it.job.stale_notice(self._store) for it in distinct)
         # The pool skips finished runs itself. On a cluster each would wait in the queue to do so.

@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from ablate.analysis.metrics import METRICS
 from ablate.config.bundled import bundled
 from ablate.errors import UsageError, suggest
+from ablate.plugins import load_plugin
 from ablate.spec import Spec, show
 
 MOST_BYTES = 1_000_000
@@ -16,7 +18,8 @@ MOST_NESTING = 8
 MOST_VALUES = 100_000
 DESIGNS = ("arms", "one_factor", "factorial", "leave_one_out", "noise_floor")
 # The keys that the command line may replace.
-SETTINGS = ("seeds", "tune", "tune_extensions", "match", "margin", "baseline")
+SETTINGS = ("seeds", "tune", "tune_extensions", "match", "margin", "baseline", "metric", "stress")
+_STRESS_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)  # Wortsman et al. 2023
 
 _QUOTES = 'A list override needs quotes in YAML: ["stability=[z_loss,qk_norm]"]'
 
@@ -48,7 +51,10 @@ class SweepFile(Spec):
     tune: Literal["auto", "none"] | dict[Literal["optimizer.lr"], tuple[Rate, ...]] = "auto"
     tune_extensions: int = Field(default=3, ge=0, le=20)
     seeds: int = Field(default=5, ge=1, le=9999)
-    margin: float = Field(default=0.01, ge=0)
+    margin: float | None = Field(default=None, ge=0)
+    metric: str | None = None
+    stress: bool | tuple[Rate, ...] = False
+    plugins: Overrides = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -63,6 +69,14 @@ class SweepFile(Spec):
         if len(given := [name for name in DESIGNS if getattr(self, name) is not None]) != 1:
             found = f"It has {' and '.join(given)}" if given else "It has none"
             raise ValueError(f"a sweep needs exactly one of {', '.join(DESIGNS)}. {found}.")
+        if self.metric not in (None, *METRICS):
+            raise ValueError(f"metric: {self.metric!r} is unknown. {suggest(self.metric, METRICS)}")
+        if self.metric is not None and (self.metric == "sensitivity") != bool(self.stress):
+            raise ValueError("metric: sensitivity and stress go together, since both take every rate on every seed.")
+        if self.stress and {"tune", "tune_extensions"} & self.model_fields_set:
+            raise ValueError(
+                "stress: trains at every rate, so tune would be ignored. Give the rates as stress: [RATES]."
+            )
         if self.grid is not None and len(self.grid) < 2:
             raise ValueError("tune: needs at least two different rates. For one, put it in base with tune: none.")
         return self
@@ -73,6 +87,8 @@ class SweepFile(Spec):
 
     @property
     def grid(self) -> list[float] | None:
+        if self.stress:
+            return sorted(set(_STRESS_RATES if self.stress is True else self.stress))
         return sorted(set(self.tune["optimizer.lr"])) if isinstance(self.tune, dict) else None
 
 
@@ -101,6 +117,12 @@ def read(path: Path, settings: Sequence[str]) -> SweepFile:
         raise UsageError(f"{path}: {error}") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def load_plugins(path: Path, file: SweepFile) -> None:
+    """They are named from the sweep file's own folder."""
+    for name in file.plugins:
+        load_plugin(path.parent / Path(name).expanduser())
 
 
 def _load(source: bytes) -> Any:

@@ -1,7 +1,7 @@
 """The pool as Hydra sees it: overrides in, one result for each out."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ablate.records.store import Store
 from ablate.report.runs import failure
 from ablate.sweep.devices import PoolSettings, Seats, usable_cores, visible_gpus
 from ablate.sweep.pool import Pool
+from ablate.terminal import warn_once
 from ablate.tracking import OFFLINE_HINT, choose_mode, needs_hint
 from ablate.train.job import Job
 from ablate.train.ranks import Ranks
@@ -49,17 +50,6 @@ def distinct(jobs: Sequence[Job]) -> list[Job]:
     return list(first.values())
 
 
-_said: set[str] = set()
-
-
-def warn_once(notices: Iterable[str | None], level: int = logging.WARNING) -> None:
-    """A sweep launches several times, and should not repeat itself."""
-    for notice in notices:
-        if notice and notice not in _said:
-            _said.add(notice)
-            log.log(level, notice)
-
-
 def _seats(settings: PoolSettings, jobs: Sequence[Job]) -> Seats:
     """Also refuses, before the first job starts, what a job would refuse on this machine."""
     if Ranks.from_environment().size > 1:
@@ -80,7 +70,7 @@ def _seats(settings: PoolSettings, jobs: Sequence[Job]) -> Seats:
 
 def _result(run: Listed, overrides: Sequence[str]) -> JobReturn:
     result = JobReturn(overrides=list(overrides), working_dir=str(run.folder.path) if run.folder else None)
-    if run.record and run.record.done:
+    if run.record and run.record.done and run.status != "failed":
         result.status, result.return_value = JobStatus.COMPLETED, run.record.objective
     else:
         result.status, result.return_value = JobStatus.FAILED, RunFailed(run.error or failure(run))

@@ -7,7 +7,6 @@ from contextlib import suppress
 from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
 from ablate.model.cost import cost
-from ablate.model.feedforward import hidden_width
 
 TOLERANCE = 0.005
 _MEASURES = {"params": "params_non_embedding", "flops": "flops_per_token"}
@@ -51,7 +50,7 @@ def _by_ffn_width(arm: Architecture, remainder: Callable[[Changes], float]) -> I
     def changes(width: int) -> Changes:
         return {"ffn_ratio": float(f"{width / shape.d_model * (1.5 if gated else 1):.5g}")}
 
-    now = hidden_width(shape.d_model, shape.ffn_ratio, gated)
+    now = shape.ffn_width(gated)
     widths = range(max(1, now // _MOST_FFN_CHANGE), now * _MOST_FFN_CHANGE + 1)
     return map(changes, _around_zero(widths, lambda width: remainder(changes(width))))
 

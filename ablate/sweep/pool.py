@@ -178,7 +178,7 @@ class Pool:
 
     def _done(self, job: Job) -> bool:
         record = self.runs[job.hash].record
-        return record is not None and record.done
+        return record is not None and job.is_met_by(record)
 
 
 def _import_what_workers_need() -> None:

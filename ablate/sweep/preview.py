@@ -35,7 +35,8 @@ def preview(study: Study, launcher: Launcher, *, with_estimate: bool, as_json: b
     if with_estimate:
         grids = dict.fromkeys(", ".join(f"{lr:g}" for lr in arm["grid"]) for arm in arms)
         tuned = f"tuned over {' or '.join(grids)}" if study.file.tune != "none" else "not tuned"
-        console.print(f"\nEach arm is {tuned}, and confirmed on {study.file.seeds} seeds.\n{estimate_text(plan)}")
+        how = f"trained at each of {' or '.join(grids)}" if study.file.stress else f"{tuned}, and confirmed"
+        console.print(f"\nEach arm is {how} on {study.file.seeds} seeds.\n{estimate_text(plan)}")
 
 
 def describe_arms(study: Study) -> list[dict[str, Any]]:
@@ -89,17 +90,18 @@ def estimate(study: Study, launcher: Launcher) -> dict[str, Any]:
     todo = [job for job in jobs.values() if not job.is_done(store)]
     done = len(jobs) - len(todo)
     # An arm whose rate is not known yet still has all its seeds to run, unless it diverged at every rate.
-    confirming = {(entry.rung, entry.arm) for entry in driver.record.runs if entry.stage == "confirm"}
+    confirming = {(entry.rung, entry.arm) for entry in driver.record.runs if entry.stage != "tune"}
     for planned in study.arms:
         if todo and (planned.arm.rung, planned.arm.name) not in confirming:
             todo += [planned.job] * study.file.seeds
+    extends = study.file.tune != "none" and not study.file.stress
     rate, basis = _flops_per_second(study.arms[0].job, store)
     costs = [(job.spec.train, cost(job.architecture)) for job in todo]
     return {
         "name": driver.record.name,
         "runs": done + len(todo),
         "done": done,
-        "most_extra_runs": len(study.arms) * study.file.tune_extensions if todo and study.file.tune != "none" else 0,
+        "most_extra_runs": len(study.arms) * study.file.tune_extensions if todo and extends else 0,
         "seconds": sum(it.flops_per_token * train.tokens / rate + _SECONDS_PER_RUN for train, it in costs),
         "seconds_basis": basis,
         "disk_bytes": sum(4 * it.params + train.steps * _LOG_BYTES_PER_STEP for train, it in costs),

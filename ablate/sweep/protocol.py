@@ -6,7 +6,7 @@ from collections.abc import Callable
 from hydra.plugins.launcher import Launcher
 
 from ablate.analysis.arms import ArmRuns, gather
-from ablate.records.sweep import SweepFolder, SweepRecord
+from ablate.records.sweep import Stage, SweepFolder, SweepRecord
 from ablate.spec import digest
 from ablate.sweep.driver import Driver, Wanted
 from ablate.sweep.study import TUNING_SEED, PlannedArm, Study
@@ -25,14 +25,18 @@ def follow(study: Study, driver: Driver, train: Callable[[list[Wanted]], None]) 
 
     def wanted(planned: PlannedArm, seed: int, lr: float | None) -> Wanted:
         tuning = seed == TUNING_SEED
-        label = f"{planned.arm.label} " + (f"lr={lr:g}" if tuning else f"seed={seed}")
-        return driver.plan(planned.at(seed, lr), label, planned.arm, "tune" if tuning else "confirm")
+        stage: Stage = "stress" if study.file.stress else "tune" if tuning else "confirm"
+        label = planned.arm.label + (f" lr={lr:g}" if stage != "confirm" else "") + f" seed={seed}" * (not tuning)
+        return driver.plan(planned.at(seed, lr), label, planned.arm, stage)
 
     def arms() -> list[tuple[PlannedArm, ArmRuns]]:
         gathered = gather(driver.record, driver.folder.runs(driver.record), "val_loss")
         return list(zip(study.arms, gathered, strict=True))
 
     rates = [(planned, lr) for planned in study.arms for lr in planned.arm.grid]
+    if study.file.stress:
+        train([wanted(p, p.arm.seeds[index], lr) for index in range(study.file.seeds) for p, lr in rates])
+        return
     for extension in range(study.file.tune_extensions + 1):
         if not rates:
             break
@@ -53,7 +57,7 @@ def follow(study: Study, driver: Driver, train: Callable[[list[Wanted]], None]) 
 def driver_for(study: Study, launcher: Launcher) -> Driver:
     baseline, file = study.arms[0].arm.name, study.file
     name = study.base.wandb.group or study.path.stem
-    asked = digest(study.asked, study.path.name, file.question)[:6]
+    asked = digest(study.asked, study.path.name, file.question, file.metric, file.stress)[:6]
     folder = SweepFolder.named(study.base.root, name)
     if folder.exists() and folder.record().asked != asked:
         name = f"{name}-{asked}"
@@ -64,6 +68,7 @@ def driver_for(study: Study, launcher: Launcher) -> Driver:
         question=file.question or f"Does any arm differ from {baseline}?",
         design=file.design,
         match=file.match,
+        metric="sensitivity" if file.stress else file.metric,
         margin=file.margin,
         arms=[planned.arm for planned in study.arms],
         interactions=study.interactions,

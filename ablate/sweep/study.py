@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from ablate.analysis.metrics import METRICS
 from ablate.config.overrides import check_run_count, quote_text
 from ablate.config.planner import Planner
 from ablate.errors import UsageError
+from ablate.records.measures import spike_window
 from ablate.records.sweep import Arm, Interaction, labelled
-from ablate.spec import key_of
+from ablate.spec import key_of, show
 from ablate.sweep.designs import lay_out, rungs
 from ablate.sweep.file import SweepFile
 from ablate.sweep.matching import match
@@ -39,10 +41,14 @@ class Study:
             self.common = [*self._checked(file.base), *arguments]
             self._refuse_a_rate(self.common if file.grid else [])
             self.base = planner.spec(self.common)
+            if (needed := file.metric and METRICS[file.metric].measure) and needed not in self.base.measure:
+                self.common.append(f"measure={show([*self.base.measure, needed])}")
         with self._blaming(""):
             layout, ladder = lay_out(file, self._changes_base, self.base.seed), rungs(file)
             tuning_runs = 0 if file.tune == "none" else len(file.grid or _DEFAULT_GRID)
-            check_run_count(len(ladder) * len(layout.arms) * (tuning_runs + file.seeds))
+            check_run_count(
+                len(ladder) * len(layout.arms) * (tuning_runs * file.seeds if file.stress else tuning_runs + file.seeds)
+            )
         for rung, overrides in ladder.items():
             with self._blaming(f"ladder.{rung}"):
                 self._refuse_a_rate(overrides if file.grid else [])
@@ -63,6 +69,7 @@ class Study:
                 overrides = [*below, *self._not_on_the_command_line(own)]
                 job = self.planner.job(overrides)
                 baseline = planned[0].job if planned else job
+                self._check_measurable(job)
                 if job.corpus.val_hash != baseline.corpus.val_hash:
                     raise UsageError(
                         "it would be scored on other validation text than the baseline, so the two cannot be "
@@ -88,6 +95,21 @@ class Study:
             planned.append(PlannedArm(arm, [o for o in [*overrides, *matched] if key_of(o) != "seed"], job))
         return planned
 
+    def _check_measurable(self, job: Job) -> None:
+        name, train, tricks = self.file.metric or "val_loss", job.spec.train, job.spec.stability
+        possible = {
+            "val_bits_per_byte": job.corpus.val_bytes,
+            "accuracy": job.corpus.task,
+            "long_context_loss": not job.corpus.task,
+            "clip_rate": train.grad_clip,
+            "attn_cap_active": tricks.attn_softcap and train.probe_every,
+            "logit_cap_active": tricks.logit_softcap and train.probe_every,
+            **dict.fromkeys(["loss_spike_score", "grad_spike_score"], spike_window(train.steps)),
+        }
+        if not possible.get(name, train.probe_every or "probe_every" not in METRICS[name].absent):
+            reason = "a task is judged by its accuracy" if name == "long_context_loss" else METRICS[name].absent
+            raise UsageError(f"it would have no {name}: {reason}.")
+
     def _grid(self, baseline: Job) -> list[float]:
         if self.file.tune == "none":
             return []
@@ -110,7 +132,7 @@ class Study:
         for key in (key_of(override) for override in overrides if not override.startswith("+")):
             if key in given and key != "seed":
                 raise UsageError(f"it sets {key}, so {given[key]} on the command line would be ignored.")
-            if within(key, ("output_dir", "label", "stale", "wandb")):
+            if within(key, ("output_dir", "label", "stale", "wandb", "measure")):
                 raise UsageError(f"{key} applies to the whole sweep, and belongs in base.")
         return self._checked(overrides)
 

@@ -14,15 +14,18 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 
-from ablate.data.corpus import prepare
+from ablate import plugins
+from ablate.config.loader import Loader
+from ablate.config.planner import Planner
 from ablate.errors import Interrupted, UsageError
 from ablate.records.run import Cause, RunFolder
 from ablate.sweep.devices import Seat
-from ablate.train.job import Job, RunSpec, code_hash
+from ablate.train.job import Job, code_hash
 from ablate.train.run import explain, run
 from ablate.train.signals import STOP_SIGNALS
 
@@ -78,7 +81,8 @@ def _train(job: Callable[[], Job], scratch: Path) -> None:
 def _become_torchrun(job: Job, ranks: int, scratch: Path) -> None:
     from torch.distributed.run import main as torchrun
 
-    frozen = {"spec": job.spec.dump(), "overrides": job.overrides, "label": job.label}
+    frozen: dict[str, object] = {"spec": job.spec.dump(), "overrides": job.overrides, "label": job.label}
+    frozen["plugins"] = [asdict(plugin) for plugin in plugins.loaded()]
     (scratch / "job.json").write_text(json.dumps(frozen | {"identity": [job.hash, code_hash()]}))
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun([*rendezvous, f"--nproc-per-node={ranks}", "--module", __name__, str(scratch)])
@@ -86,8 +90,9 @@ def _become_torchrun(job: Job, ranks: int, scratch: Path) -> None:
 
 def _thaw(scratch: Path) -> Job:
     frozen = json.loads((scratch / "job.json").read_text())
-    spec = RunSpec.parse(frozen["spec"])
-    job = Job(spec, prepare(spec.data, spec.tokenizer), tuple(frozen["overrides"]), frozen["label"])
+    for plugin in frozen["plugins"]:
+        plugins.activate(plugins.Plugin(**plugin))
+    job = replace(Planner(Loader.bundled()).job_from(frozen["spec"], frozen["overrides"]), label=frozen["label"])
     if [job.hash, code_hash()] != frozen["identity"]:
         raise UsageError("The data or ablate's code changed after this sweep was planned. Run it again.")
     return job

@@ -3,14 +3,17 @@
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
-import torch
+from pydantic import Field
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ablate.errors import UsageError
 from ablate.records.files import Damaged, Stored, remove, staged
 from ablate.records.run import Row, RunFolder
+from ablate.spec import is_built_in
 from ablate.train.loop import Trainer
 from ablate.train.ranks import sharded_like, whole
 
@@ -25,6 +28,9 @@ class State(Stored):
 
     step: int
     row: Row  # the step's metrics, in case their line in metrics.jsonl is torn
+    # Of a plug-in's optimizer: the plain numbers in its state, by `PARAMETER/NAME`, and in each of its groups.
+    numbers: dict[str, int | float] = Field(default_factory=dict)
+    groups: list[dict[str, int | float]] = Field(default_factory=list)
 
 
 class Checkpoints:
@@ -32,22 +38,19 @@ class Checkpoints:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.root = folder, folder.checkpoints
-
-    def path(self, step: int) -> Path:
-        return self.root / f"step-{step:08d}"
-
-    def steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))
-        return sorted(int(match[1]) for match in matches if match)
+        self.path, self.steps = folder.checkpoint, folder.checkpoint_steps
 
     def save(self, trainer: Trainer, row: Row) -> None:
-        weights, moments = _weights(trainer), _moments(trainer)
+        weights, state = _weights(trainer), _optimizer_state(trainer)
+        moments = {key: whole(value).cpu() for key, value in state.items() if isinstance(value, Tensor)}
+        numbers = {key: value for key, value in state.items() if key not in moments}
+        groups = [] if is_built_in(trainer.spec.optimizer) else [_numbers_in(group) for group in trainer.groups]
         if trainer.ranks.leads:
             with staged(self.path(row["step"])) as draft:
                 draft.mkdir()
                 _write(weights, draft / "model.safetensors")
                 _write(moments, draft / "optimizer.safetensors")
-                State(step=row["step"], row=row).write(draft / "state.json")
+                State(step=row["step"], row=row, numbers=numbers, groups=groups).write(draft / "state.json")
 
     def save_final(self, trainer: Trainer) -> None:
         weights = _weights(trainer)
@@ -74,9 +77,13 @@ class Checkpoints:
 
     def load(self, trainer: Trainer, step: int) -> None:
         weights = load_file(self.path(step) / "model.safetensors")
-        parameters = dict(trainer.model.named_parameters())
-        trainer.model.load_state_dict({name: sharded_like(weights[name], p) for name, p in parameters.items()})
-        by_parameter: dict[Tensor, dict[str, Tensor]] = {parameter: {} for parameter in parameters.values()}
+        parameters, saved = dict(trainer.model.named_parameters()), State.read(self.path(step) / "state.json")
+        places = trainer.model.state_dict()
+        trainer.model.load_state_dict({name: sharded_like(weights[name], place) for name, place in places.items()})
+        by_parameter: dict[Tensor, dict[str, Any]] = {parameter: {} for parameter in parameters.values()}
+        for key, number in saved.numbers.items():
+            name, _, moment = key.partition("/")
+            by_parameter[parameters[name]][moment] = number
         for key, tensor in load_file(self.path(step) / "optimizer.safetensors").items():
             name, _, moment = key.partition("/")
             by_parameter[parameters[name]][moment] = sharded_like(tensor.clone(), parameters[name])
@@ -84,6 +91,8 @@ class Checkpoints:
             held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             state = {index: by_parameter[parameter] for index, parameter in enumerate(held)}
             optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+        for group, numbers in zip(trainer.groups, saved.groups, strict=False):
+            group |= numbers
 
     def prune(self, keep: int | str, step: int, first_sign: int | None, *, finished: bool) -> None:
         """Keep the newest few up to `step`, and the last before the first sign of divergence."""
@@ -98,17 +107,26 @@ class Checkpoints:
 
 
 def _weights(trainer: Trainer) -> dict[str, Tensor]:
-    return {name: whole(parameter).cpu() for name, parameter in trainer.model.named_parameters()}
+    return {name: whole(tensor).to("cpu", copy=True) for name, tensor in trainer.model.state_dict().items()}
 
 
-def _moments(trainer: Trainer) -> dict[str, Tensor]:
-    """By parameter name and unsharded, so that any number of ranks can load them."""
-    return {
-        f"{name}/{moment}": whole(torch.as_tensor(value)).cpu()
+def _numbers_in(group: dict[str, Any]) -> dict[str, int | float]:
+    """What the optimizer counts there itself, and not its settings, which a fork may change."""
+    settings = group["settings"]
+    return {key: value for key, value in group.items() if type(value) in (int, float) and settings.get(key) != value}
+
+
+def _optimizer_state(trainer: Trainer) -> dict[str, Any]:
+    """By parameter name, so that any number of ranks can load it."""
+    state = {
+        f"{name}/{moment}": value
         for name, parameter in trainer.model.named_parameters()
         for optimizer in trainer.optimizers
         for moment, value in optimizer.state.get(parameter, {}).items()
     }
+    if other := next((key for key, value in state.items() if not isinstance(value, Tensor | int | float)), None):
+        raise UsageError(f"A checkpoint holds tensors and numbers, and the optimizer's {other} is neither.")
+    return state
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> None:

@@ -1,6 +1,7 @@
 """Telling from the step metrics that a run has diverged, or may be about to."""
 
 import math
+from collections.abc import Sequence
 
 from ablate.records.run import Row
 
@@ -9,10 +10,21 @@ _SETTLING_STEPS = 5
 _LOSS_RISE = 0.5  # nats of smoothed loss above its best
 _GRADIENT_JUMP = 20  # times the smoothed gradient norm
 
+# A run has had its chance to beat a unigram model after this many steps, whose rates add up to this much.
+_ENOUGH_STEPS, _ENOUGH_RATE = 100, 0.05
+_NO_BETTER = 0.99  # of the unigram's loss, which is itself an estimate
+
 
 def has_diverged(row: Row) -> bool:
     watched = (row[key] for key in ("train/loss", "train/grad_norm", "val/loss") if key in row)
     return any(value is None or not math.isfinite(value) for value in watched)
+
+
+def learned_nothing(history: Sequence[Row], unigram_loss: float | None) -> bool:
+    """Whether a run that stayed finite ended no better than token frequencies, when it should have."""
+    if unigram_loss is None or history[-1]["val/loss"] < _NO_BETTER * unigram_loss:
+        return False
+    return len(history) >= _ENOUGH_STEPS and sum(row["train/lr"] for row in history) >= _ENOUGH_RATE
 
 
 class Watch:

@@ -13,10 +13,15 @@ from ablate.data.corpus import Corpus
 from ablate.data.sources import Source
 from ablate.data.tokenizers import Tokenizer
 from ablate.model.architecture import Architecture, Design
+from ablate.model.patterns import Custom, hiding
+from ablate.plugins import Plugin, used_by
+from ablate.records.run import RunRecord
 from ablate.records.store import Found, Store
 from ablate.spec import digest, flatten
 from ablate.tracking import Wandb
+from ablate.train.fork import Fork
 from ablate.train.optimizers import Optimizer
+from ablate.train.origin import Origin
 from ablate.train.schedules import Schedule
 from ablate.train.settings import Training
 
@@ -27,10 +32,12 @@ BOOKKEEPING = (
     "output_dir",
     "label",
     "stale",
+    "measure",
     "wandb",
     "data.cache_dir",
     "train.micro_batch_size",
     "train.eval_every",
+    "train.probe_every",
     "train.device",
     "train.cuda_graphs",
     "train.parallel",
@@ -39,8 +46,9 @@ BOOKKEEPING = (
     "train.checkpoint_minutes",
     "train.keep_checkpoints",
 )
-# `size` and `preset` only name other keys' values, and the data enters by the hash of its tokens.
-_NOT_IDENTITY = (*BOOKKEEPING, "size", "preset", "data", "tokenizer")
+# `size` and `preset` only name other keys' values, and the data and first weights enter by their hashes.
+_NOT_IDENTITY = (*BOOKKEEPING, "size", "preset", "data", "tokenizer", "init_from")
+_MEASURED_AS = {"long_context": "long_context_loss", "decode": "decode_tokens_per_s"}
 
 
 def within(key: str, groups: tuple[str, ...]) -> bool:
@@ -60,6 +68,8 @@ class RunSpec(Design):
     output_dir: str = Field(min_length=1)
     label: str | None = None
     stale: Literal["retrain", "reuse"] = "retrain"
+    init_from: str | None = Field(default=None, min_length=1)
+    measure: tuple[Literal["long_context", "decode"], ...] = ()
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -73,6 +83,8 @@ class RunSpec(Design):
                 "train.parallel=fsdp shards each matrix, and optimizer=muon then gives other results than "
                 "on one device. Use train.parallel=ddp."
             )
+        if isinstance(self.pattern, Custom) and self.pattern.window and not self.init_from:
+            hiding("window", self.pattern.window, self.train.seq_len)
         self.sized(2, self.train.seq_len, 0)
         return self
 
@@ -94,25 +106,43 @@ class Job:
     corpus: Corpus
     overrides: tuple[str, ...]
     label: str
+    origin: Origin | None = None  # what `init_from` names
+    fork: Fork | None = None
+    vocab_size: int | None = None  # the model's, where it is larger than the tokenizer's
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        return self.spec.sized(self.corpus.vocab_size, self.spec.train.seq_len, self.corpus.separator)
+        vocab_size = self.vocab_size or self.corpus.vocab_size
+        return self.spec.sized(vocab_size, self.spec.train.seq_len, self.corpus.separator)
 
     @functools.cached_property
     def hash(self) -> str:
-        return digest(self.spec.numerics(), self.corpus.hash)[:12]
+        more: dict[str, object] = {"plugins": sorted(it.hash for it in self.plugins)}
+        more["weights"] = self.origin and self.origin.hash
+        more["parent"] = self.fork and self.fork.parent.model_dump(exclude={"folder"})
+        return digest(self.spec.numerics() | {key: it for key, it in more.items() if it}, self.corpus.hash)[:12]
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return used_by(dict(self.spec).values())
 
     @property
     def epochs(self) -> float:
-        return self.spec.train.tokens / len(self.corpus.train)
+        return 0.0 if self.corpus.task else self.spec.train.tokens / len(self.corpus.train)
 
     def find(self, store: Store) -> Found | None:
         return store.find(self.hash, code_hash(), reuse_stale=self.spec.stale == "reuse")
 
     def is_done(self, store: Store) -> bool:
         found = self.find(store)
-        return found is not None and found[1].done
+        return found is not None and self.is_met_by(found[1])
+
+    def is_met_by(self, record: RunRecord) -> bool:
+        return record.done and not self.unmeasured(record)
+
+    def unmeasured(self, record: RunRecord) -> list[str]:
+        wanted = dict.fromkeys(self.spec.measure if record.status == "finished" else ())
+        return [name for name in wanted if _MEASURED_AS[name] not in record.measures]
 
     def stale_notice(self, store: Store) -> str | None:
         """What to tell the user if this run exists only as other code made it."""

@@ -2,19 +2,23 @@
 
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from typing import cast
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ablate.data.batches import IGNORE, Batch, training_batch, validation_set
+from ablate.data.batches import training_batch, validation_set
+from ablate.data.tasks import IGNORE, Batch
+from ablate.errors import UsageError
 from ablate.model.kernels.base import Kernel
 from ablate.model.transformer import Transformer
 from ablate.records.run import Row
 from ablate.spec import derive_seed
+from ablate.train import probes
 from ablate.train.job import Job
 from ablate.train.loss import Objective
 from ablate.train.ranks import Ranks, accumulating, whole
@@ -26,20 +30,44 @@ class Trainer:
     def __init__(self, job: Job, runtime: Runtime, ranks: Ranks) -> None:
         self.spec, self.corpus, self.runtime, self.ranks = job.spec, job.corpus, runtime, ranks
         train = job.spec.train
-        self.model = Transformer(job.architecture, runtime.kernel).initialize(job.spec.seed)
+        self.model = Transformer(job.architecture, runtime.kernel, job.spec.seed)
+        if job.origin:
+            job.origin.load_into(self.model)
         for module in self.model.modules():
             if isinstance(module, Kernel):
                 module.prepare(train.seq_len, runtime.device)
         self.model.recompute_blocks = train.activation_checkpointing
-        objective = Objective(self.model)
+        self._bare_objective = objective = Objective(self.model)
         if runtime.compile:
             objective.compile_parts()
-        self.objective = ranks.distribute(objective, self.model.blocks, train.parallel, runtime.device)
-        self.optimizers = job.spec.optimizer.build(self.model)
+        self.objective = ranks.distribute(
+            objective, self.model.blocks, train.parallel, runtime.device, not job.architecture.built_in
+        )
+        built = job.spec.optimizer.build(self.model)
+        self.optimizers = built if isinstance(built, list) else [built]
+        self._check_optimizers()
+        for group in self.groups:
+            group["settings"] = {key: value for key, value in group.items() if key != "params"}
+        sequences = probes.count_sequences(train.batch_size, train.seq_len)
+        probed = training_batch(job.corpus, 0, 1, sequences, train.seq_len)[0]
+        self._probe_tokens = torch.tensor(probed, device=runtime.device)
         self.micro_batch = train.micro_batch(ranks.size)
         # A GPU's metrics are read one step late, so that it always has the next step queued.
         self.lag = int(runtime.device.type == "cuda")
         self._replay: Replay | None = None
+        self._reported: list[str] = []
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _check_optimizers(self) -> None:
+        held = Counter(parameter for group in self.groups for parameter in group["params"])
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and held[parameter] != 1:
+                raise UsageError(
+                    f"optimizer={self.spec.optimizer.kind} holds {name} {held[parameter]} times, not once."
+                )
 
     def steps(self, first: int, settles: Callable[[int], bool] = lambda step: False) -> Iterator[Row]:
         """The model is as a row's step left it only where `settles(step)`, which is asked once after each step."""
@@ -56,30 +84,49 @@ class Trainer:
         """Queue a step, and return the function that waits for its metrics."""
         train = self.spec.train
         lr = self.spec.optimizer.lr * self.spec.schedule.factor(step, train.steps)
+        probing = probes.is_due(step, train.probe_every, train.steps)
+        signals = self._probe() if probing else {}
         # Dropout follows the step too, so a checkpoint needs no generator state.
         torch.manual_seed(derive_seed(self.spec.seed, "dropout", step, self.ranks.rank))
-        batch = training_batch(self.corpus, self.spec.seed, step, train.batch_size, train.seq_len)
-        values = torch.stack([self.backward(batch), self.update(lr)]).to("cpu", non_blocking=True)
+        batch = training_batch(self.corpus, self.spec.seed, train.batch_of(step), train.batch_size, train.seq_len)
+        loss, *reported = self.backward(batch)
+        with probes.around_update(self.model, signals) if probing else nullcontext():
+            found = {"train/loss": loss, "train/grad_norm": self.update(lr)}
+        found |= dict(zip(self._reported, reported, strict=True)) | signals
+        values = torch.stack(list(found.values())).to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream().record_event() if self.runtime.device.type == "cuda" else None
 
         def read() -> Row:
             if arrived is not None:
                 arrived.synchronize()
-            loss, norm = values.tolist()
-            tokens = step * batch[0].size
-            return {"step": step, "tokens": tokens, "train/loss": loss, "train/grad_norm": norm, "train/lr": lr}
+            numbers = dict(zip(found, values.tolist(), strict=True))
+            return {"step": step, "tokens": step * batch[0].size, "train/lr": lr, **numbers}
 
         return read
 
+    def _probe(self) -> probes.Signals:
+        with self._looking(eager=True):
+            return probes.activations(self.model, lambda it: self.objective(it, None)[0], self._probe_tokens)
+
+    @contextmanager
+    def _looking(self, *, eager: bool) -> Iterator[None]:
+        """At the model as it is, with no dropout and no gradients."""
+        stance = torch.compiler.set_stance("force_eager") if eager and self.runtime.compile else nullcontext()
+        self.objective.eval()
+        with torch.no_grad(), self.runtime.autocast(), stance:
+            yield
+        self.objective.train()
+
     def backward(self, batch: Batch) -> Tensor:
-        """Accumulate the gradient of the batch's mean loss, and return that loss."""
+        """Accumulate the gradient of the batch's mean loss, and return that loss and what plug-ins report."""
         scored, parts = int((batch[1] != IGNORE).sum()), self._my_share(batch)
 
         def of_part(tokens: Tensor, targets: Tensor) -> Tensor:
             with self.runtime.autocast():
                 objective, nats = self.objective(tokens, targets)
             (objective * (self.ranks.size / scored)).backward()  # the ranks' gradients get averaged
-            return cast(Tensor, nats)
+            self._reported = list(self._bare_objective.reported)
+            return torch.stack([nats, *self._bare_objective.reported.values()])
 
         if self.runtime.cuda_graphs:
             self._replay = self._replay or Replay(of_part, self.model, *parts[0])
@@ -87,7 +134,7 @@ class Trainer:
         total = torch.zeros((), device=self.runtime.device)
         for index, part in enumerate(parts, start=1):
             with accumulating(self.objective, last=index == len(parts)):
-                total += of_part(*part)
+                total = total + of_part(*part)
         return self.ranks.sum(total) / scored
 
     def update(self, lr: float) -> Tensor:
@@ -98,29 +145,28 @@ class Trainer:
             torch.nn.utils.clip_grads_with_norm_(parameters, self.spec.train.grad_clip, norm, foreach=True)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * (group["settings"]["lr"] / self.spec.optimizer.lr)
             optimizer.step()
             if self._replay is None:
                 optimizer.zero_grad()
         return whole(norm)
 
-    @torch.no_grad()
     def evaluate(self) -> Row:
         tokens, targets = validation_set(self.corpus, self.spec.train.seq_len)
         # Whole batches only, so that every rank makes the same calls on the same shapes.
         padding = ((0, -len(tokens) % (self.micro_batch * self.ranks.size)), (0, 0))
         padded = np.pad(tokens, padding), np.pad(targets, padding, constant_values=IGNORE)
-        total = torch.zeros((), dtype=torch.float64, device=self.runtime.device)
-        self.objective.eval()
+        totals = torch.zeros(2, dtype=torch.float64, device=self.runtime.device)
         # On a CPU a second compilation would take longer than the evaluations do.
-        stance = "force_eager" if self.runtime.device.type == "cpu" else "default"
-        with self.runtime.autocast(), torch.compiler.set_stance(stance):
-            for part in self._my_share(padded):
-                total += self.objective(*part)[1]
-        self.objective.train()
-        nats = self.ranks.sum(total).item()
+        with self._looking(eager=self.runtime.device.type == "cpu"):
+            for inputs, wanted in self._my_share(padded):
+                totals[0] += self.objective(inputs, wanted)[1]
+                if self.corpus.task:
+                    totals[1] += (self.objective(inputs, None)[0].argmax(-1) == wanted).sum()
+        (nats, right), scored = self.ranks.sum(totals).tolist(), int((targets != IGNORE).sum())
         return {
-            "val/loss": nats / int((targets != IGNORE).sum()),
+            **({"val/accuracy": right / scored} if self.corpus.task else {}),
+            "val/loss": nats / scored,
             "val/bits_per_byte": nats / math.log(2) / self.corpus.val_bytes if self.corpus.val_bytes else None,
         }
 

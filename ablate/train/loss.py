@@ -3,6 +3,7 @@
 Shapes: B batch, T positions, N = B * T tokens, D width, V vocabulary.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ablate.data.batches import IGNORE
+from ablate.data.tasks import IGNORE
 from ablate.model.stability import softcap
 from ablate.model.transformer import Transformer
 
@@ -28,17 +29,44 @@ class Objective(nn.Module):
         z_loss = model.architecture.stability.z_loss
         self.z_weight = z_loss.weight if z_loss else 0.0
         self.score, self.score_chunk = self._score, _chunk_with_gradients
+        self._may_report = [] if model.architecture.built_in else list(model.modules())
+        self.reported: dict[str, Tensor] = {}  # by the last forward pass, as sums over its scored tokens
 
     def compile_parts(self) -> None:
         """Blocks compile one by one, so that equal blocks compile once whatever the depth."""
+        whole = self.model.architecture.built_in  # `ablate check` warns of a plug-in that breaks the graph
         for block in self.model.blocks:
-            block.compile(fullgraph=self.model.kernel.traceable, dynamic=False)
-        self.score = torch.compile(self._score, fullgraph=True, dynamic=False)
+            block.compile(fullgraph=self.model.kernel.traceable and whole, dynamic=False)
+        self.score = torch.compile(self._score, fullgraph=whole, dynamic=False)
         self.score_chunk = torch.compile(_chunk_with_gradients, fullgraph=True, dynamic=False)
 
-    def forward(self, tokens_BT: Tensor, targets_BT: Tensor) -> tuple[Tensor, Tensor]:
-        """What to differentiate, and the cross-entropy alone, which is what is reported."""
-        x_ND, targets_N = self.model.stream(tokens_BT).flatten(0, 1), targets_BT.flatten()
+    def forward(self, tokens_BT: Tensor, targets_BT: Tensor | None) -> tuple[Tensor, ...]:
+        """What to differentiate, and the cross-entropy alone, which is what is reported.
+
+        With no targets, the logits before any cap. A sharded model has all its weights only within this call.
+        """
+        x_BTD = self.model.stream(tokens_BT)
+        if targets_BT is None:
+            return (self.model.uncapped_logits(x_BTD),)
+        objective, nats = self._sums(x_BTD.flatten(0, 1), targets_BT.flatten())
+        if not self._may_report:
+            return objective, nats
+        reported = {key: value * (targets_BT != IGNORE).sum() for key, value in self._collect(nats).items()}
+        self.reported = {key: value.detach() for key, value in reported.items()}
+        return objective + reported.get("train/aux_loss", 0), nats
+
+    def _collect(self, like: Tensor) -> dict[str, Tensor]:
+        """The sum of the modules' `aux_loss`, and the mean of each of their `metrics`."""
+        losses, metrics = [], defaultdict(list)
+        for module in self._may_report:
+            if (loss := module.__dict__.pop("aux_loss", None)) is not None:
+                losses.append(loss.float().reshape(()))
+            for name, value in module.__dict__.pop("metrics", {}).items():
+                metrics[f"plugin/{name}"].append(torch.as_tensor(value).detach().to(like).mean())
+        found = {name: torch.stack(values).mean() for name, values in sorted(metrics.items())}
+        return found | ({"train/aux_loss": torch.stack(losses).sum()} if losses else {})
+
+    def _sums(self, x_ND: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:
         rows = max(_LEAST_ROWS, _MOST_LOGITS[x_ND.device.type] // self.model.architecture.vocab_size)
         if rows >= len(targets_N):
             return self.score(x_ND, targets_N)
@@ -50,7 +78,7 @@ class Objective(nn.Module):
         settings = self.model.architecture.vocab_size, self.model.logit_cap, self.z_weight
         chunked: Callable[..., tuple[Tensor, Tensor]] = _Chunked.apply
         return chunked(
-            self.model.final_norm(x_ND), *self.model.padded_head(), targets_N, rows, self.score_chunk, settings
+            self.model.head_input(x_ND), *self.model.padded_head(), targets_N, rows, self.score_chunk, settings
         )
 
     def _score(self, x_ND: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ablate.records.run import Row, RunRecord
+from ablate.records.measures import LAYER_SIGNALS
+from ablate.records.run import Curve, Row, RunRecord
 from ablate.spec import Option, flatten, key_of, show
 from ablate.tracking import start_wandb
 from ablate.train.job import BOOKKEEPING, Job, within
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     import wandb
 
 log = logging.getLogger(__name__)
+
+_SECTIONS = ("train", "val", "perf", "probe", "plugin", *LAYER_SIGNALS)
 
 
 class Mirror:
@@ -30,8 +33,11 @@ class Mirror:
             allow_val_change=True,
         )
         # Rows carry their own step, since wandb drops or renumbers the steps that a resume repeats.
-        for key in ("train/*", "val/*", "perf/*"):
-            self._guarded(lambda run, key=key: run.define_metric(key, step_metric="step"))  # type: ignore[misc]
+        for section in _SECTIONS:
+            self._plot_against("step", f"{section}/*")
+
+    def _plot_against(self, x: str, y: str) -> None:
+        self._guarded(lambda run: run.define_metric(y, step_metric=x))
 
     @property
     def where(self) -> str:
@@ -40,12 +46,19 @@ class Mirror:
     def log(self, row: Row) -> None:
         self._guarded(lambda run: run.log(row))
 
+    def log_curve(self, name: str, curve: Curve) -> None:
+        x_key, y_key = f"eval/{curve.x_name}", f"eval/{curve.y_name}" + f"_{name}" * (name != "none")
+        self._plot_against(x_key, y_key)
+        for x, y in zip(curve.x, curve.y, strict=True):
+            self.log({x_key: x, y_key: y})
+
     def finish(self, record: RunRecord) -> None:
         summary = {
             "status": record.status,
             "diverged": record.status == "diverged",  # charts hide NaN
             "final/val_loss": record.val_loss,
             "final/val_bits_per_byte": record.val_bits_per_byte,
+            **{f"final/{name}": value for name, value in record.measures.items()},
         }
         self._guarded(lambda run: run.summary.update(summary))
         self._guarded(lambda run: run.finish(exit_code=0 if record.done else 1))
@@ -77,6 +90,7 @@ def _config(job: Job, record: RunRecord) -> dict[str, Any]:
         "arm": spec.wandb.arm,
         "variant": " ".join(sorted(o for o in record.overrides if not within(key_of(o), (*BOOKKEEPING, "seed")))),
         "hash": record.hash,
+        "parent": record.parent and record.parent.folder,
         "params": record.params,
         "params_non_embedding": record.params_non_embedding,
         "resolved": resolved,

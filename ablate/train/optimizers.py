@@ -1,18 +1,18 @@
 """Optimizers, with parameters routed by their role."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Collection
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from torch import nn
 
-from ablate.model.parameters import Role, with_roles
+from ablate.model.parameters import Role, decay_choices, with_roles
 from ablate.spec import Option
+from ablate.train.muon import MuonOptimizer
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
-Routed = Sequence[tuple[nn.Parameter, Role]]
 
 
 class Optimizer(Option, group="optimizer"):
@@ -22,17 +22,19 @@ class Optimizer(Option, group="optimizer"):
     decay_embeddings: bool = True
 
     @abstractmethod
-    def build(self, model: nn.Module) -> list[torch.optim.Optimizer]:
-        """Optimizers that between them hold each parameter once. The schedule sets every group's `lr`."""
+    def build(self, model: nn.Module) -> torch.optim.Optimizer | list[torch.optim.Optimizer]:
+        """One, or several that between them hold each parameter once. The schedule scales every group's `lr`."""
 
-    def groups(self, routed: Routed) -> list[dict[str, object]]:
-        """The parameters in a group with weight decay and a group without."""
+    def groups(self, model: nn.Module, roles: Collection[Role] = tuple(Role)) -> list[dict[str, Any]]:
+        """The parameters with these roles, in a group with weight decay and a group without."""
         # torch multiplies the decay by the rate. Independent decay still follows the schedule.
         decay = self.weight_decay / (self.lr if self.decay == "independent" else 1)
         exempt = {Role.OWN, Role.SCORES} | (set() if self.decay_embeddings else {Role.TOKENS, Role.POSITIONS})
-        groups: list[dict[str, object]] = [
-            {"params": [p for p, role in routed if role not in exempt], "weight_decay": decay},
-            {"params": [p for p, role in routed if role in exempt], "weight_decay": 0.0},
+        chosen = decay_choices(model)
+        decays = {p: chosen.get(p, role not in exempt) for _, p, role in with_roles(model) if role in roles}
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in decays if decays[p]], "weight_decay": decay},
+            {"params": [p for p in decays if not decays[p]], "weight_decay": 0.0},
         ]
         return [group for group in groups if group["params"]]
 
@@ -44,10 +46,10 @@ class AdamW(Optimizer, kind="adamw"):
     eps: float = Field(default=1e-8, gt=0)
 
     def build(self, model: nn.Module) -> list[torch.optim.Optimizer]:
-        return [self.adamw([(parameter, role) for _, parameter, role in with_roles(model)])]
+        return [self.adamw(self.groups(model))]
 
-    def adamw(self, routed: Routed) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.groups(routed), self.lr, self.betas, self.eps, fused=True)
+    def adamw(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(groups, self.lr, self.betas, self.eps, fused=True)
 
 
 class Muon(AdamW, kind="muon"):
@@ -56,12 +58,6 @@ class Muon(AdamW, kind="muon"):
     momentum: _Beta = 0.95
 
     def build(self, model: nn.Module) -> list[torch.optim.Optimizer]:
-        routed = [(parameter, role) for _, parameter, role in with_roles(model)]
-        hidden = (Role.HIDDEN, Role.RESIDUAL)
-        muon = torch.optim.Muon(
-            self.groups([pair for pair in routed if pair[1] in hidden]),
-            self.lr,
-            momentum=self.momentum,
-            adjust_lr_fn="match_rms_adamw",
-        )
-        return [muon, self.adamw([pair for pair in routed if pair[1] not in hidden])]
+        hidden = {Role.HIDDEN, Role.RESIDUAL}
+        muon = MuonOptimizer(self.groups(model, hidden), self.lr, self.momentum)
+        return [muon, self.adamw(self.groups(model, set(Role) - hidden))]

@@ -62,11 +62,14 @@ class Ranks:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def distribute(self, root: nn.Module, blocks: nn.ModuleList, how: str, device: torch.device) -> nn.Module:
+    def distribute(
+        self, root: nn.Module, blocks: nn.ModuleList, how: str, device: torch.device, may_skip: bool
+    ) -> nn.Module:
+        """`may_skip`: whether a step can leave parameters unused, as a router does."""
         if self.size == 1:
             return root.to(device)
         if how == "ddp":
-            return DistributedDataParallel(root.to(device))
+            return DistributedDataParallel(root.to(device), find_unused_parameters=may_skip)
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 

@@ -8,18 +8,21 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from pathlib import Path
 
 import torch
 
 from ablate.errors import Interrupted, RunFailed, UsageError
 from ablate.model.cost import cost
-from ablate.records.files import write_text
+from ablate.plugins import blame
+from ablate.records.files import slug, write_text
 from ablate.records.run import Cause, RunFolder, RunRecord
 from ablate.records.store import Found, Store
 from ablate.terminal import count
 from ablate.tracking import OFFLINE_HINT, choose_mode, needs_hint
 from ablate.train.checkpoints import Checkpoints
 from ablate.train.job import Job, code_hash
+from ablate.train.measuring import take_measures
 from ablate.train.mirror import Mirror
 from ablate.train.ranks import Ranks
 from ablate.train.runtime import Runtime, check_memory, choose_device, choose_runtime
@@ -42,10 +45,13 @@ def run(job: Job, on_claim: Callable[[RunFolder], object] = lambda folder: None)
                 log.info(f"Already {earlier.status}, so it is not trained again.")
             record = earlier
         else:
-            runtime = runtime.as_before(earlier) if earlier else runtime
+            before = earlier or (job.fork.record if job.fork and job.fork.keeps_runtime else None)
+            runtime = runtime.as_before(before) if before else runtime
             record = new_record(job, runtime, ranks, earlier)
             with runtime.applied():
                 _train(job, runtime, ranks, folder, record)
+        if ranks.leads and job.unmeasured(record):
+            take_measures(job, runtime, folder, record)
         if ranks.leads:
             log.info(f"{_outcome(record)}\nRun folder: {folder.path}")
         return folder, record
@@ -66,12 +72,16 @@ def _claimed(job: Job, on_claim: Callable[[RunFolder], object]) -> Iterator[tupl
 def _train(job: Job, runtime: Runtime, ranks: Ranks, folder: RunFolder, record: RunRecord) -> None:
     mirror = None
     try:
+        if job.fork and ranks.leads:
+            job.fork.begin(folder)
         history = ranks.from_leader(Checkpoints(folder).history)
         if ranks.leads:
             record.step = len(history)
             folder.write_config(job.spec.dump())
             if job.corpus.codec and job.corpus.codec.json:
                 write_text(folder.tokenizer, job.corpus.codec.json)
+            for name, plugin in zip(record.plugins, job.plugins, strict=True):
+                write_text(folder.plugins / name, plugin.source)
             folder.write_record(record)
             mirror = Mirror(job, record, folder.path)
             _announce(job, runtime, record, mirror)
@@ -106,6 +116,8 @@ def explain(error: BaseException) -> tuple[Cause, str]:
             "disk",
             f"The disk is full ({error}). Earlier checkpoints are whole: make room and run it again.",
         )
+    if blamed := blame(error):
+        return "usage", blamed
     return "crash", f"{type(error).__name__}: {error}".strip()
 
 
@@ -145,6 +157,9 @@ def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | No
         # Random, because wandb never takes the id of a deleted run again.
         wandb_id=earlier.wandb_id if earlier else secrets.token_hex(8),
         wandb_arm=job.spec.wandb.arm,
+        parent=job.fork.parent if job.fork else None,
+        init_hash=job.origin.hash if job.origin else None,
+        plugins={f"{slug(Path(it.path).stem)}-{it.hash[:6]}.py": it.hash for it in job.plugins},
     )
 
 
@@ -159,13 +174,14 @@ def _announce(job: Job, runtime: Runtime, record: RunRecord, mirror: Mirror) -> 
         spec.pattern.kind,
         *tricks,
     ]
+    amount = "drawn afresh" if job.corpus.task else f"{count(len(job.corpus.train))} tokens"
     where = f"{record.ranks} ranks ({train.parallel}) on " * (record.ranks > 1)
     log.info(
         f"run      {record.label}" + f", resuming after step {record.step}" * bool(record.step) + "\n"
-        f"model    {', '.join(parts)}\n"
+        f"model    {', '.join(parts)}" + f", from {spec.init_from}" * bool(spec.init_from) + "\n"
         f"size     {spec.model.n_layers} layers of width {spec.model.d_model}, {count(record.params)} parameters "
         f"({count(record.params_non_embedding)} non-embedding)\n"
-        f"data     {job.corpus.label.partition('=')[2]}, {count(len(job.corpus.train))} tokens, "
+        f"data     {job.corpus.label.partition('=')[2]}, {amount}, "
         f"vocabulary {record.vocab_size:,}\n"
         f"budget   {train.steps} steps of {train.batch_size} x {train.seq_len} tokens: {record.epochs:.2g} epochs, "
         f"{record.tokens_per_param:.3g} tokens per parameter\n"
@@ -187,9 +203,13 @@ def epochs_notice(job: Job) -> str | None:
 
 def _outcome(record: RunRecord) -> str:
     if record.status == "diverged":
-        return f"Diverged at step {record.step}. Its curves are kept."
+        how = (
+            f"at step {record.step}" if record.divergence != "unigram" else "(it ended no better than a unigram model)"
+        )
+        return f"Diverged {how}. Its curves are kept, and `ablate diagnose` on its folder says what moved first."
     bits = "" if record.val_bits_per_byte is None else f", {record.val_bits_per_byte:.4f} bits per byte"
-    return f"Finished: val loss {record.val_loss:.4f}{bits}."
+    accuracy = f", accuracy {record.measures['accuracy']:.3f}" if "accuracy" in record.measures else ""
+    return f"Finished: val loss {record.val_loss:.4f}{bits}{accuracy}."
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import importlib.util
 import math
 import os
 import platform
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from ablate.model.kernels.choice import hardware_of
 from ablate.records.run import RunRecord
 from ablate.train.job import Job
 from ablate.train.ranks import Ranks
+from ablate.train.settings import DEVICES
 
 # On a CPU, compiling repays its time once a run has about this many FLOPs. See docs/performance.md.
 _FLOPS_WORTH_COMPILING = 1e13
@@ -98,6 +100,8 @@ class Runtime:
 
 
 def choose_device(wanted: str, ranks: Ranks) -> torch.device:
+    if not re.fullmatch(DEVICES, wanted):
+        raise UsageError(f"The device {wanted!r} should be auto, cpu, cuda or cuda:N.")
     gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
     if wanted == "cpu" or (wanted == "auto" and not gpus):
         return torch.device("cpu")
@@ -109,10 +113,19 @@ def choose_device(wanted: str, ranks: Ranks) -> torch.device:
     return torch.device("cuda", index)
 
 
+def choose_precision(wanted: str, device: torch.device) -> str:
+    return wanted if wanted != "auto" else "bf16" if has_bf16(device) else "fp32"
+
+
+def runtime_for_inference(device: str, precision: str) -> Runtime:
+    chosen = choose_device(device, Ranks())
+    return Runtime(chosen, choose_precision(precision, chosen), False, "auto", torch.get_num_threads(), "inference")
+
+
 def choose_runtime(job: Job, device: torch.device, ranks: Ranks) -> Runtime:
     train, cuda = job.spec.train, device.type == "cuda"
     train.check_ranks(ranks.size)
-    precision = train.precision if train.precision != "auto" else "bf16" if has_bf16(device) else "fp32"
+    precision = choose_precision(train.precision, device)
     obstacle = _compile_obstacle(cuda)
     if train.compile is True and obstacle:
         raise UsageError(f"train.compile=true cannot be met: {obstacle}.")
@@ -136,6 +149,8 @@ def _graphs_obstacle(job: Job, cuda: bool, ranks: Ranks, kernel: str) -> str:
         return "one GPU, and the whole batch in one forward pass"
     if shape.dropout or getattr(job.spec.attention, "dropout", 0) or train.activation_checkpointing:
         return "a run with no dropout and no activation checkpointing"
+    if job.plugins:
+        return "a run with no plug-in, whose Python would run only once"
     if kernel == "flash4" or (kernel.startswith("flash") and shape.mask_documents):
         return "another kernel than flash-attn 4, or than any flash-attn with document masks"
     return ""

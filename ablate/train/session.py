@@ -1,18 +1,20 @@
 """What observes the loop while a process trains a run: evaluation, logging, checkpoints and signals."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ablate.records.files import locked
+from ablate.records.measures import summarize
 from ablate.records.run import Row, RunFolder, RunRecord, finite
 from ablate.spec import digest
 from ablate.train.checkpoints import Checkpoints
-from ablate.train.health import Watch, has_diverged
+from ablate.train.health import Watch, has_diverged, learned_nothing
 from ablate.train.job import Job, code_hash, within
 from ablate.train.loop import Trainer
 from ablate.train.mirror import Mirror
@@ -68,6 +70,8 @@ class Session:
                 if evaluates and not has_diverged(row):
                     row |= trainer.evaluate()
                 history.append(row)
+                if "probe/log_z" in row and settings.grad_clip:
+                    row["probe/clip_rate"] = _clip_rate(history, settings.grad_clip)
                 watch.see(row)
                 self.record.step, self.record.first_sign_of_divergence = step, watch.first_sign
                 if self.mirror:
@@ -85,8 +89,13 @@ class Session:
                     signals.deliver(signum)
             if self.mirror:
                 metrics.sync()
+            unigram_loss = self.job.corpus.unigram_loss(settings.tokens)
+            divergence: Literal["non_finite", "unigram"] | None = "non_finite"
             if not has_diverged(history[-1]):
+                divergence = "unigram" if learned_nothing(history, unigram_loss) else None
+            if divergence is None:
                 checkpoints.save_final(trainer)
+            self.record.unigram_loss, self.record.divergence = unigram_loss, divergence
             self._conclude(history, watch)
             self._write(checkpoints)
             if signals.pending:
@@ -102,10 +111,11 @@ class Session:
 
     def _conclude(self, history: list[Row], watch: Watch) -> None:
         record, last = self.record, history[-1]
-        record.status = "diverged" if has_diverged(last) else "finished"
+        record.status = "diverged" if record.divergence else "finished"
         record.step, record.first_sign_of_divergence = len(history), watch.first_sign
-        record.val_loss = finite(last.get("val/loss"))
-        record.val_bits_per_byte = finite(last.get("val/bits_per_byte"))
+        if not record.divergence:
+            record.val_loss, record.val_bits_per_byte = last["val/loss"], last["val/bits_per_byte"]
+        record.measures = summarize(history, self.job.spec.train.grad_clip)
         record.initial_loss = finite(history[0]["train/loss"])
         record.tokens_per_s = statistics.median(row["perf/tokens_per_s"] for row in history)
         record.peak_memory_bytes = self.runtime.peak_memory()
@@ -127,6 +137,7 @@ class Session:
 
             outside_graphs = ("seed", "optimizer", "schedule", "init", "train.steps", "train.grad_clip")
             graphs = {k: v for k, v in self.job.spec.numerics().items() if not within(k, outside_graphs)}
+            graphs["plugins"] = [plugin.hash for plugin in self.job.plugins]
             key = digest(graphs, code_hash(), repr(self.runtime), self.job.spec.train.micro_batch(1))[:16]
             marker, first = Path(cache_dir(), "ablate", key), None
             with locked(marker.with_suffix(".lock")):
@@ -136,6 +147,15 @@ class Session:
             if first:
                 yield first
         yield from steps
+
+
+def _clip_rate(history: list[Row], clip: float) -> float:
+    """Over the steps since the probe before this one."""
+    since = [
+        history[-1],
+        *itertools.takewhile(lambda row: "probe/log_z" not in row, itertools.islice(reversed(history), 1, None)),
+    ]
+    return sum(not row["train/grad_norm"] <= clip for row in since) / len(since)
 
 
 def _due(step: int, every: int | None) -> bool:

@@ -1,12 +1,14 @@
 """The `train.*` keys."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from ablate.errors import UsageError
 from ablate.spec import Spec
+
+DEVICES = r"auto|cpu|cuda(:\d+)?"
 
 
 class Training(Spec):
@@ -16,6 +18,8 @@ class Training(Spec):
     seq_len: int = Field(ge=2, le=2**20)
     grad_clip: float | None = Field(default=1.0, gt=0)
     eval_every: int | None = Field(default=None, ge=1)
+    probe_every: int | None = Field(default=10, ge=1)
+    skip_batches: tuple[Annotated[int, Field(ge=1)], ...] = ()
     device: str = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: Literal["auto"] | bool = "auto"
@@ -29,9 +33,19 @@ class Training(Spec):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        if not re.fullmatch(DEVICES, device):
             raise ValueError("should be auto, cpu, cuda or cuda:N")
         return device
+
+    @model_validator(mode="after")
+    def _skips_its_own_steps(self) -> Self:
+        if max(self.skip_batches, default=0) > self.steps:
+            raise ValueError(f"train.skip_batches has {max(self.skip_batches)}, past train.steps={self.steps}.")
+        return self
+
+    def batch_of(self, step: int) -> int:
+        """A skipped batch gives way to one from past the run's end, so every other step keeps its own."""
+        return self.steps + 1 + self.skip_batches.index(step) if step in self.skip_batches else step
 
     @property
     def tokens(self) -> int:

@@ -1,4 +1,8 @@
 # Multi-head attention: a key-value head for each query head.
 kind: mha
+v_norm: false  # RMSNorm with no gain on each value
+scale: null  # of the scores; null: 1 / sqrt(the key's width)
+sinks: false  # a trained score in each head's softmax, for a key with no value
+gate: false  # multiply the heads' output by a sigmoid of the input
 dropout: 0.0  # on the attention weights
 kernel: auto  # or dense, blocked, sdpa, flex, flash (the newest installed), flash2, flash3, flash4

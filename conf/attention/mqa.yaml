@@ -1,4 +1,3 @@
 # Multi-query attention: one key-value head.
+defaults: [mha, _self_]
 kind: mqa
-dropout: 0.0  # on the attention weights
-kernel: auto  # or dense, blocked, sdpa, flex, flash (the newest installed), flash2, flash3, flash4

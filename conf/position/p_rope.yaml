@@ -1,5 +1,4 @@
 # Only the fastest fraction of RoPE's frequencies, as in Gemma 4.
+defaults: [rope, _self_]
 kind: p_rope
-theta: 1e4
-pairing: half  # half pairs i with i + d/2; adjacent pairs 2i with 2i + 1
 fraction: 0.25

@@ -1,5 +1,5 @@
 # @package _global_
-# GPT-J: parallel blocks, and RoPE on a quarter of each head.
+# GPT-J: parallel blocks, and RoPE on a quarter of each head. Without its init.
 defaults:
   - override /norm: layernorm
   - override /activation: gelu_tanh

@@ -1,5 +1,5 @@
 # @package _global_
-# Llama 3 8B's style: GQA, a large RoPE base and a wide FFN.
+# Llama 3 8B's style: GQA, a large RoPE base and a wide FFN. Without 3.1's scaling of RoPE.
 defaults:
   - override /attention: gqa
   - _self_

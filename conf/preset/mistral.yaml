@@ -1,5 +1,5 @@
 # @package _global_
-# Mistral 7B's style: GQA, and a window of half the context in every layer.
+# Mistral 7B's style: GQA, and a window of half the context in every layer, where it has 4,096.
 defaults:
   - override /attention: gqa
   - override /pattern: sliding

@@ -1,5 +1,6 @@
 # @package _global_
 # OLMo 2's style: norms on the branch outputs, QK-norm over the whole projection, and z-loss.
+# Without its init and its undecayed embeddings.
 defaults:
   - override /norm_placement: output
   - override /stability: [qk_norm, z_loss]

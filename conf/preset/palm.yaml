@@ -1,5 +1,6 @@
 # @package _global_
 # PaLM. It scales the embeddings up where PaLM scales the logits down: the same function at init.
+# Unverified: there is no reference implementation.
 defaults:
   - override /norm: layernorm_no_bias
   - override /block: parallel

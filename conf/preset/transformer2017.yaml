@@ -1,5 +1,6 @@
 # @package _global_
 # The decoder of Vaswani et al. 2017, without its dropout of 0.1 and its label smoothing.
+# Unverified: transformers has no reference for it.
 defaults:
   - override /norm_placement: post
   - override /norm: layernorm

@@ -1,3 +1,3 @@
 # The model's norm on queries and keys, before RoPE.
 qk_norm:
-  scope: head  # or whole: over the whole projection, as in OLMo 2
+  scope: head  # one gain for all heads; each_head: a gain for each; whole: over the whole projection, as in OLMo 2

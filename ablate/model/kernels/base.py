@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ablate.model.masks import Causal
 from ablate.model.positions import ScoreBias
+from ablate.model.stability import softcap
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,11 @@ class Scoring:
     bias: Literal["linear", "any"] | None = None  # linear: a fixed slope per head, times the distance
     documents: bool = False  # whether a query sees only its own document
     dropout: float = 0.0
+    sinks: int = 0  # the number of heads, if each has a trained score that takes weight and gives no value
 
     @property
     def plain(self) -> bool:
-        return self.mask == Causal() and self.cap is None and not self.bias and not self.documents
+        return self.mask == Causal() and not (self.cap or self.bias or self.documents or self.sinks)
 
 
 @dataclass(frozen=True)
@@ -37,13 +40,17 @@ class Hardware:
 
 
 class Kernel(nn.Module):
-    """Takes and gives (batch, positions, heads, head width). Keys and values may have fewer heads."""
+    """Takes and gives (batch, positions, heads, head width). Keys and values may have fewer heads.
+
+    Shapes: B batch, T queries, S keys, H query heads, G key-value heads, R = T * H / G rows, K head width.
+    """
 
     traceable: ClassVar[bool] = True  # whether a block that calls it compiles as one graph
 
     def __init__(self, scoring: Scoring) -> None:
         super().__init__()
         self.scoring = scoring
+        self.sinks = nn.Parameter(torch.zeros(scoring.sinks)) if scoring.sinks else None
 
     @classmethod
     def obstacle(cls, scoring: Scoring, hardware: Hardware) -> str | None:
@@ -65,6 +72,26 @@ class Kernel(nn.Module):
     def dropout(self) -> float:
         return self.scoring.dropout if self.training else 0.0
 
+    def scores(self, q: Tensor, k: Tensor) -> Tensor:
+        """Scaled, and no more, as (B, H, T, S) in fp32. Any leading dimensions may stand for B."""
+        (*B, T, H, K), (S, G) = q.shape, k.shape[-3:-1]
+        # A group's query heads are stacked as rows, so that keys and values need no copies.
+        q_BGRK = (q * self.scoring.scale).transpose(-3, -2).reshape(*B, G, -1, K)
+        scores_BHTS = (q_BGRK @ k.movedim(-3, -1)).view(*B, H, T, S)
+        return scores_BHTS.to(torch.promote_types(scores_BHTS.dtype, torch.float32))
+
+    def weights(self, scores_BHTS: Tensor, added: Tensor) -> Tensor:
+        scores_BHTS = softcap(scores_BHTS, self.scoring.cap) + added
+        if self.sinks is None:
+            return scores_BHTS.softmax(-1)
+        return scores_BHTS.softmax(-1) * (scores_BHTS.logsumexp(-1, keepdim=True) - self.sinks[:, None, None]).sigmoid()
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, added: Tensor) -> Tensor:
+        """Two plain batched products: the reference, and how every kernel takes a step of decoding."""
+        (*B, T, H, _), (S, G) = q.shape, k.shape[-3:-1]
+        weights_BGRS = F.dropout(self.weights(self.scores(q, k), added), self.dropout).type_as(v).view(*B, G, -1, S)
+        return (weights_BGRS @ v.transpose(-3, -2)).view(*B, H, T, -1).transpose(-3, -2)
+
     def additive_mask(self, q: Tensor, bias: ScoreBias | None, documents_BT: Tensor | None) -> Tensor:
         index = torch.arange(q.shape[1], device=q.device)
         return self.added(index[:, None], index, q.shape[2], bias, documents_BT)
@@ -80,3 +107,9 @@ class Kernel(nn.Module):
             allowed = allowed & (documents[:, query] == documents[:, key.clamp(max=documents.shape[1] - 1)])
         head = torch.arange(heads, device=query.device)[:, None, None]
         return torch.where(allowed, 0.0 if bias is None else bias(head, query, key), -torch.inf)
+
+
+def equally_wide(*tensors: Tensor) -> list[Tensor]:
+    """For a kernel that needs values as wide as keys. Zeros change no score, and give outputs to cut off."""
+    width = max(tensor.shape[-1] for tensor in tensors)
+    return [it if it.shape[-1] == width else F.pad(it, (0, width - it.shape[-1])) for it in tensors]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ablate.model.kernels.base import Hardware, Kernel, Scoring
+from ablate.model.kernels.base import Hardware, Kernel, Scoring, equally_wide
 from ablate.model.masks import Causal, Window
 from ablate.model.positions import ScoreBias
 
@@ -58,6 +58,8 @@ class _Flash(Kernel):
             return f"does not train on a GPU of compute capability {hardware.generation}"
         if type(scoring.mask) not in (Causal, Window):
             return "serves only full and windowed attention"
+        if scoring.sinks:
+            return "has no attention sinks to train"
         if scoring.bias and (scoring.bias, cls.version) != ("linear", 2):
             return "has no score bias but ALiBi, in version 2"
         if scoring.dropout and (cls.version != 2 or scoring.cap):
@@ -73,13 +75,15 @@ class _Flash(Kernel):
         return bounds
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor:
+        width, (q, k, v) = v.shape[-1], equally_wide(q, k, v)
         settings = {"softmax_scale": self.scoring.scale, "causal": True, "window_size": self.window}
         settings |= {"softcap": self.scoring.cap or 0.0, **self.extras(q, bias)}
         if documents is None:
-            return self.output(self.whole_rows(q, k, v, **settings))
+            return self.output(self.whole_rows(q, k, v, **settings))[..., :width]
         settings |= {"cu_seqlens_q": documents, "cu_seqlens_k": documents}
         settings |= {"max_seqlen_q": q.shape[1], "max_seqlen_k": q.shape[1]}
-        return self.output(self.packed(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **settings)).view_as(q)
+        out = self.output(self.packed(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **settings))
+        return out.view_as(q)[..., :width]
 
     def extras(self, q: Tensor, bias: ScoreBias | None) -> dict[str, Any]:
         return {}

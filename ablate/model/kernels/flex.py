@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
-from ablate.model.kernels.base import Hardware, Kernel, Scoring
+from ablate.model.kernels.base import Hardware, Kernel, Scoring, equally_wide
 from ablate.model.positions import ScoreBias
 from ablate.model.stability import softcap
 
@@ -36,7 +36,7 @@ class Flex(Kernel):
         ready = self.block_mask
         if ready is None or ready.seq_lengths[0] != q.shape[1] or ready.kv_indices.device != q.device:
             self.prepare(q.shape[1], q.device)
-        cap = self.scoring.cap
+        cap, width, (q, k, v) = self.scoring.cap, v.shape[-1], equally_wide(q, k, v)
 
         def modify(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             score = softcap(score, cap)
@@ -47,7 +47,7 @@ class Flex(Kernel):
             return score
 
         attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
-        out: Tensor = attend(
+        returned = attend(
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
@@ -55,8 +55,12 @@ class Flex(Kernel):
             block_mask=self.block_mask,
             scale=self.scoring.scale,
             enable_gqa=q.shape[2] != k.shape[2],
+            return_aux=None if self.sinks is None else AuxRequest(lse=True),
         )
-        return out.transpose(1, 2)
+        out: Tensor = returned if self.sinks is None else returned[0]
+        if self.sinks is not None:  # the share of the weight that the sink leaves
+            out = (out * (returned[1].lse - self.sinks[:, None]).sigmoid()[..., None]).type_as(v)
+        return out.transpose(1, 2)[..., :width]
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ablate.model.kernels.base import Hardware, Kernel, Scoring
+from ablate.model.kernels.base import Hardware, Kernel, Scoring, equally_wide
 from ablate.model.positions import ScoreBias
 
 
@@ -13,13 +13,16 @@ class Sdpa(Kernel):
     def obstacle(cls, scoring: Scoring, hardware: Hardware) -> str | None:
         if scoring.cap is not None:
             return "has no soft-cap"
+        if scoring.sinks:
+            return "has no attention sinks"
         if hardware.cuda and scoring.head_dim % 8:
             return "needs a head dimension that is a multiple of 8 on a GPU"
         return None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor:
         mask = None if self.scoring.plain else self.additive_mask(q, bias, documents).type_as(v)
-        group = q.shape[2] // k.shape[2]
+        group, width = q.shape[2] // k.shape[2], v.shape[-1]
+        q, k, v = equally_wide(q, k, v)
         if group > 1:
             # The memory-efficient kernel, the only fused one for fp32 and for masks, has no GQA of its own.
             k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
@@ -32,7 +35,7 @@ class Sdpa(Kernel):
                 is_causal=mask is None,
                 dropout_p=self.dropout,
                 scale=self.scoring.scale,
-            ).transpose(1, 2)
+            ).transpose(1, 2)[..., :width]
 
 
 def backends(cuda: bool, *, masked: bool, dropout: bool) -> list[SDPBackend]:

@@ -1,111 +1,182 @@
 """Softmax attention. MHA, GQA and MQA are one module with a different number of key-value heads.
 
-Shapes: B batch, T positions, H heads (fewer for keys and values), K head width.
+Shapes: B batch, T positions, S cached positions, H heads (fewer for keys and values), K head width.
 """
 
 from abc import abstractmethod
 from collections.abc import Sequence
 
+import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
 from ablate.model.kernels.base import Scoring
 from ablate.model.kernels.choice import KERNELS, KernelChoice
-from ablate.model.layer import Branch, Frame, Layer, Mixer, ProjectingBranch
+from ablate.model.layer import Cache, Frame, Layer, Mixer, ProjectingBranch
 from ablate.model.parameters import Linear, Role
 from ablate.model.shape import Shape, nearest_divisor
 
 
 class Attention(Mixer):
-    """softmax(q k^T / sqrt(K)) v."""
+    """softmax(q k^T * scale) v.
 
+    `sinks` adds a trained score to each head's softmax, for a key with no value (gpt-oss, OpenAI 2025).
+    `gate` multiplies the heads' output by a sigmoid of the input (Qiu et al. 2025).
+    """
+
+    scale: float | None = Field(default=None, gt=0)
+    sinks: bool = False
+    gate: bool = False
     dropout: float = Field(default=0.0, ge=0, lt=1)
     kernel: KernelChoice = "auto"
+
+    def widths(self, shape: Shape) -> tuple[int, int]:
+        """Of a head's key, and of its value."""
+        return shape.head_width, shape.head_width
+
+    def scoring(self, layer: Layer) -> Scoring:
+        capped, biased = layer.stability.attn_softcap, "score_bias" in layer.position_hooks
+        return Scoring(
+            head_dim=max(self.widths(layer.shape)),
+            scale=self.scale or self.widths(layer.shape)[0] ** -0.5,
+            mask=layer.mask,
+            cap=capped.cap if capped else None,
+            bias=("linear" if layer.position.linear_bias else "any") if biased else None,
+            documents=layer.shape.mask_documents,
+            dropout=self.dropout,
+            sinks=layer.shape.n_heads * self.sinks,
+        )
+
+
+class SharedHeads(Attention):
+    v_norm: bool = False  # RMSNorm with no gain on each value, as in Gemma 4
 
     @abstractmethod
     def count_kv_heads(self, shape: Shape) -> int: ...
 
-    def scoring(self, layer: Layer) -> Scoring:
-        capped = layer.stability.attn_softcap
-        return Scoring(
-            head_dim=layer.shape.head_width,
-            scale=layer.shape.head_width**-0.5,
-            mask=layer.mask,
-            cap=capped.cap if capped else None,
-            bias=("linear" if layer.position.linear_bias else "any") if layer.position.acts_on == "scores" else None,
-            documents=layer.shape.mask_documents,
-            dropout=self.dropout,
-        )
-
-    def build(self, layer: Layer, kernel: str) -> Branch:
-        return SelfAttention(self, layer, kernel)
+    def build(self, layer: Layer) -> nn.Module:
+        return SelfAttention(self, layer)
 
 
-class MultiHead(Attention, kind="mha"):
+class MultiHead(SharedHeads, kind="mha"):
     """A key-value head for each query head. Vaswani et al. 2017."""
 
     def count_kv_heads(self, shape: Shape) -> int:
         return shape.n_heads
 
 
-class GroupedQuery(Attention, kind="gqa"):
+class GroupedQuery(SharedHeads, kind="gqa"):
     """Query head h uses key-value head h // (heads / kv_heads). Ainslie et al. 2023."""
 
     kv_heads: int = Field(ge=1)
 
-    def check(self, shape: Shape) -> None:
-        if shape.n_heads % self.kv_heads:
+    def check(self, layer: Layer) -> None:
+        if (heads := layer.shape.n_heads) % self.kv_heads:
             raise ValueError(
-                f"attention.kv_heads={self.kv_heads} does not divide model.n_heads={shape.n_heads}. "
-                f"The nearest that does is {nearest_divisor(shape.n_heads, self.kv_heads)}."
+                f"attention.kv_heads={self.kv_heads} does not divide model.n_heads={heads}. "
+                f"The nearest that does is {nearest_divisor(heads, self.kv_heads)}."
             )
 
     def count_kv_heads(self, shape: Shape) -> int:
         return self.kv_heads
 
 
-class MultiQuery(Attention, kind="mqa"):
+class MultiQuery(SharedHeads, kind="mqa"):
     """One key-value head for all query heads. Shazeer 2019."""
 
     def count_kv_heads(self, shape: Shape) -> int:
         return 1
 
 
-class SelfAttention(ProjectingBranch):
-    def __init__(self, spec: Attention, layer: Layer, kernel: str) -> None:
+class Attending(ProjectingBranch):
+    """What every softmax attention has: the kernel, a cache of the keys that the mask shows, and the way out."""
+
+    caches = True
+
+    def __init__(self, spec: Attention, layer: Layer) -> None:
         super().__init__()
+        shape, (key_width, value_width) = layer.shape, spec.widths(layer.shape)
+        self.flops_per_key, mixed = 2 * shape.n_heads * (key_width + value_width), shape.n_heads * value_width
+        self.kernel = KERNELS[layer.kernel](spec.scoring(layer))
+        self.gate = Linear(shape.d_model, mixed, bias=shape.has_bias("qkv")) if spec.gate else None
+        self.out = Linear(mixed, shape.d_model, bias=shape.has_bias("attn_out"), role=Role.RESIDUAL)
+
+    @abstractmethod
+    def inputs(self) -> list[Linear]: ...
+
+    @abstractmethod
+    def mix(self, projected: Sequence[Tensor], frame: Frame) -> Tensor:
+        """From the projections of `inputs`, each head's output."""
+
+    def projections(self) -> list[Linear]:
+        return self.inputs() if self.gate is None else [*self.inputs(), self.gate]
+
+    def finish(self, projected: Sequence[Tensor], frame: Frame) -> Tensor:
+        mixed = self.mix(projected if self.gate is None else projected[:-1], frame).flatten(-2)
+        update: Tensor = self.out(mixed if self.gate is None else mixed * projected[-1].sigmoid())
+        return update
+
+    def attend_all(self, q: Tensor, k: Tensor, v: Tensor, frame: Frame) -> Tensor:
+        mixed: Tensor = self.kernel(q, k, v, frame.scheme.score_bias(k.shape[1], k.device), frame.packed)
+        return mixed
+
+    def attend_cached(self, q: Tensor, k: Tensor, v: Tensor, frame: Frame, position: int) -> Tensor:
+        """One query, over what `remember` returned."""
+        key_S = position - (position - torch.arange(k.shape[1], device=k.device)) % k.shape[1]
+        bias = frame.scheme.score_bias(position + 1, k.device)
+        added = self.kernel.added(frame.positions[:, None], key_S, q.shape[2], bias, frame.documents)
+        return self.kernel.attend(q, k, v, added)
+
+    def remember(self, cache: Cache, *new_BTHK: Tensor) -> list[Tensor]:
+        """Write to rings that hold as many keys as the mask can show, and return their filled part."""
+        slots, stop = self.kernel.scoring.mask.keys_cached(cache.capacity), cache.position + new_BTHK[0].shape[1]
+        if self not in cache:  # with each head's keys together, as the products read them
+            cache[self] = tuple(x.new_zeros(len(x), x.shape[2], slots, x.shape[3]).transpose(1, 2) for x in new_BTHK)
+        kept = torch.arange(max(cache.position, stop - slots), stop, device=new_BTHK[0].device)
+        for ring, new in zip(cache[self], new_BTHK, strict=True):
+            ring[:, kept % slots] = new[:, -len(kept) :]
+        return [ring[:, :stop] for ring in cache[self]]
+
+    def forward_flops(self, seq_len: int) -> float:
+        return super().forward_flops(seq_len) + self.flops_per_key * self.kernel.scoring.mask.mean_keys(seq_len)
+
+
+class SelfAttention(Attending):
+    def __init__(self, spec: SharedHeads, layer: Layer) -> None:
+        super().__init__(spec, layer)
         shape, self.head_dim = layer.shape, layer.shape.head_width
         q_width, kv_width = shape.n_heads * self.head_dim, spec.count_kv_heads(shape) * self.head_dim
         self.q = Linear(shape.d_model, q_width, bias=shape.has_bias("qkv"))
         self.k = Linear(shape.d_model, kv_width, bias=shape.has_bias("qkv"))
         self.v = Linear(shape.d_model, kv_width, bias=shape.has_bias("qkv"))
         self.q_norm, self.k_norm = _qk_norm(layer, q_width), _qk_norm(layer, kv_width)
-        self.kernel = KERNELS[kernel](spec.scoring(layer))
-        self.out = Linear(q_width, shape.d_model, bias=shape.has_bias("attn_out"), role=Role.RESIDUAL)
+        self.v_norm = _ValueNorm(getattr(layer.norm, "eps", 1e-6)) if spec.v_norm else nn.Identity()
 
-    def projections(self) -> list[Linear]:
+    def inputs(self) -> list[Linear]:
         return [self.q, self.k, self.v]
 
-    def finish(self, projected: Sequence[Tensor], frame: Frame) -> Tensor:
+    def mix(self, projected: Sequence[Tensor], frame: Frame) -> Tensor:
         q, k, v = projected
         q_BTHK, k_BTHK, v_BTHK = (x.unflatten(-1, (-1, self.head_dim)) for x in (self.q_norm(q), self.k_norm(k), v))
-        q_BTHK, k_BTHK = frame.scheme.rotate(q_BTHK, k_BTHK, frame.positions)
-        mixed_BTHK = self.kernel(q_BTHK, k_BTHK, v_BTHK, frame.scheme.score_bias(k.shape[1], k.device), frame.documents)
-        update: Tensor = self.out(mixed_BTHK.flatten(-2))
-        return update
+        (q_BTHK, k_BTHK), v_BTHK = frame.scheme.rotate(q_BTHK, k_BTHK, frame.positions), self.v_norm(v_BTHK)
+        if frame.cache is not None:
+            k_BSHK, v_BSHK = self.remember(frame.cache, k_BTHK, v_BTHK)
+            if frame.cache.position:
+                return self.attend_cached(q_BTHK, k_BSHK, v_BSHK, frame, frame.cache.position)
+        return self.attend_all(q_BTHK, k_BTHK, v_BTHK, frame)
 
-    def forward_flops(self, seq_len: int) -> float:
-        keys = sum(map(self.kernel.scoring.mask.keys_seen, range(seq_len))) / seq_len
-        return super().forward_flops(seq_len) + 4 * self.q.out_features * keys
-
-    def cached_values(self, seq_len: int) -> int:
-        return 2 * self.k.out_features * self.kernel.scoring.mask.keys_cached(seq_len)
+    def cache_bytes(self, seq_len: int) -> int:
+        return 2 * 2 * self.k.out_features * self.kernel.scoring.mask.keys_cached(seq_len)
 
 
 def _qk_norm(layer: Layer, width: int) -> nn.Module:
     if layer.stability.qk_norm is None:
         return nn.Identity()
-    span = layer.shape.head_width if layer.stability.qk_norm.scope == "head" else width
+    scope, head = layer.stability.qk_norm.scope, layer.shape.head_width
+    if scope == "each_head":
+        return _NormPerHead([layer.norm.build(head) for _ in range(width // head)])
+    span = head if scope == "head" else width
     return _SpanNorm(layer.norm.build(span), span)
 
 
@@ -119,3 +190,17 @@ class _SpanNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         normed: Tensor = self.norm(x.unflatten(-1, (-1, self.span)))
         return normed.flatten(-2)
+
+
+class _NormPerHead(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([norm(head) for norm, head in zip(self, x.chunk(len(self), -1), strict=True)], -1)
+
+
+class _ValueNorm(nn.Module):
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).type_as(x)

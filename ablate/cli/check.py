@@ -1,0 +1,21 @@
+from dataclasses import asdict
+
+from ablate.cli.arguments import parser_for, planned
+from ablate.errors import RunFailed
+from ablate.terminal import console, print_json
+
+_STYLES = {"passed": "green", "warning": "yellow", "failed": "red"}
+
+
+def main(arguments: list[str]) -> None:
+    args = parser_for("check", overrides=True).parse_intermixed_args(arguments)
+
+    from ablate.testing import check_with
+
+    report = check_with(*planned(args))
+    if args.json:
+        print_json({"passed": not report.failures, **asdict(report)})
+    for it in [] if args.json else report.results:
+        console.print(f"{it.status:9}{it.name}" + f": {it.detail}" * bool(it.detail), style=_STYLES[it.status])
+    if report.failures:
+        raise RunFailed(f"{len(report.failures)} of {len(report.results)} checks failed.")

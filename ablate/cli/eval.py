@@ -1,0 +1,41 @@
+from ablate.cli.arguments import parser_for
+from ablate.errors import UsageError
+from ablate.records.files import staged
+from ablate.records.run import RunFolder
+from ablate.terminal import console, print_json, table
+
+
+def main(arguments: list[str]) -> None:
+    parser = parser_for("eval", run=True)
+    parser.add_argument("--times", type=int, default=8, metavar="N", help="how many training lengths; default: 8")
+    parser.add_argument(
+        "--rope", default="none", choices=["none", "linear", "ntk", "yarn", "llama3"], help="rescale it"
+    )
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    args = parser.parse_intermixed_args(arguments)
+    if not 2 <= args.times <= 1024:
+        raise UsageError(f"--times {args.times} should be from 2 to 1,024.")
+    folder = RunFolder.open(args.run)
+    if (record := folder.record()).status != "finished":
+        raise UsageError(f"{args.run} has no final weights: its status is {record.status}.")
+
+    from ablate.config.reopening import reopened
+    from ablate.report.run_plots import evaluation_plot
+    from ablate.train.measuring import curve_name, evaluate_long, publish
+    from ablate.train.runtime import runtime_for_inference
+
+    job = reopened(folder)
+    runtime = runtime_for_inference(args.device, job.spec.train.precision)
+    curve = evaluate_long(job, runtime, folder, record, args.times, args.rope)
+    publish(job, folder, record, {curve_name(args.rope, args.times): curve})
+    with staged(plot := folder.path / "eval.png") as draft:
+        draft.write_bytes(evaluation_plot(folder.evaluations()))
+    if args.json:
+        print_json(curve.model_dump() | {"rope": args.rope, "plot": str(plot)})
+        return
+    by_position = curve.x_name == "position"
+    places = [f"{x - curve.x[0] + 1}-{x}" if by_position else str(x) for x in curve.x]
+    columns = {curve.x_name: places, curve.y_name: ["not finite" if y is None else f"{y:.4f}" for y in curve.y]}
+    beyond = f" Past that the mean loss is {curve.beyond:.4f}." if curve.beyond else ""
+    trained = f"It was trained up to a {curve.x_name} of {curve.trained_to}.{beyond} {curve.note}".strip()
+    console.print(table(columns, numeric=[True, True]), trained, f"Plot: {plot}", sep="\n")

@@ -1,0 +1,42 @@
+from typing import Any
+
+from rich.text import Text
+
+from ablate.cli.arguments import parser_for
+from ablate.cli.train import load
+from ablate.terminal import console, print_json, table
+
+_LEGEND = (
+    "* departs from the consensus: the commonest choice, or a figure within 1.5 times the median.\n"
+    "pattern has a letter for each layer: G global, L windowed, C chunked, D DeltaNet, lower case with no positions."
+)
+
+
+def main(arguments: list[str]) -> None:
+    parser = parser_for("survey")
+    parser.add_argument("models", nargs="*", metavar="CONFIG_OR_MODEL", help="a config.json, a folder or a hub name")
+    parser.add_argument("--config-dir", "-cd", help="a folder with your own presets")
+    args = parser.parse_intermixed_args(arguments)
+
+    from ablate.config.planner import Planner
+    from ablate.config.survey import survey
+
+    result = survey(Planner(load(args.config_dir)), args.models)
+    if args.json:
+        print_json(result)
+        return
+    usual = result["consensus"]
+    rows = [*result["presets"], {"name": "(consensus)", "model": "", "departs": [], **usual}, *result["models"]]
+    columns = {key: [_cell(row, key) for row in rows] for key in ("name", *usual, "model")}
+    console.print(table(columns, numeric=[False] * len(columns)), _LEGEND, sep="\n\n")
+    for row in result["models"]:
+        departures = [f"{key} ({_text(row[key])} for {_text(usual[key])})" for key in row["departs"]]
+        console.print(f"{row['name']} departs in {', '.join(departures) or 'nothing'}.")
+
+
+def _cell(row: dict[str, Any], key: str) -> Text:
+    return Text(f"{_text(row[key])}*", "yellow") if key in row["departs"] else Text(_text(row[key]))
+
+
+def _text(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,0 +1,1 @@
+"""Hugging Face transformers' families as settings of ablate's one model: import and export."""

@@ -1,0 +1,137 @@
+"""A transformers model, from a folder or the hub, as an architecture and its weights."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ablate.errors import UsageError, suggest
+from ablate.hf.families import FAMILIES
+from ablate.hf.fields import Fields, refuse
+from ablate.hf.weights import bare, links
+from ablate.model.architecture import Architecture
+from ablate.model.transformer import Transformer
+
+MOST_JSON_BYTES = 100_000_000
+# Masks and frequencies that older checkpoints stored, and that the config decides.
+_DERIVED = re.compile(r".*\.((attn|attention)\.(masked_)?bias|inv_freq)")
+
+
+def architecture_of(config: Mapping[str, Any]) -> Architecture:
+    for name, why in (("auto_map", "ablate never runs a model's own code"), ("quantization_config", "it is quantized")):
+        if config.get(name):
+            refuse(name, "{...}", why)
+    if (family := str(config.get("model_type"))) not in FAMILIES:
+        raise UsageError(f"its family, model_type={family}, is unknown. {suggest(family, FAMILIES)}")
+    fields = Fields(config)
+    try:
+        settings = FAMILIES[family].read(fields)
+    except (TypeError, KeyError, ZeroDivisionError) as error:  # what transformers' validation lets through
+        raise UsageError(f"its config is incomplete or inconsistent ({type(error).__name__}: {error}).") from None
+    fields.check_all_read()
+    return Architecture.parse(settings)
+
+
+class Published:
+    """A folder, a config.json or a hub name. Files are fetched only as they are needed."""
+
+    def __init__(self, name: str) -> None:
+        path = Path(name).expanduser()
+        self.name, self.folder = name, path.parent if path.is_file() else path if path.is_dir() else None
+        if self.folder is None and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", name):
+            raise UsageError(f"{name} does not exist, and is no name on the hub.")
+        if (config := path if path.is_file() else self.file("config.json")) is None:
+            raise UsageError(f"{name} holds neither a run.json, a model.json nor transformers' config.json.")
+        self.config = _read_json(config)
+        try:
+            self.architecture = architecture_of(self.config)
+        except UsageError as error:
+            raise UsageError(f"{name}: {error}") from None
+
+    def file(self, name: str) -> Path | None:
+        if self.folder is not None:
+            return self.folder / name if (self.folder / name).is_file() else None
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, name))
+        except Exception as error:  # a bad name, a gated model and no connection have no common base
+            if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+                return None
+            reason = str(error).strip().splitlines()[0]
+            raise UsageError(f"{self.name} is no folder, and the hub gave no {name} for it: {reason}") from None
+
+    @functools.cached_property
+    def shards(self) -> list[Path]:
+        if single := self.file("model.safetensors"):
+            return [single]
+        if (index := self.file("model.safetensors.index.json")) is None:
+            raise UsageError(
+                f"{self.name} has no model.safetensors. ablate never opens pickled weights such as "
+                "pytorch_model.bin, since that can run code. Save the model as safetensors."
+            )
+        listed, found = _read_json(index).get("weight_map"), []
+        for name in sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else ():
+            if not re.fullmatch(r"[^/]+\.safetensors", name) or (shard := self.file(name)) is None:
+                raise UsageError(f"{index} lists {name}, and there is no such safetensors file beside it.")
+            found.append(shard)
+        return found
+
+    def weights(self) -> dict[str, Tensor]:
+        """In fp32, under ablate's names. One tensor is mapped at a time, so little more is held than the result."""
+        try:
+            return self._weights()
+        except SafetensorError as error:
+            raise UsageError(f"{self.name}: its weights are truncated, or are not safetensors: {error}") from None
+        except _Mismatch as error:
+            raise UsageError(f"{self.name}: {error}") from None
+
+    def _weights(self) -> dict[str, Tensor]:
+        where: dict[str, tuple[Path, str]] = {}
+        for shard in self.shards:
+            with safe_open(shard, "pt") as file:
+                where |= {bare(name): (shard, name) for name in file.keys()}  # noqa: SIM118  (it is no dict)
+
+        def take(name: str) -> Tensor:
+            if name not in where:
+                raise _Mismatch(f"its weights lack {name}, which the config calls for.")
+            shard, stored = where.pop(name)
+            with safe_open(shard, "pt") as file:
+                tensor: Tensor = file.get_tensor(stored)
+            if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+                raise _Mismatch(f"{stored} is of type {tensor.dtype}, so the model is quantized.")
+            return tensor
+
+        with torch.device("meta"):
+            model = Transformer(self.architecture, "dense")
+        weights: dict[str, Tensor] = {}
+        for link in links(FAMILIES[self.config["model_type"]], model, set(where)):
+            weights |= link.split(take(link.theirs))
+        for name in [name for name in where if not _DERIVED.fullmatch(name)]:
+            left = take(name).float()
+            repeats = name == "lm_head.weight" and torch.equal(left, weights["embedding.weight"])
+            if not (repeats or (name.endswith(".layer_scalar") and bool((left == 1).all()))):
+                raise _Mismatch(f"its weights hold {name}, which has no place in what the config describes.")
+        return weights
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MOST_JSON_BYTES:
+        raise UsageError(f"{path} is over the limit of {MOST_JSON_BYTES:,} bytes. Name the folder, or its config.json.")
+    try:
+        values = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} should hold a JSON object.")
+    return values

@@ -1,0 +1,101 @@
+"""Which of a family's tensors holds each of ablate's parameters, and how, in both directions."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ablate.errors import UsageError
+from ablate.hf.families import DELTANET, Family
+from ablate.model.mixers.deltanet import GatedDeltaNet
+from ablate.model.parameters import Linear, Role, Table
+from ablate.model.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class Link:
+    theirs: str
+    ours: dict[str, torch.Size]
+    groups: int = 1
+    transposed: bool = False
+    offset: float = 0.0  # ours less theirs
+    unused_rows: int = 0
+
+    def split(self, tensor: Tensor) -> dict[str, Tensor]:
+        rows, rest = [shape[0] for shape in self.ours.values()], next(iter(self.ours.values()))[1:]
+        wanted = (sum(rows) + self.unused_rows, *rest)
+        flat = (tensor.T if self.transposed else tensor).flatten(len(rest))
+        if flat.shape != wanted:
+            implied = wanted[::-1] if self.transposed else wanted
+            raise UsageError(f"{self.theirs} has the shape {tuple(tensor.shape)}, and the config implies {implied}.")
+        grouped = flat[self.unused_rows :].unflatten(0, (self.groups, -1))
+        parts = grouped.split([size // self.groups for size in rows], dim=1)
+        return {
+            name: torch.empty(part.shape).copy_(part).add_(self.offset).view(shape)
+            for (name, shape), part in zip(self.ours.items(), parts, strict=True)
+        }
+
+    def join(self, weights: Mapping[str, Tensor]) -> Tensor:
+        joined = torch.cat([weights[name].unflatten(0, (self.groups, -1)) for name in self.ours], 1).flatten(0, 1)
+        joined = torch.cat([joined.new_zeros(self.unused_rows, *joined.shape[1:]), joined - self.offset])
+        return (joined.T if self.transposed else joined).contiguous()
+
+
+def bare(name: str) -> str:
+    """Checkpoints differ in whether they hold the bare stack or the model around it."""
+    return re.sub(r"^(model\.|transformer\.|gpt_neox\.)?(decoder\.)?", "", name).replace("embed_out.", "lm_head.")
+
+
+def links(family: Family, model: Transformer, present: Collection[str]) -> list[Link]:
+    """`present` are the family's bare names, which settle the alternatives."""
+    found: dict[tuple[str, int], dict[str, torch.Size]] = defaultdict(dict)
+    for ours, theirs, groups in _modules(family, model):
+        for name, parameter in _parameters(model, ours):
+            leaf = "" if name == ours else f".{name.rpartition('.')[2]}"
+            candidates = [f"{alternative}{leaf}" for alternative in theirs]
+            found[next((it for it in candidates if it in present), candidates[0]), groups][name] = parameter.shape
+    return [_link(family, model, theirs, ours, groups) for (theirs, groups), ours in found.items()]
+
+
+def _modules(family: Family, model: Transformer) -> Iterator[tuple[str, list[str], int]]:
+    for ours, theirs in {**family.outer, "head": "lm_head", "head_bias": "lm_head.bias"}.items():
+        if ours != "blocks":
+            yield ours, [theirs], 1
+    for index, block in enumerate(model.blocks):
+        mixer, names = block.get_submodule("mixer"), dict(family.inner)
+        head_width = model.architecture.model.head_width
+        if isinstance(mixer, GatedDeltaNet):
+            names = {ours: theirs for ours, theirs in names.items() if not ours.startswith("mixer.")} | DELTANET
+            head_width = mixer.key_dim
+        for ours, spelling in names.items():
+            theirs, _, by = spelling.partition("/")
+            groups = len(mixer.get_parameter(f"{by}.weight")) // head_width if by else 1
+            alternatives = [f"{family.outer['blocks']}.{index}.{it}" for it in theirs.split("|")]
+            yield f"blocks.{index}.{ours}", alternatives, groups
+
+
+def _parameters(model: nn.Module, path: str) -> list[tuple[str, nn.Parameter]]:
+    """The parameter at this path, or those of the module there, or none."""
+    found: object = model
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    if isinstance(found, nn.Parameter):
+        return [(path, found)]
+    return list(found.named_parameters(path)) if isinstance(found, nn.Module) else []
+
+
+def _link(family: Family, model: Transformer, theirs: str, ours: dict[str, torch.Size], groups: int) -> Link:
+    owner, _, leaf = next(iter(ours)).rpartition(".")
+    module, weight = model.get_submodule(owner), leaf == "weight"
+    is_gain = weight and isinstance(module, nn.RMSNorm | nn.LayerNorm) and "linear_attn" not in theirs
+    return Link(
+        theirs,
+        ours,
+        groups,
+        transposed=family.transposed and weight and isinstance(module, Linear) and module.role is not Role.HEAD,
+        offset=float(family.gains_from_one and is_gain),
+        unused_rows=family.unused_positions * (isinstance(module, Table) and module.role is Role.POSITIONS),
+    )

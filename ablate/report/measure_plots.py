@@ -1,0 +1,77 @@
+"""The report's plots of stability, long context and the cache."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ablate.analysis.curves import Curves, Series
+from ablate.analysis.findings import ArmFindings, Findings
+from ablate.report.panels import (
+    BASELINE,
+    MOST_PANELS,
+    STYLES,
+    WIDTH,
+    CurvesOf,
+    Draw,
+    Style,
+    draw_seeds,
+    log_scale,
+    panels_of,
+    short,
+)
+
+
+def measure_figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str, Figure]]:
+    def of(arm: ArmFindings) -> list[Curves]:
+        return list(filter(None, curves[arm.rung, arm.name]))
+
+    def over_training(name: str) -> Draw:
+        def draw(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
+            draw_seeds(axes, [getattr(run, name) for run in of(arm)], [], style)
+            if name == "max_logit":
+                log_scale(axes, "y")
+
+        return draw
+
+    def by_position(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
+        found = [run.evaluated for run in of(arm) if run.evaluated]
+        draw_seeds(axes, [Series(np.array(it.x), np.array(it.y, dtype=float)) for it in found], [], style)
+        for curve in found[:1]:
+            axes.axvline(curve.trained_to, color="#666666", linestyle=":", linewidth=1)
+
+    runs = [run for arm in findings.arms for run in of(arm)]
+    for name, label in (("max_logit", "largest attention logit"), ("log_z", "mean log Z"), ("accuracy", "accuracy")):
+        if any(np.isfinite(getattr(run, name).values).any() for run in runs):
+            yield name, panels_of(findings, over_training(name), "tokens", label)
+    if any(point.max_attention_logit for arm in findings.arms if arm.tuning for point in arm.tuning.points):
+        yield "logit_by_rate", panels_of(findings, _logit_by_rate, "peak learning rate", "largest attention logit")
+    if curve := next((run.evaluated for run in runs if run.evaluated), None):
+        label = "loss, nats per token" if curve.y_name == "loss" else curve.y_name
+        yield "by_position", panels_of(findings, by_position, curve.x_name, label)
+    known = [arm for arm in findings.arms if arm.loss is not None and arm.kv_bytes_per_token]
+    if len({(arm.rung, arm.kv_bytes_per_token) for arm in known}) > len({arm.rung for arm in known}):
+        yield "kv_bytes", _against_cache(known[:MOST_PANELS], findings.loss_unit)
+
+
+def _logit_by_rate(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
+    points = arm.tuning.points if arm.tuning else []
+    axes.plot([it.lr for it in points], [it.max_attention_logit or math.nan for it in points], **style)
+    lost = [point for point in points if point.loss is None and point.max_attention_logit]
+    axes.plot([it.lr for it in lost], [it.max_attention_logit or 0 for it in lost], "x", color=style["color"], ms=11)
+    log_scale(axes, "x")
+    log_scale(axes, "y")
+
+
+def _against_cache(arms: list[ArmFindings], unit: str) -> Figure:
+    figure = Figure((WIDTH, 3.8))
+    axes = figure.subplots()
+    for arm in arms:
+        x, y, style = arm.kv_bytes_per_token or 0, arm.loss or 0, BASELINE if arm.baseline else STYLES[0]
+        axes.plot(x, y, style["marker"], color=style["color"], markersize=7)
+        axes.annotate(short(arm.label, 30, 1), (x, y), (6, 4), textcoords="offset points")
+    axes.margins(0.15)
+    axes.set(xlabel="cache, bytes per token", ylabel=f"final loss, {unit}", xlim=(0, None))
+    return figure

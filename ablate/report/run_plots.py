@@ -1,0 +1,75 @@
+"""Plots of one run: its evaluation past the training length, and its heat maps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from ablate.records.measures import LAYER_SIGNALS, by_layer
+from ablate.records.run import Evaluations, Row
+from ablate.report.panels import BASELINE, STYLES, WIDTH, log_scale, png, styled
+
+TITLES = {
+    "grad_norm": "gradient norm",
+    "residual_rms": "residual RMS",
+    "update_ratio": "update / weight",
+    "max_logit": "max attention logit",
+    "attention_entropy": "attention entropy",
+}
+
+
+def evaluation_plot(evaluations: Evaluations) -> bytes:
+    with styled():
+        figure = Figure((WIDTH, 3.8))
+        axes, styles = figure.subplots(), [BASELINE, *STYLES]
+        for index, (name, curve) in enumerate(evaluations.curves.items()):
+            label = "as trained" if name == "none" else name.replace("none_", "as trained, ")
+            axes.plot(curve.x, np.array(curve.y, dtype=float), **styles[index % len(styles)], label=label)
+            axes.set(xlabel=curve.x_name, ylabel=curve.y_name)
+        axes.axvline(curve.trained_to, color="#666666", linestyle=":", linewidth=1, label="trained up to here")
+        axes.legend(frameon=False)
+        return png(figure)
+
+
+def heat_maps(rows: Sequence[Row], against: Sequence[Row] | None, marked_step: int | None) -> bytes:
+    """The loss, the gradient norm and each signal by layer and step, with the other run beside on one scale."""
+    runs = {"this run": rows} | ({"the other run": against} if against else {})
+    signals = [it for it in LAYER_SIGNALS if np.isfinite(by_layer(rows, it)[2]).any()]
+    with styled():
+        figure = Figure((WIDTH, 3.2 + 1.25 * len(signals)))
+        cells = figure.subplots(2 + len(signals), len(runs), sharex=True, sharey="row", squeeze=False)
+        for column, (name, run) in zip(cells.T, runs.items(), strict=True):
+            column[0].set_title(name if against else "")
+            column[-1].set_xlabel("step")
+            for axes, key in zip(column, ("train/loss", "train/grad_norm"), strict=False):
+                values = np.array([row[key] for row in run], dtype=float)
+                axes.plot([row["step"] for row in run], values, color="#222222", linewidth=0.8)
+                log_scale(axes, "y")
+        cells[0, 0].set_ylabel("loss")
+        cells[1, 0].set_ylabel("gradient norm")
+        for line, signal in zip(cells[2:], signals, strict=True):
+            _heat_map(figure, line, signal, list(runs.values()))
+        for axes in cells[:, 0] if marked_step else ():
+            axes.axvline(marked_step, color="#D55E00", linestyle="--", linewidth=1.2)
+        return png(figure, colours=256)
+
+
+def _heat_map(figure: Figure, line: Sequence[Axes], signal: str, runs: Sequence[Sequence[Row]]) -> None:
+    found = [by_layer(run, signal) for run in runs]
+    known = np.concatenate([values[np.isfinite(values)] for _, _, values in found])
+    low, high = max(known.min(), known.max() * 1e-8, 1e-12), max(known.max(), 2e-12)
+    scale = {"vmin": 0, "vmax": high} if signal == "attention_entropy" else {"norm": LogNorm(low, high, clip=True)}
+    for axes, (steps, layers, values) in zip(line, found, strict=True):
+        if values.size:
+            spread = np.full((max(layers) + 1, len(steps)), np.nan)
+            spread[layers] = values.T
+            mesh = axes.pcolormesh([0, *steps], np.arange(len(spread) + 1) - 0.5, spread, cmap="viridis", **scale)
+        axes.grid(False)
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    line[0].set_ylabel("layer")
+    bar = figure.colorbar(mesh, ax=list(line), pad=0.01, aspect=7, format=FuncFormatter(lambda value, _: f"{value:g}"))
+    bar.ax.minorticks_off()
+    bar.set_label(TITLES[signal].replace(" ", "\n", 1))

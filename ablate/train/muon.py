@@ -1,0 +1,46 @@
+"""Muon's update. torch's own always works in bf16, which a CPU without it emulates five times slower than a step."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_ADAMW_RMS = 0.2
+
+
+class MuonOptimizer(torch.optim.Optimizer):
+    def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float) -> None:
+        super().__init__(groups, {"lr": lr, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                by_shape[parameter.shape].append(parameter)
+            for shape, parameters in by_shape.items():
+                updates = orthogonalized(torch.stack([self._nesterov(p, group["momentum"]) for p in parameters]))
+                for parameter, update in zip(parameters, updates, strict=True):
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                    parameter.add_(update, alpha=-group["lr"] * _ADAMW_RMS * max(shape) ** 0.5)
+
+    def _nesterov(self, parameter: Tensor, momentum: float) -> Tensor:
+        assert parameter.grad is not None
+        state = self.state[parameter]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+        return parameter.grad.lerp(state["momentum_buffer"].lerp_(parameter.grad, 1 - momentum), momentum)
+
+
+def orthogonalized(matrices: Tensor) -> Tensor:
+    """Newton-Schulz steps that bring every singular value near 1, in bf16 on a GPU."""
+    tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], _QUINTIC
+    x = (matrices.mT if tall else matrices).to(torch.bfloat16 if matrices.is_cuda else torch.float32)
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
