@@ -100,11 +100,11 @@ def _shrunk(architecture: Architecture) -> Architecture:
     values["model"] |= {"n_layers": min(shape.n_layers, max(2, len(architecture.period())))}
     if architecture.built_in and shape.d_model > _MOST_WIDTH:  # a plug-in's fields may depend on the width
         values["model"] |= {"d_model": _MOST_WIDTH, "head_dim": shape.head_width, "ffn_multiple": None}
-    if architecture.seq_len > _MOST_TOKENS:
-        values["seq_len"] = _MOST_TOKENS
+    if architecture.seq_len > (length := _MOST_TOKENS // 2 if architecture.built_in else _MOST_TOKENS):
+        values["seq_len"] = length
         for key in ("window", "stride"):
             if values["pattern"].get(key):
-                values["pattern"][key] = min(values["pattern"][key], _MOST_TOKENS // 4)
+                values["pattern"][key] = min(values["pattern"][key], length // 4)
     return Architecture.parse(values | {"vocab_size": min(architecture.vocab_size, _MOST_VOCABULARY), "separator": 0})
 
 

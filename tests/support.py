@@ -23,7 +23,7 @@ from ablate.train.ranks import Ranks
 from ablate.train.runtime import choose_runtime
 
 ROOT = Path(__file__).parent.parent
-MODEL_GROUPS = "norm_placement norm activation position block attention pattern stability init preset".split()  # noqa: SIM905
+MODEL_GROUPS = "norm_placement norm activation position block attention ffn pattern stability init preset".split()  # noqa: SIM905
 ABLATE = [sys.executable, "-m", "ablate"]
 
 

@@ -19,7 +19,7 @@ def write_run(job, loss, **fields):
     record = new_record(job, choose_runtime(job, choose_device("cpu", Ranks()), Ranks()), Ranks(), None)
     record.status, record.step = ("diverged", steps // 2) if loss is None else ("finished", steps)
     record.val_loss, record.initial_loss, record.tokens_per_s, record.seconds = loss, 5.5, 1e4, 1.0
-    record.val_bits_per_byte = loss and loss * record.val_tokens_per_byte / math.log(2)
+    record.val_bits_per_byte = loss and record.val_tokens_per_byte and loss * record.val_tokens_per_byte / math.log(2)
     rows = []
     for step in range(1, record.step + 1):
         level = (loss or 3) + 3 * (step**-0.5 - steps**-0.5)
@@ -33,7 +33,7 @@ def write_run(job, loss, **fields):
         folder.write_record(record.model_copy(update=fields))
 
 
-def launch_with(monkeypatch, loss_of):
+def launch_with(monkeypatch, loss_of, measures_of=lambda spec: {}):
     """Replace training by `loss_of(spec)`, which may also raise. Returns the specs that get trained."""
     trained = []
 
@@ -44,7 +44,7 @@ def launch_with(monkeypatch, loss_of):
             if not job.is_done(Store(job.spec.root)):
                 trained.append(job.spec)
                 try:
-                    write_run(job, loss_of(job.spec))
+                    write_run(job, loss_of(job.spec), measures=measures_of(job.spec))
                 except RuntimeError as error:
                     results[-1] = JobReturn(status=JobStatus.FAILED, _return_value=error)
         return results

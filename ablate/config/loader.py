@@ -58,7 +58,7 @@ class Loader(ConfigLoaderImpl):
 
     def __getstate__(self) -> dict[str, Any]:
         """submitit sends the loader to each job, and the plug-ins go with it."""
-        return self.__dict__ | {"plugins": plugins.loaded()}
+        return self.__dict__ | {"plugins": plugins.loaded(), "_composed": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for plugin in state.pop("plugins"):

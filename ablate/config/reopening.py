@@ -5,8 +5,11 @@ from dataclasses import replace
 
 from ablate.config.origins import stored_spec
 from ablate.config.planner import Planner, label_of
+from ablate.data.batches import training_batch
 from ablate.data.corpus import Corpus, prepare
 from ablate.data.sources import Source
+from ablate.data.surprise import is_unusual
+from ablate.data.tasks import Batch
 from ablate.data.tokenizers import Tokenizer
 from ablate.errors import UsageError
 from ablate.model.cost import parameter_shapes
@@ -37,6 +40,25 @@ def reading_of(folder: RunFolder) -> tuple[Reading, Corpus]:
     corpus = prepare(reading.data, reading.tokenizer)
     _check_same_data(folder, corpus)
     return reading, corpus
+
+
+class Batches:
+    """A stored run's batches, made again from its data."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._reading, self._corpus = reading_of(folder)
+
+    def at(self, step: int) -> Batch:
+        seed, train = self._reading.seed, self._reading.train
+        return training_batch(self._corpus, seed, train.batch_of(step), train.batch_size, train.seq_len)
+
+    def is_unusual(self, step: int) -> bool:
+        return is_unusual(self.at, step, self._corpus.vocab_size)
+
+    def text(self, step: int) -> list[str]:
+        """Each row as text, or as ids where the tokenizer is not known."""
+        codec = self._corpus.codec
+        return [codec.show(row) if codec else " ".join(map(str, row)) for row in self.at(step)[0].tolist()]
 
 
 def reopened(folder: RunFolder) -> Job:

@@ -18,7 +18,7 @@ from ablate.errors import UsageError
 from ablate.hf.families import FAMILIES
 from ablate.hf.fields import parse_config, require_transformers
 from ablate.hf.importing import architecture_of
-from ablate.hf.reading import GATED, PLAIN
+from ablate.hf.reading import GATED, PLAIN, yarn_gain
 from ablate.hf.weights import bare, links
 from ablate.model.architecture import Architecture
 from ablate.model.knobs import knobs, letters
@@ -166,6 +166,11 @@ def _spellings(architecture: Architecture, family: str) -> Config:
     config = {name: value for names, value in spellings.items() for name in names}
     if family == "deepseek_v3":
         del config["head_dim"]  # it means the rotary part there
+        if k.get("position.scaling") == "yarn" and "attention.rope_dim" in k:  # the one way to another scale
+            gain = (k["attention.scale"] * (k["model.head_dim"] + k["attention.rope_dim"]) ** 0.5) ** 0.5
+            config["rope_parameters"]["mscale_all_dim"] = round(
+                (gain - 1) / (yarn_gain(k["position.factor"], 1) - 1), 6
+            )
     return config | {theirs: k[ours] for theirs, ours in renamed.items() if ours in k}
 
 

@@ -119,7 +119,9 @@ class Job:
     def hash(self) -> str:
         more: dict[str, object] = {"plugins": sorted(it.hash for it in self.plugins)}
         more["weights"] = self.origin and self.origin.hash
-        more["parent"] = self.fork and self.fork.parent.model_dump(exclude={"folder"})
+        if self.fork:  # which is often made only to look more closely, so here what is recorded counts
+            recorded = self.spec.train.model_dump(include={"probe_every", "checkpoint_every", "keep_checkpoints"})
+            more["parent"] = self.fork.parent.model_dump(exclude={"folder"}) | recorded
         return digest(self.spec.numerics() | {key: it for key, it in more.items() if it}, self.corpus.hash)[:12]
 
     @property

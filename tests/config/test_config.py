@@ -44,13 +44,21 @@ def test_the_command_line_beats_a_preset_and_drops_its_fields(preset):
     for option in every_option([group for group in MODEL_GROUPS if group != "preset"]):
         group = option.partition("=")[0]
         both = values(option, f"preset={preset}", "size=micro")
-        assert both == alone | {group: values(option, "size=micro")[group]}
+        expected = alone | {group: values(option, "size=micro")[group]}
+        if option.startswith("pattern=") and option not in (
+            "pattern=alternating",
+            "pattern=local_global",
+            "pattern=custom",
+        ):
+            expected["position"] = {k: None if k == "local_theta" else v for k, v in expected["position"].items()}
+        assert both == expected
         try:
             RunSpec.parse(both)
         except UsageError as error:
-            assert "puts none there" in str(error)
+            assert "puts none there" in str(error) or "attention=mla" in str(error)
             refused.add(option)
-    assert refused <= {"pattern=local_global_nope", "position=learned", "position=sinusoidal", "position=none"}
+    without_positions = {"pattern=local_global_nope", "position=learned", "position=sinusoidal", "position=none"}
+    assert refused <= {*without_positions, "attention=mla", "stability=qk_norm"}
 
 
 @pytest.mark.parametrize("preset", options("preset"))
@@ -115,6 +123,8 @@ def test_quoted_text_is_not_interpolated():
         "train.micro_batch_size=2",
         "train.checkpoint_every=3",
         "train.eval_every=2",
+        "train.probe_every=null",
+        "measure=[decode]",
         "train.device=auto",
         "train.parallel=fsdp",
         "train.activation_checkpointing=true",
@@ -147,6 +157,7 @@ def test_a_field_at_its_neutral_value_is_no_part_of_the_identity():
         "position.kind": "rope",
         "block.kind": "serial",
         "attention.kind": "mha",
+        "ffn.kind": "mlp",
         "pattern.kind": "full",
         "init.kind": "fan_in",
         "optimizer.kind": "adamw",

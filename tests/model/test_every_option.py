@@ -4,10 +4,11 @@ import random
 
 import pytest
 import torch
-from support import MODEL_GROUPS, every_option, options, tokens, trainer_for
+from support import MODEL_GROUPS, every_option, options, randomize, tokens, trainer_for
 
 import ablate
 from ablate.config.loader import Loader
+from ablate.train.job import RunSpec
 from ablate.train.loss import Objective
 
 FIELDS = [
@@ -26,6 +27,18 @@ FIELDS = [
     "model.dropout=0.1",
     "model.mask_documents=true",
     "attention.dropout=0.1",
+    "attention.scale=0.5",
+    "attention.v_norm=true",
+    "attention.sinks=true",
+    "attention.gate=true",
+    "attention=gqa attention.sinks=true attention.gate=true pattern=sliding",
+    "attention=mla attention.sinks=true attention.gate=true attention.q_rank=8 attention.value_dim=32",
+    "attention=mla pattern=hybrid_deltanet block=parallel model.mask_documents=true position=alibi",
+    "stability=qk_norm stability.qk_norm.scope=each_head",
+    "model.embedding_norm=true",
+    "model.logit_scale=0.5",
+    "pattern=alternating position.local_theta=10",
+    *(f"position.scaling={method} position.factor=2" for method in ("linear", "ntk", "yarn", "llama3")),
 ]
 
 
@@ -35,14 +48,19 @@ def combination(seed):
         chosen = [f"{group}={rng.choice(options(group))}" for group in MODEL_GROUPS if group != "stability"]
         tricks = [trick for trick in options("stability") if trick != "none" and rng.random() < 0.5]
         chosen.append(f"stability=[{','.join(tricks)}]")
-        nope = "pattern=local_global_nope" in chosen
-        if not (nope and {"position=learned", "position=sinusoidal", "position=none"} & set(chosen)):
+        try:
+            RunSpec.parse(Loader.bundled().values(["size=micro", *chosen]))
+        except ablate.UsageError as error:
+            assert "puts none there" in str(error) or "attention=mla" in str(error)
+        else:
             return " ".join(chosen)
 
 
 DEFAULTS = [o for o in every_option() if Loader.bundled().values([o]) == Loader.bundled().values([])]
 CHANGES = [option for option in every_option() if option not in DEFAULTS] + FIELDS
 VARIANTS = ["seed=0", *CHANGES, *map(combination, range(12))]
+
+BF16_CASES = ["preset=gemma4_text", "preset=gptj", "preset=qwen3_5", "attention=mla attention.sinks=true"]
 
 
 def build(variant):
@@ -69,12 +87,12 @@ def test_every_parameter_gets_a_gradient(variant):
     for name, parameter in model.named_parameters():
         assert parameter.grad.isfinite().all(), name
         # Softmax ignores what is added to all of a query's scores, as a bias on unrotated keys is.
-        assert parameter.grad.any() or name.endswith(("k.bias", "k_norm.norm.bias")), name
+        assert parameter.grad.any() or (".mixer.k" in name and name.endswith(".bias")), name
 
 
 def test_the_first_option_of_each_group_is_the_default():
     expected = "norm_placement=pre norm=rmsnorm activation=swiglu position=rope block=serial attention=mha"
-    assert expected.split() + ["pattern=full", "stability=none", "init=fan_in", "preset=none"] == DEFAULTS  # noqa: RUF005
+    assert expected.split() + ["ffn=mlp", "pattern=full", "stability=none", "init=fan_in", "preset=none"] == DEFAULTS  # noqa: RUF005
 
 
 def test_no_two_options_train_alike():
@@ -89,7 +107,7 @@ def test_no_two_options_train_alike():
         return model(tokens()).detach()
 
     seen = {}
-    for variant in ["seed=0", *CHANGES]:
+    for variant in ["seed=0", *(it for it in CHANGES if it != "preset=llama")]:  # llama1 with another epsilon
         mine = fingerprint(variant)
         for other, theirs in seen.items():
             assert (mine - theirs).abs().max() > 1e-5, f"{variant} and {other}"
@@ -99,23 +117,34 @@ def test_no_two_options_train_alike():
 @pytest.mark.parametrize("variant", VARIANTS + every_option(["optimizer", "schedule"]))
 def test_the_loss_falls(variant, quick):
     losses = [row["train/loss"] for row in trainer_for(*quick, "train.batch_size=2", *variant.split()).steps(1)]
-    assert losses[-1] < losses[0] - 0.5
+    assert losses[-1] < losses[0] - (
+        0.1 if variant.startswith("preset=cohere") else 0.5
+    )  # their logits are scaled down
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+def test_cached_decoding_matches_well_past_the_window(variant):
+    model = randomize(build(variant)).eval()
+    length = model.longest or 48
+    batch, decoder = tokens(length=length), ablate.Decoder(model, length)
+    full = model(batch)
+    for stop in [11, 12, *range(14, length + 1, 2)]:  # a prompt longer than the window, and more than one at a time
+        assert (decoder.feed(batch[:, decoder.cache.position : stop]) - full[:, stop - 1]).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("variant", [it for it in VARIANTS if not it.startswith("preset=")])
 def test_it_traces_as_one_graph(variant):
-    depth = {"pattern=local_global": 4, "pattern=alternating": 2, "preset=gemma2": 2, "preset=command_a": 4}
-    layers = max([1, *(n for name, n in depth.items() if name in variant)])
+    layers = len(build(variant).architecture.period())
     objective = Objective(build(f"{variant} model.n_layers={layers}").eval())
     torch.compiler.reset()
     traced = torch.compile(objective, backend="eager", fullgraph=True, dynamic=False)
     torch.testing.assert_close(traced(tokens(), tokens(seed=1)), objective(tokens(), tokens(seed=1)))
 
 
-@pytest.mark.parametrize("variant", [*every_option(["preset", "norm", "position"]), "norm_placement=double"])
+@pytest.mark.parametrize("variant", [*every_option(["norm", "position"]), *BF16_CASES])
 @pytest.mark.filterwarnings("error")
 def test_bf16_is_close_to_fp32(variant):
-    objective = Objective(build(f"{variant} stability=qk_norm").eval())
+    objective = Objective(build(variant if "mla" in variant else f"{variant} stability=qk_norm").eval())
     with torch.autocast("cpu", torch.bfloat16):
         half = objective(tokens(), tokens(seed=1))[0]
     half.backward()

@@ -26,6 +26,8 @@ FEATURES = [
     "stability=attn_softcap stability.attn_softcap.cap=1 attention=gqa pattern=sliding",
     "stability=attn_softcap stability.attn_softcap.cap=1 position=alibi",
     "model.mask_documents=true",
+    "attention=gqa attention.sinks=true pattern=alternating",
+    "attention=mla attention.value_dim=32 model.mask_documents=true",
     "model.mask_documents=true pattern=alternating attention=gqa position=alibi",
 ]
 GPU = Hardware(cuda=True, bf16=True, generation=9)
@@ -58,7 +60,7 @@ def served(kernels, hardware):
     """The features that a kernel says it serves, without building its module."""
     found = []
     for features in FEATURES:
-        mixer = ablate.build_model(["size=micro", *features.split()]).blocks[0].mixer
+        mixer = ablate.build_model(["size=micro", *features.split()]).blocks[-1 if "hybrid" in features else 0].mixer
         found += [
             (name, features) for name in kernels if KERNELS[name].obstacle(mixer.kernel.scoring, hardware) is None
         ]
@@ -140,6 +142,8 @@ def test_keys_of_position_14(mask, keys):
         ({"cap": 50.0}, GPU, 1024, "flex"),
         ({"bias": "any"}, GPU_WITH_FLASH, 1024, "flex"),
         ({"bias": "linear"}, GPU_WITH_FLASH, 1024, "flash2"),
+        ({"sinks": 4}, GPU_WITH_FLASH, 1024, "flex"),
+        ({"sinks": 4}, Hardware(), 1024, "blocked"),
         ({"documents": True}, GPU, 1024, "flex"),
         ({}, AMPERE_WITH_FLASH, 1024, "sdpa"),
         ({"mask": Window(8)}, AMPERE_WITH_FLASH, 1024, "flash2"),
@@ -172,7 +176,7 @@ def test_blocks_of_any_size_agree_with_dense(seed, monkeypatch):
     rng = random.Random(seed)
     for constant in ("_LEAST_BLOCK", "_WIDEST_BAND", "_QUERIES_AT_ONCE"):
         monkeypatch.setattr(f"ablate.model.kernels.blocked.{constant}", rng.randint(1, 20))
-    case = random_case(rng, length=rng.randint(2, 45), head_dim=8)
+    case = random_case(rng, length=rng.randint(2, 45), head_dim=8, sinks=rng.choice([0, 4]))
     torch.testing.assert_close(through("blocked", *case), through("dense", *case), atol=2e-5, rtol=1e-4)
 
 
@@ -186,7 +190,7 @@ def test_a_window_keeps_memory_linear_in_the_context():
     assert kept_per_token(5120) <= 1.01 * kept_per_token(512)
 
 
-def random_case(rng, length, head_dim, mask=None, bias="random", cap="random", documents="random"):
+def random_case(rng, length, head_dim, mask=None, bias="random", cap="random", documents="random", sinks=0):
     """A scoring, and tensors for it: q, k and v with grouped heads, a bias table, and each row's documents."""
     size = rng.randint(2, max(2, length - 1))
     mask = mask or rng.choice([Causal(), Window(size), Window(size), Chunk(size), Stride(size)])
@@ -197,20 +201,20 @@ def random_case(rng, length, head_dim, mask=None, bias="random", cap="random", d
     tensors = [torch.randn(2, length, heads, head_dim, generator=generator) for heads in (4, 2, 2, 4)]
     tensors.append(torch.randn(4, length, generator=generator))
     numbers = (torch.rand(2, length, generator=generator) < 3 / length).cumsum(1) if documents else None
-    return Scoring(head_dim, head_dim**-0.5, mask, cap, bias, documents), tensors, numbers
+    return Scoring(head_dim, head_dim**-0.5, mask, cap, bias, documents, sinks=sinks), tensors, numbers
 
 
 def through(name, scoring, tensors, documents, device="cpu", dtype=torch.float32):
     """The output, and the gradients of q, k, v and the bias table."""
     q, k, v, upstream = (tensor.detach().to(device, dtype).requires_grad_() for tensor in tensors[:4])
-    table, kernel = tensors[4].detach().to(device).requires_grad_(), KERNELS[name](scoring)
+    table, kernel = tensors[4].detach().to(device).requires_grad_(), KERNELS[name](scoring).to(device)
     bias = {
         None: None,
         "linear": lambda head, query, key: (key - query) * torch.exp2(-1.0 - head),
         "any": lambda head, query, key: table[head, (query - key).clamp(0, q.shape[1] - 1)],
     }[scoring.bias]
     out = kernel(q, k, v, bias, None if documents is None else kernel.describe_documents(documents.to(device)))
-    gradients = torch.autograd.grad(out, [q, k, v, *[table] * (scoring.bias == "any")], upstream)
+    gradients = torch.autograd.grad(out, [q, k, v, *[table] * (scoring.bias == "any"), *kernel.parameters()], upstream)
     return [tensor.detach().float().cpu() for tensor in (out, *gradients)]
 
 
@@ -223,6 +227,7 @@ ON_A_GPU = {
     "alibi": {"bias": "linear"},
     "t5": {"bias": "any"},
     "cap": {"cap": 1.0},
+    "sinks": {"sinks": 4},
     "together": {"mask": Window(70), "documents": True, "bias": "linear", "cap": 1.0},
 }
 

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from support import job_for, tokens, trainer_for
 
-from ablate.data.batches import IGNORE, validation_set
+from ablate.data.tasks import IGNORE
+from ablate.train.muon import MuonOptimizer, validation_set
 
 
 def batch():
@@ -84,6 +85,24 @@ def test_muon_takes_the_hidden_matrices_at_adamws_scale(quick):
     trainer.backward(batch())
     trainer.update(0.01)
     assert (weight - before).square().mean().sqrt().item() == pytest.approx(0.2 * 0.01, rel=0.25)
+
+
+def test_muon_is_torchs_own():
+    generator = torch.Generator().manual_seed(0)
+    ours = [torch.randn(shape, generator=generator).requires_grad_() for shape in [(24, 40), (24, 40), (40, 24)]]
+    theirs, first = ([it.detach().clone().requires_grad_() for it in ours] for _ in range(2))
+    optimizers = [
+        MuonOptimizer([{"params": ours, "weight_decay": 0.1}], 0.02, 0.9),
+        torch.optim.Muon(theirs, 0.02, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = torch.randn(a.shape, generator=generator)
+            b.grad = a.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for a, b, start in zip(ours, theirs, first, strict=True):
+        assert (a - b).norm() < 0.03 * (b - start).norm()  # torch's works in bf16
 
 
 def factors(quick, *overrides):

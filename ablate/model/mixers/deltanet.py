@@ -127,13 +127,14 @@ def chunked(
         cut: Tensor = F.pad(x, (0, 0, 0, 0, 0, -length % size)).unflatten(1, (-1, size))
         return cut.permute(1, 0, 3, 2, 4).contiguous()
 
-    q, k, v, rate, decayed = *map(chunks, (q, k, v, rate[..., None])), chunks(log_decay[..., None]).cumsum(-2)
+    q, k, v, rate, log_decay = map(chunks, (q, k, v, rate[..., None], log_decay[..., None]))
     reaches = torch.ones(size, size, dtype=torch.bool, device=q.device).tril()
-    from_start = decayed.exp()  # how much of the state before the chunk is left at each position
+    from_start = log_decay.cumsum(-2).exp()  # how much of the state before the chunk is left at each position
     if documents is not None:
         started = chunks(documents.diff(prepend=documents[:, :1])[..., None, None]).cumsum(-2)
         reaches, from_start = reaches & (started == started.mT), from_start * (started == 0)
-    between = torch.where(reaches, decayed - decayed.mT, -torch.inf).exp()
+    # Summed for each pair, since a difference of two long sums would lose the digits that matter.
+    between = log_decay.expand(-1, -1, -1, -1, size).tril(-1).cumsum(-2).exp() * reaches
     # What a position writes depends on what the earlier ones wrote, which makes a triangular system.
     coupling, identity = ((rate * k) @ k.mT * between).tril(-1), torch.eye(size, device=q.device)
     solved = torch.linalg.solve_triangular(coupling, identity.expand_as(coupling), upper=False, unitriangular=True)
