@@ -51,9 +51,8 @@ def needs_hint(settings: Wandb) -> bool:
 
 
 def logged_in() -> bool:
-    from wandb.sdk.lib import wbauth
-
     import wandb
+    from wandb.sdk.lib import wbauth
 
     # wandb.login would ask the server, even with verify=False.
     try:

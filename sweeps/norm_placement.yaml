@@ -1,8 +1,10 @@
-question: Does pre-norm beat post-norm once each has its own learning rate, and do double and output norm keep up?
-base: [size=tiny]
+question: Does pre-norm beat post-norm, and more so with depth? Are double and output norm as good?
 baseline: pre
 arms:
   pre: [norm_placement=pre]
   post: [norm_placement=post]
   double: [norm_placement=double]
   output: [norm_placement=output]
+ladder:
+  usual depth: [model.n_layers*=1]
+  triple depth: [model.n_layers*=3]

@@ -1,9 +1,9 @@
 """Timing training steps fairly: warmed up, and interleaved so that a busy moment hits every contender."""
 
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 
 import torch
 
@@ -20,19 +20,19 @@ class Contender:
     samples: list[float] = field(default_factory=list)  # seconds per step, one for each round
 
     def __post_init__(self) -> None:
-        self.first_step_s = self._time(1)
-        self._rough_s = self._time(_WARMUP_STEPS - 1)
+        self.first_step_s = self.time(1)
+        self._rough_s = self.time(_WARMUP_STEPS - 1)
 
     def sample(self, seconds: float) -> None:
-        self.samples.append(self._time(max(1, round(seconds / self._rough_s))))
+        self.samples.append(self.time(max(1, round(seconds / self._rough_s))))
 
-    def _time(self, steps: int) -> float:
+    def time(self, steps: int) -> float:
         self._wait()
-        began = time.perf_counter()
+        began = perf_counter()
         for _ in range(steps):
             self.step()
         self._wait()
-        return (time.perf_counter() - began) / steps
+        return (perf_counter() - began) / steps
 
     def _wait(self) -> None:
         if self.device.type == "cuda":

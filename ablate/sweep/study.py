@@ -1,5 +1,6 @@
 """A sweep file as a plan: every arm checked and matched before anything is trained."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from ablate.config.planner import Planner
 from ablate.errors import UsageError
 from ablate.records.measures import spike_window
 from ablate.records.sweep import Arm, Interaction, labelled
-from ablate.spec import key_of, show
+from ablate.spec import flatten, key_of, show
 from ablate.sweep.designs import lay_out, rungs
 from ablate.sweep.file import SweepFile
 from ablate.sweep.matching import match
@@ -51,8 +52,8 @@ class Study:
             )
         for rung, overrides in ladder.items():
             with self._blaming(f"ladder.{rung}"):
-                self._refuse_a_rate(overrides if file.grid else [])
-                below = [*self.common, *self._not_on_the_command_line(overrides)]
+                below = self._on_top(self.common, overrides)
+                self._refuse_a_rate(below[len(self.common) :] if file.grid else [])
             self.arms += self._rung(rung, below, layout.arms)
         self._refuse_twins()
         self.interactions = [
@@ -65,8 +66,8 @@ class Study:
         planned: list[PlannedArm] = []
         for name, own in arms.items():
             with self._blaming(f"{self.file.design}.{labelled(name, rung)}"):
-                self._refuse_a_rate(own if self.file.tune != "none" else [])
-                overrides = [*below, *self._not_on_the_command_line(own)]
+                overrides = self._on_top(below, own)
+                self._refuse_a_rate(overrides[len(below) :] if self.file.tune != "none" else [])
                 job = self.planner.job(overrides)
                 baseline = planned[0].job if planned else job
                 self._check_measurable(job)
@@ -116,7 +117,29 @@ class Study:
         return self.file.grid or [float(f"{baseline.spec.optimizer.lr * factor:.4g}") for factor in _DEFAULT_GRID]
 
     def _changes_base(self, override: str) -> bool:
-        return self.planner.spec([*self.common, *self._checked([override])]).dump() != self.base.dump()
+        changed = self._checked([self._scaled(self.common, override) or override])
+        return self.planner.spec([*self.common, *changed]).dump() != self.base.dump()
+
+    def _on_top(self, below: list[str], own: Sequence[str]) -> list[str]:
+        scaled = [self._scaled(below, override) for override in own]
+        plain = iter(self._not_on_the_command_line([it for it, made in zip(own, scaled, strict=True) if not made]))
+        return [*below, *(made or next(plain) for made in scaled)]
+
+    def _scaled(self, below: list[str], override: str) -> str | None:
+        """KEY*=FACTOR as KEY=VALUE, by which a file can follow whatever size it is run at."""
+        key, factor = key_of(override), override.partition("=")[2]
+        if not key.endswith("*"):
+            return None
+        key = key.removesuffix("*")
+        value = dict(flatten(self.planner.spec(below).dump())).get(key)
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise UsageError(
+                f"{override}: {key} is {'not set' if value is None else 'no number'}, so it has no multiple."
+            )
+        if not re.fullmatch(r"\d{1,6}(\.\d+)?", factor):
+            raise UsageError(f"{override}: the factor should be a number, such as 2 or 0.5.")
+        product = value * float(factor)
+        return f"{key}={round(product) if isinstance(value, int) else float(f'{product:.6g}')}"
 
     def _checked(self, overrides: Sequence[str]) -> list[str]:
         quoted = [quote_text(override) for override in overrides]

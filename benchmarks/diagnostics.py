@@ -1,0 +1,20 @@
+"""What the default diagnostics add to a step: python benchmarks/diagnostics.py [OVERRIDES]"""
+
+import sys
+
+from ablate.bench.throughput import ours, setting
+from ablate.bench.timing import speed_ratio
+from ablate.config.loader import Loader
+from ablate.config.planner import Planner
+
+with setting(Planner(Loader.bundled()), [*sys.argv[1:], "wandb.mode=offline"], None) as chosen:
+    (job, runtime), (bare, _) = chosen.job(), chosen.job("train.probe_every=null")
+    with (
+        runtime.applied(),
+        ours("on", job, runtime, chosen.scratch) as on,
+        ours("off", bare, runtime, chosen.scratch) as off,
+    ):
+        for _ in range(60):
+            for contender in (on, off):  # one period at a time, so that each sample has one probe
+                contender.samples.append(contender.time(job.spec.train.probe_every))
+print(f"{runtime}: {speed_ratio(off, on) - 1:+.1%}")

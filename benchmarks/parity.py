@@ -1,0 +1,30 @@
+"""The tables of docs/models.md: python benchmarks/parity.py"""
+
+import sys
+import tempfile
+
+import torch
+from common import timed
+from hf_models import CASES, TOKENS, reference
+from transformers import AutoModelForCausalLM
+
+import ablate
+
+REAL = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
+LIBRARIES = "import torch, transformers, ablate.hf.importing, ablate.config.origins; transformers.AutoConfig"
+
+# First, since a child's peak memory starts from its parent's.
+libraries, memory = timed("-c", LIBRARIES, command=[sys.executable])[1], {}
+for name in REAL:
+    with tempfile.TemporaryDirectory() as folder:
+        memory[name] = (timed("import", name, f"{folder}/model")[1] - libraries) * 2**30
+
+torch.set_grad_enabled(False)
+for case in CASES:
+    with tempfile.TemporaryDirectory() as folder:
+        reference(case).save_pretrained(folder)
+        print(f"| {case} | {(ablate.from_hf(folder)(TOKENS) - reference(case)(TOKENS).logits).abs().max():.0e} |")
+for name in REAL:
+    theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    error = (ablate.from_hf(name)(TOKENS) - theirs(TOKENS).logits).abs().max()
+    print(f"| {name} | {error:.0e} | {memory[name] / 4 / theirs.num_parameters():.2f}x |")

@@ -1,0 +1,2 @@
+question: Does the baseline differ from itself on other seeds?
+noise_floor: 3

@@ -1,0 +1,5 @@
+question: Do RMSNorm and dropping the biases cost anything?
+arms:
+  LayerNorm with biases: [norm=layernorm, model.bias=true]
+  LayerNorm with no biases: [norm=layernorm_no_bias]
+  RMSNorm with no biases: [norm=rmsnorm]

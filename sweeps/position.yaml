@@ -1,0 +1,10 @@
+# With metric=long_context_loss, the same runs say which of them extrapolate.
+question: Is RoPE at least as good as the other position schemes?
+arms:
+  rope: [position=rope]
+  sinusoidal: [position=sinusoidal]
+  learned: [position=learned]
+  t5: [position=t5_relative]
+  alibi: [position=alibi]
+  none: [position=none]
+base: ["measure=[long_context]"]
