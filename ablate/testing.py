@@ -28,6 +28,7 @@ from ablate.plugins import blame
 from ablate.spec import derive_seed, show
 from ablate.train.job import RunSpec
 from ablate.train.loss import Objective
+from ablate.train.runtime import check_weights_fit
 
 __all__ = ["Report", "Result", "check"]
 
@@ -99,13 +100,19 @@ def _shrunk(architecture: Architecture) -> Architecture:
     values, shape = architecture.dump(), architecture.model
     values["model"] |= {"n_layers": min(shape.n_layers, max(2, len(architecture.period())))}
     if architecture.built_in and shape.d_model > _MOST_WIDTH:  # a plug-in's fields may depend on the width
-        values["model"] |= {"d_model": _MOST_WIDTH, "head_dim": shape.head_width, "ffn_multiple": None}
+        values["model"] |= {
+            "d_model": _MOST_WIDTH,
+            "head_dim": min(shape.head_width, _MOST_WIDTH),
+            "ffn_multiple": None,
+        }
     if architecture.seq_len > (length := _MOST_TOKENS // 2 if architecture.built_in else _MOST_TOKENS):
         values["seq_len"] = length
         for key in ("window", "stride"):
             if values["pattern"].get(key):
                 values["pattern"][key] = min(values["pattern"][key], length // 4)
-    return Architecture.parse(values | {"vocab_size": min(architecture.vocab_size, _MOST_VOCABULARY), "separator": 0})
+    small = Architecture.parse(values | {"vocab_size": min(architecture.vocab_size, _MOST_VOCABULARY), "separator": 0})
+    check_weights_fit(small, torch.device("cpu"), bytes_each=16)
+    return small
 
 
 def _model(architecture: Architecture) -> Transformer:

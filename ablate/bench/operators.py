@@ -33,7 +33,9 @@ def profile_operators(setting: Setting) -> dict[str, Any]:
     asked = setting.job()[0].spec
     if asked.train.compile is True or getattr(asked.attention, "kernel", "auto") not in ("auto", "dense"):
         raise UsageError("A profile is of eager, dense attention, since a fused kernel mixes the classes.")
-    job, runtime = setting.job("train.compile=false", "attention.kernel=dense", f"train.steps={10**6}")
+    job, runtime = setting.job(
+        "train.compile=false", "attention.kernel=dense", "train.probe_every=null", f"train.steps={10**6}"
+    )
     cuda = runtime.device.type == "cuda"
     with runtime.applied():
         trainer = Trainer(job, runtime, Ranks())

@@ -1,5 +1,6 @@
 """What `auto` comes to on this machine, and whether the run fits on it."""
 
+import ctypes
 import importlib.util
 import math
 import os
@@ -65,6 +66,8 @@ class Runtime:
         # Without this, compiled CPU code adds gradients up in an order that varies.
         torch.use_deterministic_algorithms(self.device.type == "cpu")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        if self.device.type == "cpu":
+            _keep_freed_memory()
         if self.compile:
             torch.compiler.reset()  # earlier runs in this process count against the recompile limit
         try:
@@ -97,6 +100,14 @@ class Runtime:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand a step's activations back to the system, and the next step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, _GIB)
+        libc.mallopt(mmap_threshold, 32 * 2**20)  # the most that it takes
 
 
 def choose_device(wanted: str, ranks: Ranks) -> torch.device:

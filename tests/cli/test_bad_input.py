@@ -23,7 +23,7 @@ import pytest
         ("pattern=sliding pattern.window=32", ["pattern.window=32", "31"]),
         ("pattern=strided pattern.stride=31", ["pattern.stride=31", "30"]),
         ("pattern=local_global model.n_layers=3", ["pattern=local_global", "model.n_layers=4"]),
-        ("pattern=local_global_nope position=learned", ["pattern=local_global or"]),
+        ("pattern=local_global_nope position=learned", ["puts none there", "position=rope"]),
         ("block=parallel block.shared_norm=false norm_placement=post", ["block.shared_norm"]),
         ("position=partial_rope position.fraction=0.1", ["position.fraction", "0.125"]),
         ("optimizer.lr=0", ["optimizer.lr", "greater than 0"]),

@@ -55,10 +55,16 @@ def test_the_command_line_beats_a_preset_and_drops_its_fields(preset):
         try:
             RunSpec.parse(both)
         except UsageError as error:
-            assert "puts none there" in str(error) or "attention=mla" in str(error)
+            assert any(reason in str(error) for reason in ("puts none there", "attention=mla", "shared_norm"))
             refused.add(option)
     without_positions = {"pattern=local_global_nope", "position=learned", "position=sinusoidal", "position=none"}
-    assert refused <= {*without_positions, "attention=mla", "stability=qk_norm"}
+    assert refused <= {
+        *without_positions,
+        "attention=mla",
+        "stability=qk_norm",
+        "norm_placement=output",
+        "norm_placement=post",
+    }
 
 
 @pytest.mark.parametrize("preset", options("preset"))

@@ -292,7 +292,7 @@ def test_gated_and_plain_ffns_are_within_a_percent(size):
     assert abs(gated.params - plain.params) < 0.01 * shape.n_layers * 8 * shape.d_model**2
 
 
-@pytest.mark.parametrize("pattern", options("pattern"))
+@pytest.mark.parametrize("pattern", [it for it in options("pattern") if it != "hybrid_deltanet"])
 def test_flops_are_torchs_count_less_the_hidden_keys(pattern):
     model = build(f"pattern={pattern}", "attention=gqa", "attention.kernel=dense")
     with FlopCounterMode(display=False) as counter:

@@ -18,7 +18,7 @@ def evaluate(ablate, folder, *flags):
 
 
 def test_loss_by_position(ablate, quick, out):
-    ablate(*quick, "pattern=sliding", "pattern.window=2", "train.steps=20")
+    ablate(*quick, "pattern=sliding", "pattern.window=2", "train.steps=20", "train.precision=fp32")
     found = evaluate(ablate, run := only_run(out))
     assert found["x"] == list(range(8, 257, 8))
     # Four windows of 2 reach 4 tokens back and RoPE is relative, so only the first bucket can differ.

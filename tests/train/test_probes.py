@@ -24,7 +24,7 @@ def test_the_signals_are_what_transformers_model_shows(quick, tmp_path):
 
     from ablate.hf.exporting import export
 
-    trainer = trainer_for(*quick, "preset=mistral", "train.grad_clip=0.1")
+    trainer = trainer_for(*quick, "preset=mistral", "train.grad_clip=0.1", "train.precision=fp32")
     export(trainer.model.architecture, trainer.model.state_dict(), None, tmp_path / "hf")
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", attn_implementation="eager")
     before = [it.detach().clone() for it in trainer.model.blocks[2].parameters() if it.ndim == 2]
@@ -46,7 +46,7 @@ def test_the_signals_are_what_transformers_model_shows(quick, tmp_path):
 
 def test_the_largest_logit_is_taken_before_the_cap_and_only_over_visible_keys(quick):
     caps = ["stability=[attn_softcap,logit_softcap]", "stability.attn_softcap.cap=1", "stability.logit_softcap.cap=1"]
-    trainer = trainer_for(*quick, *caps, "position=none", "pattern=sliding", "pattern.window=1")
+    trainer = trainer_for(*quick, *caps, "position=none", "pattern=sliding", "pattern.window=1", "train.precision=fp32")
     model = trainer.model
     with torch.no_grad():
         x = model.blocks[0].mixer_input(model.embedding(trainer._probe_tokens))

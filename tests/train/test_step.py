@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from support import job_for, tokens, trainer_for
 
+from ablate.data.batches import validation_set
 from ablate.data.tasks import IGNORE
-from ablate.train.muon import MuonOptimizer, validation_set
+from ablate.train.muon import MuonOptimizer
 
 
 def batch():
@@ -33,7 +34,7 @@ def test_accumulation_equals_one_large_batch_and_z_loss_is_not_reported(extra, q
     logits = reference.model(inputs)[targets != IGNORE]
     expected = F.cross_entropy(logits, targets[targets != IGNORE])
     (expected + 0.01 * logits.exp().sum(-1).log().square().mean()).backward()
-    torch.testing.assert_close(reported, expected)
+    torch.testing.assert_close(reported[0], expected)
     torch.testing.assert_close(gradients(trainer), gradients(reference))
 
 
