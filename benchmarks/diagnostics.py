@@ -14,7 +14,7 @@ with setting(Planner(Loader.bundled()), [*sys.argv[1:], "wandb.mode=offline"], N
         ours("on", job, runtime, chosen.scratch) as on,
         ours("off", bare, runtime, chosen.scratch) as off,
     ):
-        for _ in range(60):
+        for _ in range(30):
             for contender in (on, off):  # one period at a time, so that each sample has one probe
                 contender.samples.append(contender.time(job.spec.train.probe_every))
 print(f"{runtime}: {speed_ratio(off, on) - 1:+.1%}")

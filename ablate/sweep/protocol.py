@@ -33,7 +33,8 @@ def follow(study: Study, driver: Driver, train: Callable[[list[Wanted]], None]) 
         gathered = gather(driver.record, driver.folder.runs(driver.record), "val_loss")
         return list(zip(study.arms, gathered, strict=True))
 
-    rates = [(planned, lr) for planned in study.arms for lr in planned.arm.grid]
+    # Rate by rate, so that runs which start together compile different graphs, and none waits for another's.
+    rates = sorted(((planned, lr) for planned in study.arms for lr in planned.arm.grid), key=lambda pair: pair[1])
     if study.file.stress:
         train([wanted(p, p.arm.seeds[index], lr) for index in range(study.file.seeds) for p, lr in rates])
         return
