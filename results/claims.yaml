@@ -100,7 +100,7 @@ studies:
     claim: Windowed layers with a global one, with or without positions, keep recall at a lower cost, and so does DeltaNet.
     published: >-
       Three windowed layers and a global one with no positions are the recipe of Command A, chosen for retrieval
-      (Yang et al. 2025).
+      (Yang et al. 2025, second hand).
     expects:
       sliding: [worse]
       local_global: [equivalent, better]

@@ -43,18 +43,22 @@ def profile_operators(setting: Setting) -> dict[str, Any]:
         for _ in range(3):
             next(steps)
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda]
-        with profile(activities=activities, record_shapes=True, with_flops=True) as profiled:
+        with profile(activities=activities) as timed:
             for _ in range(_STEPS):
                 next(steps)
+        # Apart, since recording shapes keeps tensors alive, which doubles the time of the small operators.
+        with profile(activities=activities[:1], record_shapes=True, with_flops=True) as counted:
+            next(steps)
     flops, micros = Counter[str](), Counter[str]()
-    flops["optimizer"] = _STEPS * _FLOPS_TO_UPDATE_A_PARAMETER * sum(p.numel() for p in trainer.model.parameters())
-    for event, kind in _classified(profiled.events()):
+    flops["optimizer"] = _FLOPS_TO_UPDATE_A_PARAMETER * sum(p.numel() for p in trainer.model.parameters())
+    for event, kind in _classified(timed.events()):
         micros[kind] += event.self_device_time_total if cuda else event.self_cpu_time_total
+    for event, kind in _classified(counted.events()):
         flops[kind] += event.flops if _name(event) in _PRODUCTS else 0 if kind == "optimizer" else _small_flops(event)
     classes = [
         {
             "class": kind,
-            "flops_per_step": flops[kind] / _STEPS,
+            "flops_per_step": flops[kind],
             "flops_share": flops[kind] / flops.total(),
             "time_share": micros[kind] / micros.total(),
         }

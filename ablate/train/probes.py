@@ -28,7 +28,7 @@ def is_due(step: int, every: int | None, last: int) -> bool:
 
 
 def count_sequences(batch_size: int, seq_len: int) -> int:
-    return max(1, min(batch_size // 8, 2048 // seq_len))
+    return max(1, min(batch_size // 16, 2048 // seq_len))
 
 
 def activations(model: Transformer, uncapped_logits: Callable[[Tensor], Tensor], tokens: Tensor) -> Signals:

@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import randomize, tokens
+from torch.utils.flop_counter import FlopCounterMode
 
 import ablate
-from ablate.model.mixers.deltanet import chunked
+from ablate.model.mixers.deltanet import chunked, step
 
 
 def recurrence(q, k, v, log_decay, rate, documents):
@@ -55,3 +56,12 @@ def test_changing_one_document_never_moves_another():
     after[0, :7] = after[1, :12] = 1
     moved = (model(before) != model(after)).any(-1)
     assert moved.tolist() == [[position < start for position in range(32)] for start in (7, 12)]
+
+
+def test_flops_are_torchs_count_of_one_step_of_the_recurrence():
+    mixer = ablate.build_model(["size=micro", "pattern=hybrid_deltanet"]).blocks[0].mixer
+    q, gate = torch.randn(1, 1, 4, 16), torch.rand(1, 1, 4)
+    with FlopCounterMode(display=False) as counter:
+        step(q, q, q, -gate, gate, torch.zeros(1, 4, 16, 16))
+    projections = 2 * sum(it.weight.numel() for it in mixer.modules() if isinstance(it, ablate.Linear))
+    assert mixer.forward_flops(32) == pytest.approx(projections + counter.get_total_flops(), abs=2 * mixer.conv.numel())

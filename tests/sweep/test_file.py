@@ -182,3 +182,24 @@ def test_every_shipped_sweep_plans(name, size, ablate, tmp_path_factory, monkeyp
     )
     assert result.code == 0, result.text
     assert "runs, of which 0 are done" in result.text
+
+
+def test_a_multiple_follows_the_command_line_and_the_rung(dry):
+    text = "match: none\nladder: {same: [model.n_layers*=1], deep: [model.n_layers*=1.5]}\n"
+    arms = dry(f"{text}arms: {{a: [], b: [model.n_layers*=2, model.ffn_ratio*=0.3]}}", "model.n_layers=2").arms
+    assert arms["b at same"]["difference"] == ["model.n_layers=4", "model.ffn_ratio=1.2"]
+    assert arms["b at deep"]["difference"] == ["model.n_layers=6", "model.ffn_ratio=1.2"]
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("model.head_dim*=2", "not set"),
+        ("model.bias*=2", "no number"),
+        ("model.n_layers*=two", "should be a number"),
+        ("optimizer.lr*=2", "tuning would ignore it"),
+    ],
+)
+def test_a_multiple_of_what_has_none_is_refused(override, words, dry):
+    result = dry(f"arms: {{a: [], b: [{override}]}}")
+    assert (result.code, words in result.text) == (2, True), result.text

@@ -94,7 +94,7 @@ class GatedDeltaNet(ProjectingBranch):
         if documents is not None:
             documents = F.pad(documents, (behind, 0))[:, -length - behind :, None]
             taps = [it * (documents[:, n : n + length] == documents[:, behind:]) for n, it in enumerate(taps)]
-        weighted = [tap * weight for tap, weight in zip(taps, self.conv.T.type_as(x), strict=True)]
+        weighted = [tap * weight for tap, weight in zip(taps, self.conv.T.contiguous().type_as(x), strict=True)]
         return sum(weighted[1:], weighted[0]), x[:, length:]
 
     def forward_flops(self, seq_len: int) -> float:
