@@ -1,4 +1,4 @@
-question: What does a parallel block cost in quality?
+question: What does a parallel block change?
 arms:
   serial: [block=serial]
   parallel: [block=parallel]

@@ -1,5 +1,5 @@
 # With metric=long_context_loss, the same runs say which of them extrapolate.
-question: Is RoPE at least as good as the other position schemes?
+question: How do the other position schemes compare with RoPE?
 arms:
   rope: [position=rope]
   sinusoidal: [position=sinusoidal]
