@@ -4,7 +4,7 @@ base: [data=recall]
 metric: accuracy
 arms:
   full: [pattern=full]
-  sliding: [pattern=sliding, &window "pattern.window=${part:${train.seq_len},32}"]
-  local_global: [pattern=local_global, *window]
-  local_global_nope: [pattern=local_global_nope, *window]
+  sliding: [pattern=sliding, pattern.window*=0.125]
+  local_global: [pattern=local_global, pattern.window*=0.125]
+  local_global_nope: [pattern=local_global_nope, pattern.window*=0.125]
   hybrid_deltanet: [pattern=hybrid_deltanet]

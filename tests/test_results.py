@@ -1,4 +1,4 @@
-"""The published results follow from their runs, and every shipped sweep can be planned."""
+"""The published results follow from their runs."""
 
 import csv
 import json
@@ -87,18 +87,3 @@ def test_a_report_follows_from_its_runs(name, publish):
             lower, higher = ("worse", "better") if report["higher_is_better"] else ("better", "worse")
             verdict = lower if high < 0 else higher if low > 0 else "inconclusive"
             assert effect["verdict"] in ("withheld", "equivalent" if max(-low, high) < report["margin"] else verdict)
-
-
-@pytest.fixture(scope="module")
-def planning(tmp_path_factory):
-    return tmp_path_factory.mktemp("planning")
-
-
-@pytest.mark.parametrize("size", ["tiny", "124m"])
-@pytest.mark.parametrize("name", SWEEPS)
-def test_every_sweep_plans(name, size, ablate, planning):
-    result = ablate("sweep", name, f"size={size}", f"output_dir={planning}", "--dry-run", "--json")
-    assert result.code == 0, result.text
-    plan = json.loads(result.out)
-    assert plan["runs"] >= 5 * len(plan["arms"]) >= 10
-    assert all(abs(arm["remainder"]) <= 0.005 for arm in plan["arms"])

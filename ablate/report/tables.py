@@ -165,7 +165,7 @@ def how_to_read(findings: Findings) -> str:
     corrected = f" (95% over all {planned} comparisons together)" if planned > 1 else ""
     return (
         f"{findings.title} in {findings.unit}; a {sign} difference favours the arm. Intervals are paired t "
-        f"at {100 * findings.confidence:.4g}%{corrected}. The margin is {findings.margin:.3g}."
+        f"at {100 * findings.confidence:.4g}%{corrected}. The margin is {float(f'{findings.margin:.3g}'):,g}."
     )
 
 

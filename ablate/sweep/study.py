@@ -121,9 +121,11 @@ class Study:
         return self.planner.spec([*self.common, *changed]).dump() != self.base.dump()
 
     def _on_top(self, below: list[str], own: Sequence[str]) -> list[str]:
-        scaled = [self._scaled(below, override) for override in own]
-        plain = iter(self._not_on_the_command_line([it for it, made in zip(own, scaled, strict=True) if not made]))
-        return [*below, *(made or next(plain) for made in scaled)]
+        overrides = list(below)
+        for override in own:
+            scaled = self._scaled(overrides, override)
+            overrides += [scaled] if scaled else self._not_on_the_command_line([override])
+        return overrides
 
     def _scaled(self, below: list[str], override: str) -> str | None:
         """KEY*=FACTOR as KEY=VALUE, by which a file can follow whatever size it is run at."""
@@ -131,7 +133,7 @@ class Study:
         if not key.endswith("*"):
             return None
         key = key.removesuffix("*")
-        value = dict(flatten(self.planner.spec(below).dump())).get(key)
+        value = dict(flatten(self.planner.loader.values(below))).get(key)
         if isinstance(value, bool) or not isinstance(value, int | float):
             raise UsageError(
                 f"{override}: {key} is {'not set' if value is None else 'no number'}, so it has no multiple."
