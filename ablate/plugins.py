@@ -73,6 +73,11 @@ def loaded() -> list[Plugin]:
     return list(_loaded)
 
 
+def offered() -> list[str]:
+    """The overrides that choose the loaded parts."""
+    return [f"{option.group}={option.kind}" for options in _loaded.values() for option in options]
+
+
 def used_by(parts: Iterable[object]) -> list[Plugin]:
     """Those that define any of these parts, or a class that one is built on."""
     classes = {cls for part in parts for cls in type(part).__mro__}

@@ -247,10 +247,10 @@ def _cache_gap(architecture: Architecture) -> str | None:
 
 def _unmoved(architecture: Architecture, spec: RunSpec) -> str | None:
     model = _model(architecture)
-    built, before = spec.optimizer.build(model), {name: p.detach().clone() for name, p in model.named_parameters()}
+    built, before = spec.optimizer._built(model), {name: p.detach().clone() for name, p in model.named_parameters()}
     for _ in range(2):
         _backward(model)
-        for optimizer in built if isinstance(built, list) else [built]:
+        for optimizer in built:
             optimizer.step()
     for name, parameter in model.named_parameters():
         if not parameter.isfinite().all():

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from collections import defaultdict
 
 import torch
 from common import timed
@@ -20,10 +21,13 @@ for name in REAL:
         memory[name] = (timed("import", name, f"{folder}/model")[1] - libraries) * 2**30
 
 torch.set_grad_enabled(False)
+errors = defaultdict(list)
 for case in CASES:
     with tempfile.TemporaryDirectory() as folder:
         reference(case).save_pretrained(folder)
-        print(f"| {case} | {(ablate.from_hf(folder)(TOKENS) - reference(case)(TOKENS).logits).abs().max():.0e} |")
+        errors[case.split()[0]].append((ablate.from_hf(folder)(TOKENS) - reference(case)(TOKENS).logits).abs().max())
+for family, found in errors.items():
+    print(f"| {family} | {1e6 * max(found):.1f} |")
 for name in REAL:
     theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
     error = (ablate.from_hf(name)(TOKENS) - theirs(TOKENS).logits).abs().max()

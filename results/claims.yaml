@@ -7,7 +7,7 @@ studies:
   noise_floor:
     claim: The baseline against itself on other seeds finds no winner.
     published: Seeds differ by about 0.02 nats (Kaplan et al. 2020).
-    expects: {copy 1: [equivalent], copy 2: [equivalent], copy 3: [equivalent]}
+    expects: {copy 1: &no_winner [equivalent, inconclusive], copy 2: *no_winner, copy 3: *no_winner}
   activation: &activation
     claim: Gated units beat plain ones at equal parameters, and which gate hardly matters.
     published: ReLU is 0.053 nats behind SwiGLU and GELU 0.039; GeGLU is 0.002 ahead (Shazeer 2020, second hand).

@@ -74,8 +74,8 @@ def rows() -> Iterator[str]:
 def _line(effect: Effect, study: Study) -> str:
     figure = f"{signed(effect.difference)} ({span(effect.interval)}), " if effect.interval else ""
     note = f", since {effect.reason}" if effect.verdict in ("withheld", "unstable") else ""
-    if effect.arm in study.expects and effect.verdict in DECISIVE:
-        note += " ✓" if effect.verdict in study.expects[effect.arm] else " ✗"
+    if expected := study.expects.get(effect.arm):
+        note += " ✓" if effect.verdict in expected else " ✗" if effect.verdict in DECISIVE else ""
     return f"{markdown_text(effect.label)}: {figure}**{effect.verdict}**{note}"
 
 

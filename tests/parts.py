@@ -182,3 +182,13 @@ class Branching(ablate.Activation, kind="branching"):
 class Failing(ablate.Activation, kind="failing"):
     def build(self):
         return _Apply(lambda x: x.no_such_method())
+
+
+class PlainAdam(ablate.Optimizer, kind="plain_adam"):
+    def build(self, model):
+        return torch.optim.Adam(self.groups(model))
+
+
+class Deaf(ablate.Optimizer, kind="deaf"):
+    def build(self, model):
+        return torch.optim.Adam(model.parameters())

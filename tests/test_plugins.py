@@ -227,3 +227,17 @@ def test_plugins_reach_torchrun(quick, out, parts):
         assert (two["train/loss"], two["plugin/confidence"]) == pytest.approx(
             (one["train/loss"], one["plugin/confidence"]), rel=1e-4
         )
+
+
+def test_a_check_that_would_miss_the_plugin_is_refused(ablate):
+    result = ablate("check", "--plugin", PARTS, "size=micro")
+    assert (result.code, "activation=mish" in result.text) == (2, True)
+
+
+def test_an_optimizer_follows_the_rate_or_is_refused(quick, parts):
+    trainer = trainer_for(*quick, "optimizer=plain_adam", "optimizer.lr=0.05", "schedule=constant", "schedule.warmup=0")
+    before = trainer.model.head.weight.detach().clone()
+    next(trainer.steps(1))
+    assert (trainer.model.head.weight - before).abs().max().item() == pytest.approx(0.05, rel=1e-3)  # Adam's first step
+    with pytest.raises(library.UsageError, match=r"ignores optimizer\.lr"):
+        trainer_for(*quick, "optimizer=deaf")

@@ -80,7 +80,9 @@ def _logits(rows: Sequence[Row]) -> Iterator[Event]:
     collapsed = (logits > _LOGIT_MOVES) & (by_layer(rows, "attention_entropy")[2] < _COLLAPSED_ENTROPY)
     if (logits > _LOGIT_HURTS).any() or collapsed.any():
         step, layer, value = _first(steps, layers, logits, _LOGIT_MOVES)
-        text = f"the largest attention logit reached {value:,.0f}, on its way to {np.nanmax(logits):,.0f}"
+        highest = layers[int(np.nanargmax(logits)) % len(layers)]
+        peak = f"the run's peak was {np.nanmax(logits):,.0f}, in layer {highest}"
+        text = f"the largest attention logit reached {value:,.0f}; {peak}"
         yield Event(step, "max_logit", layer, text, "attention_logits")
 
 

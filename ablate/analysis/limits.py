@@ -46,6 +46,10 @@ def _tuning(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> Itera
     tuned = [runs for runs in arms if runs.tuning]
     if sweep.metric == "sensitivity":
         yield "Sensitivity holds for this grid of rates alone. Curves and costs are of each arm's best rate."
+        yield (
+            "Not a verdict on quality: an arm that is poor at every rate is insensitive too. A stable rate is one at "
+            "which no run stopped being finite or, given 100 steps, ended no better than a unigram model."
+        )
         return
     if not tuned:
         yield "Not tuned: no arm had its learning rate searched, so a verdict may only show which arm the rate suits."
@@ -76,8 +80,8 @@ def _matching(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[str]:
     if len(pairs) > len(baselines):
         how = {"none": "Not matched", "params": "Matched in parameters", "flops": "Matched in FLOPs"}[sweep.match]
         yield (
-            f"{how}: the arms are within {gap('params_non_embedding'):.2%} of the baseline's non-embedding "
-            f"parameters, and within {gap('flops_per_token'):.2%} of its FLOPs per token."
+            f"{how}: the arms differ from the baseline by up to {gap('params_non_embedding'):.2%} in non-embedding "
+            f"parameters, and {gap('flops_per_token'):.2%} in FLOPs per token."
         )
     if gap("tokens"):
         yield "The arms were trained on different numbers of tokens."

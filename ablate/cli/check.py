@@ -1,7 +1,8 @@
 from dataclasses import asdict
 
+from ablate import plugins
 from ablate.cli.arguments import parser_for, planned
-from ablate.errors import RunFailed
+from ablate.errors import RunFailed, UsageError
 from ablate.terminal import console, print_json
 
 _STYLES = {"passed": "green", "warning": "yellow", "failed": "red"}
@@ -12,7 +13,10 @@ def main(arguments: list[str]) -> None:
 
     from ablate.testing import check_with
 
-    report = check_with(*planned(args))
+    planner, overrides = planned(args)
+    if (offered := plugins.offered()) and not plugins.used_by(dict(planner.spec(overrides)).values()):
+        raise UsageError(f"These overrides use no part of the plug-in. Choose one: {', '.join(offered)}")
+    report = check_with(planner, overrides)
     if args.json:
         print_json({"passed": not report.failures, **asdict(report)})
     for it in [] if args.json else report.results:

@@ -7,7 +7,7 @@ from ablate.cli.train import load
 from ablate.terminal import console, print_json, table
 
 _LEGEND = (
-    "* departs from the consensus: the commonest choice, or a figure within 1.5 times the median.\n"
+    "* marks a choice that is not the commonest, or a figure more than 1.5 times from the median.\n"
     "pattern has a letter for each layer: G global, L windowed, C chunked, D DeltaNet, lower case with no positions."
 )
 

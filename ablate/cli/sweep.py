@@ -1,3 +1,5 @@
+import difflib
+
 from hydra._internal.hydra import Hydra
 
 from ablate.cli.arguments import parser_for
@@ -18,6 +20,9 @@ def main(arguments: list[str]) -> None:
     args = parser.parse_intermixed_args(arguments)
     if args.json and not args.dry_run:
         raise UsageError("--json goes with --dry-run. For a sweep's results: ablate report --json")
+    for key in set(map(key_of, args.overrides)) - {*SETTINGS, "seed", "measure"}:
+        if meant := difflib.get_close_matches(key, SETTINGS, 1, 0.75):
+            raise UsageError(f"There is no key {key!r}. Did you mean {meant[0]}?")
     settings = [quoted(override) for override in args.overrides if key_of(override) in SETTINGS]
     overrides = [quote_text(override) for override in args.overrides if key_of(override) not in SETTINGS]
     path = find(args.file)

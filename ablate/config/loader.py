@@ -82,6 +82,8 @@ class Loader(ConfigLoaderImpl):
                     override = OverridesParser.create(self).parse_override(line)
                 except (OverrideParseException, HydraException) as error:
                     reason = str(error).splitlines()[0]
+                    if line.partition("=")[0].endswith("*"):
+                        reason = "*= works only in a sweep file's arms and rungs."
                     raise UsageError(f"{line!r} is not an override of the form key=value: {reason}") from None
                 override.config_loader = self  # for glob()
                 if self.is_group(override) and not override.is_hydra_override():
@@ -171,6 +173,8 @@ class Loader(ConfigLoaderImpl):
             # A multirun's own config has the default option of each swept group, which may lack a field that
             # all the swept options have, as in `pattern=sliding,chunked pattern.window=8`.
             applied = [str(it.input_line) for it in parsed if it.is_hydra_override() or "." not in it.key_or_group]
+            for override in (it for it in parsed if "." not in it.key_or_group and not it.is_hydra_override()):
+                self._check_key(override.key_or_group, self._compose([]))
         config = super().load_configuration(config_name, applied, run_mode, from_shell, validate_sweep_overrides)
         config.hydra.overrides.task = [it.input_line for it in parsed if not it.is_hydra_override()]
         if config.hydra.runtime.choices["hydra/launcher"] == "submitit_slurm" and not any(

@@ -129,7 +129,9 @@ class RunFolder:
     def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
         folder = cls(Path(path).expanduser())
         if not folder.exists():
-            raise UsageError(f"{path} is not a run folder: it has no run.json. Runs are in OUTPUT_DIR/runs/.")
+            raise UsageError(
+                f"{path} is not a run folder: it has no run.json. Name one of the folders in OUTPUT_DIR/runs/."
+            )
         return folder
 
     @property

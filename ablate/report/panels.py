@@ -143,7 +143,8 @@ def log_scale(axes: Axes, which: str) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
     low, high = axis.get_data_interval()
-    axis.set_major_locator(LogLocator(subs=(1, 3) if 0 < high < 500 * low else (1,)))
+    wide = LogLocator(subs=(1, 3) if 0 < high < 500 * low else (1,))
+    axis.set_major_locator(MaxNLocator(4) if 0 < high < 5 * low else wide)
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())
 

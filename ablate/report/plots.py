@@ -92,7 +92,8 @@ def _forest(findings: Findings) -> Figure:
     axes.set_ylim(len(effects) - 0.4, -0.6)
     axes.grid(False, axis="y")
     side = "right" if findings.higher_is_better else "left"
-    axes.set_xlabel(f"difference from {short(effects[0].baseline, 60, 1)}, {findings.unit} ({side} is better)")
+    against = f"difference from {short(effects[0].baseline, 60, 1)}, {findings.unit} ({side} is better)"
+    axes.set_xlabel(f"{findings.title}\n{against}")
     return figure
 
 

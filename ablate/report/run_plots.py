@@ -53,7 +53,9 @@ def heat_maps(rows: Sequence[Row], against: Sequence[Row] | None, marked_step: i
         for line, signal in zip(cells[2:], signals, strict=True):
             _heat_map(figure, line, signal, list(runs.values()))
         for axes in cells[:, 0] if marked_step else ():
-            axes.axvline(marked_step, color="#D55E00", linestyle="--", linewidth=1.2)
+            axes.axvline(marked_step, color="#D55E00", linestyle="--", linewidth=1.2, label="moved first")
+        if marked_step:
+            cells[0, 0].legend(frameon=False, loc="upper right")
         return png(figure, colours=256)
 
 

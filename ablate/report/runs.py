@@ -28,6 +28,7 @@ def describe(run: Listed) -> dict[str, Any]:
     line["path"] = str(folder.path) if folder else None
     for key in ("step", "steps", "val_loss", "val_bits_per_byte", "tokens_per_s"):
         line[key] = getattr(record, key, None)
+    line["accuracy"] = record.measures.get("accuracy") if record else None
     line["train_loss"] = line["seconds_left"] = None
     if record and folder and not record.done and (rows := folder.latest_metrics()):
         speed = statistics.median(row["perf/tokens_per_s"] for row in rows)
@@ -46,6 +47,7 @@ def runs_table(runs: Sequence[Listed]) -> Text:
         "train loss": [_or_blank(line["train_loss"]) for line in lines],
         "val loss": [_or_blank(line["val_loss"]) for line in lines],
         "bits/byte": [_or_blank(line["val_bits_per_byte"]) for line in lines],
+        "accuracy": [_or_blank(line["accuracy"]) for line in lines],
         "tokens/s": [count(line["tokens_per_s"]) if line["tokens_per_s"] else "" for line in lines],
         "left": ["" if line["seconds_left"] is None else duration(line["seconds_left"]) for line in lines],
     }

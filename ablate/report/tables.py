@@ -82,7 +82,8 @@ def _diverged(point: Point) -> str:
 
 def _bracket(tuning: Tuning, *, stressed: bool) -> dict[str, str]:
     named = {"last stable rate": tuning.last_stable_rate, "first unstable rate": tuning.first_unstable_rate}
-    return {name: f"{rate:g}" if rate else "none tried" for name, rate in named.items() if stressed}
+    cells = {name: f"{rate:g}" if rate else "none tried" for name, rate in named.items()}
+    return {"loss there": _or_blank(tuning.loss_at(tuning.best), "{:.4f}".format), **cells} if stressed else {}
 
 
 def stability(findings: Findings) -> Table:

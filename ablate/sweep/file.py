@@ -71,8 +71,10 @@ class SweepFile(Spec):
             raise ValueError(f"a sweep needs exactly one of {', '.join(DESIGNS)}. {found}.")
         if self.metric not in (None, *METRICS):
             raise ValueError(f"metric: {self.metric!r} is unknown. {suggest(self.metric, METRICS)}")
-        if self.metric is not None and (self.metric == "sensitivity") != bool(self.stress):
-            raise ValueError("metric: sensitivity and stress go together, since both take every rate on every seed.")
+        if self.metric == "sensitivity" and not self.stress:
+            raise ValueError("metric: sensitivity takes every rate on every seed, so it needs stress: true.")
+        if self.stress and self.metric not in (None, "sensitivity"):
+            raise ValueError(f"stress: is judged by sensitivity. To judge {self.metric} at one rate, add stress=false.")
         if self.stress and {"tune", "tune_extensions"} & self.model_fields_set:
             raise ValueError(
                 "stress: trains at every rate, so tune would be ignored. Give the rates as stress: [RATES]."

@@ -43,8 +43,7 @@ class Trainer:
         self.objective = ranks.distribute(
             objective, self.model.blocks, train.parallel, runtime.device, not job.architecture.built_in
         )
-        built = job.spec.optimizer.build(self.model)
-        self.optimizers = built if isinstance(built, list) else [built]
+        self.optimizers = job.spec.optimizer._built(self.model)
         self._check_optimizers()
         for group in self.groups:
             group["settings"] = {key: value for key, value in group.items() if key != "params"}

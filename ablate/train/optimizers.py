@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import nn
 
+from ablate.errors import UsageError
 from ablate.model.parameters import Role, decay_choices, with_roles
 from ablate.spec import Option
 from ablate.train.muon import MuonOptimizer
@@ -25,6 +26,15 @@ class Optimizer(Option, group="optimizer"):
     def build(self, model: nn.Module) -> torch.optim.Optimizer | list[torch.optim.Optimizer]:
         """One, or several that between them hold each parameter once. The schedule scales every group's `lr`."""
 
+    def _built(self, model: nn.Module) -> list[torch.optim.Optimizer]:
+        """As a list, once it is known to follow its rate, without which tuning would compare one run with itself."""
+        made = [spec.build(model) for spec in (self.model_copy(update={"lr": 2 * self.lr}), self)]
+        faster, optimizers = (it if isinstance(it, list) else [it] for it in made)
+        rates = [[group["lr"] for it in each for group in it.param_groups] for each in (faster, optimizers)]
+        if rates[0] == rates[1]:
+            raise UsageError(f"optimizer={self.kind} ignores optimizer.lr. Give it self.lr, or self.groups(model).")
+        return optimizers
+
     def groups(self, model: nn.Module, roles: Collection[Role] = tuple(Role)) -> list[dict[str, Any]]:
         """The parameters with these roles, in a group with weight decay and a group without."""
         # torch multiplies the decay by the rate. Independent decay still follows the schedule.
@@ -36,7 +46,7 @@ class Optimizer(Option, group="optimizer"):
             {"params": [p for p in decays if decays[p]], "weight_decay": decay},
             {"params": [p for p in decays if not decays[p]], "weight_decay": 0.0},
         ]
-        return [group for group in groups if group["params"]]
+        return [group | {"lr": self.lr} for group in groups if group["params"]]
 
 
 class AdamW(Optimizer, kind="adamw"):

@@ -203,3 +203,9 @@ def test_a_multiple_follows_the_command_line_and_the_rung(dry):
 def test_a_multiple_of_what_has_none_is_refused(override, words, dry):
     result = dry(f"arms: {{a: [], b: [{override}]}}")
     assert (result.code, words in result.text) == (2, True), result.text
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("metrc=log_z", "metric"), ("sedes=2", "seeds"), ("lable=x", "label")])
+def test_a_mistyped_key_gets_a_suggestion(typed, meant, dry):
+    result = dry(TWO, typed)
+    assert (result.code, meant in result.text, "struct" in result.text) == (2, True, False), result.text

@@ -155,7 +155,7 @@ def test_a_plain_multirun_infers_its_arms_and_says_what_it_did_not_do(sweep):
     assert verdicts["norm_placement=post attention=mha"] == verdicts["norm_placement=post attention=mqa"] == "worse"
     assert len(verdicts) == 3
     assert "Not tuned" in result.text
-    assert "Not matched: the arms are within 12." in result.text
+    assert "Not matched: the arms differ from the baseline by up to 12." in result.text
 
 
 def test_a_multirun_over_rates_never_judges_on_the_seed_that_chose_them(sweep):
