@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 
@@ -6,6 +7,7 @@ import torch
 from support import cli, start_mock_wandb
 
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # walking torch's and transformers' objects again and again takes a tenth of the suite's time
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,8 +18,8 @@ def test_the_wheel_trains_from_outside_the_checkout(tmp_path, micro):
     # -S skips the .pth file by which an editable install would offer the checkout.
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), sysconfig.get_path("purelib")])}
     command = [sys.executable, "-S", site / "bin" / "ablate"]
-    arguments = ["sweep", "norm_placement", *micro, "train.steps=2", "seeds=1", "tune=none"]
+    arguments = ["sweep", "block", *micro, "train.steps=2", "seeds=1", "tune=none"]
     result = shell(*arguments, command=command, cwd=tmp_path, env=env)
     assert result.code == 0, result.text
-    assert [record(folder)["status"] for folder in run_folders(tmp_path / "outputs")] == ["finished"] * 4
-    assert (tmp_path / "outputs/sweeps/norm_placement/report.html").exists()
+    assert [record(folder)["status"] for folder in run_folders(tmp_path / "outputs")] == ["finished"] * 2
+    assert (tmp_path / "outputs/sweeps/block/report.html").exists()

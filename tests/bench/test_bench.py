@@ -16,7 +16,7 @@ SMALL = ["size=micro", "train.device=cpu", "train.batch_size=1", "--vocab-size=3
 
 def test_contenders_take_turns_and_their_warmup_is_not_timed(monkeypatch):
     now, order = [0.0], []
-    monkeypatch.setattr("ablate.bench.timing.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr("ablate.bench.timing.perf_counter", lambda: now[0])
 
     def taking(name, seconds):
         def step():
