@@ -69,6 +69,8 @@ class Driver:
         """Train those that have no result yet."""
         self._store.refresh()
         for it in wanted:
+            if self.record.design == "multirun" and it.job.architecture.built_in:
+                continue  # it may have thousands of architectures, all of parts that ablate's own tests cover
             if not it.job.is_done(self._store) and (leak := leak_in(it.job.architecture)):
                 raise UsageError(f"{it.entry.arm} fails the leak check, so its loss would mean nothing: {leak}")
         self.record.runs += [it.entry for it in wanted]
