@@ -53,8 +53,10 @@ def run(name: str) -> None:
     if CLAIMS.studies[name].corpus == "English" and not (OUTPUTS / "gcide.txt").exists():
         OUTPUTS.mkdir(exist_ok=True)
         (OUTPUTS / "gcide.txt").write_bytes(gzip.decompress(GCIDE.read_bytes()))
-    subprocess.run([sys.executable, "-m", "ablate", *CLAIMS.arguments(name)], cwd=HERE.parent, check=True)
-    made = max(OUTPUTS.glob("sweeps/*/report.json"), key=lambda path: path.stat().st_mtime).parent
+    command = ["ablate", *CLAIMS.arguments(name)]
+    subprocess.run([sys.executable, "-m", *command], cwd=HERE.parent, check=True)
+    reports = [path for path in OUTPUTS.glob("sweeps/*/report.json") if Findings.read(path).command.split() == command]
+    made = max(reports, key=lambda path: path.stat().st_mtime).parent
     shutil.rmtree(HERE / name, ignore_errors=True)
     shutil.copytree(made, HERE / name, ignore=shutil.ignore_patterns("*.html", "sweep.json", "wandb*", ".*"))
 
