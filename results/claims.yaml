@@ -3,6 +3,7 @@
 scale: [size=tiny, model.d_model=64, train.compile=true]
 corpora:
   English: [data=text, data.path=outputs/gcide.txt, data.encoding=cp1252]
+headlines: [norm_placement, warmup, activation, position_extrapolation, noise_floor]  # repeated in the project's README
 studies:
   noise_floor:
     claim: The baseline against itself on other seeds finds no winner.
@@ -97,7 +98,10 @@ studies:
     published: It stops a drift that comes late in training, with no weight decay (Wortsman et al. 2023).
     expects: {z_loss: [better]}
   long_context:
-    claim: Windowed layers with a global one, with or without positions, keep recall at a lower cost, and so does DeltaNet.
+    overrides: [data=copy]  # at this scale even full attention does not learn the file's associative recall
+    claim: >-
+      Windowed layers with a global one, with or without positions, keep recall at a lower cost, and so does DeltaNet.
+      Here recall is copying from half a context back.
     published: >-
       Three windowed layers and a global one with no positions are the recipe of Command A, chosen for retrieval
       (Yang et al. 2025, second hand).

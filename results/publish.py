@@ -1,9 +1,11 @@
 """Run the studies of claims.yaml and keep their reports: python results/publish.py [NAME ... | all]
 
-With no name it only writes README.md again. Stopped, it goes on from where it was.
+With no name it only writes README.md, and the headlines in the project's README, again.
+Stopped, it goes on from where it was.
 """
 
 import gzip
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +22,7 @@ from ablate.report.write import markdown_text
 HERE = Path(__file__).absolute().parent
 OUTPUTS = HERE.parent / "outputs"
 GCIDE = Path("/usr/share/dictd/gcide.dict.dz")  # from Debian's dict-gcide
+HEADLINES = re.compile(r"^\| Question \| Answer \|\n(\|.*\n)*", re.MULTILINE)
 DECISIVE = ("better", "worse", "equivalent", "unstable")
 
 
@@ -37,6 +40,7 @@ class Study(BaseModel):
 class Claims(BaseModel):
     scale: list[str]
     corpora: dict[str, list[str]]
+    headlines: list[str]
     studies: dict[str, Study]
 
     def arguments(self, name: str) -> list[str]:
@@ -86,8 +90,20 @@ def _scale(findings: Findings, study: Study) -> str:
     return f"{scale}{f' of {study.corpus}' if study.corpus else ''}; {len(findings.arms[0].runs)} seeds"
 
 
-def readme() -> str:
-    return (HERE / "README.template").read_text(encoding="utf-8").replace("ROWS", "\n".join(rows()))
+def headlines() -> Iterator[str]:
+    yield "| Question | Answer |\n|---|---|\n"
+    for name in CLAIMS.headlines:
+        if (HERE / name).is_dir():
+            findings = Findings.read(HERE / name / "report.json")
+            yield f"| [{markdown_text(findings.question)}](results/{name}/report.md) | {markdown_text(findings.answer)} |\n"
+
+
+def pages() -> dict[Path, str]:
+    template, front = HERE / "README.template", HERE.parent / "README.md"
+    return {
+        HERE / "README.md": template.read_text(encoding="utf-8").replace("ROWS", "\n".join(rows())),
+        front: HEADLINES.sub(lambda _: "".join(headlines()), front.read_text(encoding="utf-8")),
+    }
 
 
 if __name__ == "__main__":
@@ -97,4 +113,5 @@ if __name__ == "__main__":
     for name in [None, *names]:
         if name:
             run(name)
-        (HERE / "README.md").write_text(readme(), encoding="utf-8")
+        for path, text in pages().items():
+            path.write_text(text, encoding="utf-8")

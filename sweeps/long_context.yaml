@@ -1,5 +1,5 @@
 # The keys lie half a context back. Windows of a 32nd of it cannot reach them through 16 layers.
-question: Which cheaper patterns of attention keep associative recall?
+question: Which cheaper patterns of attention still recall distant tokens?
 base: [data=recall]
 metric: accuracy
 arms:

@@ -23,8 +23,10 @@ def publish():
     return runpy.run_path(str(RESULTS / "publish.py"))
 
 
-def test_the_page_is_what_the_reports_give(publish):
-    assert (RESULTS / "README.md").read_text(encoding="utf-8") == publish["readme"]()
+def test_the_pages_are_what_the_reports_give(publish):
+    for path, text in publish["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text
+        assert "noise_floor/report.md" in text
     studies = publish["CLAIMS"].studies
     assert {study.sweep or name for name, study in studies.items()} == set(SWEEPS)
     assert set(REPORTS) <= set(studies)
