@@ -95,7 +95,8 @@ def headlines() -> Iterator[str]:
     for name in CLAIMS.headlines:
         if (HERE / name).is_dir():
             findings = Findings.read(HERE / name / "report.json")
-            yield f"| [{markdown_text(findings.question)}](results/{name}/report.md) | {markdown_text(findings.answer)} |\n"
+            question, answer = markdown_text(findings.question), markdown_text(findings.answer)
+            yield f"| [{question}](results/{name}/report.md) | {answer} |\n"
 
 
 def pages() -> dict[Path, str]:

@@ -80,6 +80,9 @@ def judge(differences: np.ndarray, comparisons: int, margin: float) -> Compariso
         return replace(result, verdict="better" if high < 0 else "worse", reason=reason)
     needed = seeds_needed((margin or abs(mean)) / sd, alpha, at_least=n + 1)
     reason = f"it would take roughly {needed} seeds" if needed else f"it would take over {_MOST_SEEDS:,} seeds"
+    seen = seeds_needed(abs(mean) / sd, alpha, at_least=n + 1)
+    if seen and seen < (needed or math.inf):
+        reason += f", or {seen} if the difference is as large as it looks"
     return replace(result, seeds_needed=needed, reason=reason)
 
 

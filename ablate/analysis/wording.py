@@ -1,8 +1,10 @@
 """The answer to a sweep's question, in a sentence."""
 
+import re
 from collections.abc import Sequence
 
 from ablate.analysis.findings import ArmFindings, Effect
+from ablate.records.sweep import labelled
 
 _PHRASES = {
     "better": ("is better than {}", "are better than {}"),
@@ -31,12 +33,20 @@ def answer(
         if only.interval and only.verdict != "withheld":
             sentence += f": {signed(only.difference)} {unit} (interval {span(only.interval)})"
         return sentence + (f"; {only.reason}." if only.verdict in ("unstable", "inconclusive", "withheld") else ".")
-    clauses = []
+    clauses = [f"{e.label} {INTERACTIONS[e.verdict]}" for e in interactions if e.verdict in INTERACTIONS]
+    if interactions and all(it.verdict == "inconclusive" for it in interactions):
+        clauses = ["It cannot be told yet whether the factors interact"]
+    against = "the baseline" if interactions else baseline
     for verdict, phrases in _PHRASES.items():
-        if names := [effect.label for effect in comparisons if effect.verdict == verdict]:
-            clauses.append(f"{listed(names)} {phrases[len(names) > 1].format(baseline)}")
-    clauses += [f"{e.label} {INTERACTIONS[e.verdict]}" for e in interactions if e.verdict in INTERACTIONS]
+        if names := [_changes(it) if interactions else it.label for it in comparisons if it.verdict == verdict]:
+            clauses.append(f"{listed(names)} {phrases[len(names) > 1].format(against)}")
     return "; ".join(clauses) + "."
+
+
+def _changes(effect: Effect) -> str:
+    """A factorial's arm is named by all its factors, which a sentence cannot carry."""
+    ours, theirs = (re.split(r" (?=\S+=)", name) for name in (effect.arm, effect.baseline))
+    return labelled(" with ".join(factor for factor in ours if factor not in theirs), effect.rung)
 
 
 def _alone(arm: ArmFindings, unit: str) -> str:

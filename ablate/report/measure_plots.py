@@ -48,7 +48,10 @@ def measure_figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str,
             yield name, panels_of(findings, over_training(name), "tokens", label)
     if any(point.max_attention_logit for arm in findings.arms if arm.tuning for point in arm.tuning.points):
         yield "logit_by_rate", panels_of(findings, _logit_by_rate, "peak learning rate", "largest attention logit")
-    if curve := next((run.evaluated for run in runs if run.evaluated), None):
+    # One arm's curve, left by another sweep that shares its runs, compares nothing.
+    evaluated = sum(any(run.evaluated for run in of(arm)) for arm in findings.arms)
+    curve = next((run.evaluated for run in runs if run.evaluated), None)
+    if curve and evaluated >= min(2, len(findings.arms)):
         label = "loss, nats per token" if curve.y_name == "loss" else curve.y_name
         yield "by_position", panels_of(findings, by_position, curve.x_name, label)
     known = [arm for arm in findings.arms if arm.loss is not None and arm.kv_bytes_per_token]

@@ -104,7 +104,7 @@ def stability(findings: Findings) -> Table:
 
 
 def long_context(findings: Findings) -> Table:
-    return _of_measures(findings, {"loss from 1 to 8 times the length": ("long_context_loss", "{:.4f}")})
+    return _of_measures(findings, {"median loss, 1 to 8 times the length": ("long_context_loss", "{:.4f}")})
 
 
 def _of_measures(findings: Findings, columns: dict[str, tuple[str, str]]) -> Table:

@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
@@ -47,7 +48,7 @@ def write_report(folder: SweepFolder) -> Findings:
             draft.write_bytes(png)
     for outdated in set(folder.plots()) - set(map(folder.plot, plots)):
         remove(outdated)
-    sections = [it for it in _sections(findings) if it.plot in plots or (it.table and it.table.rows)]
+    sections = _sections(findings, plots)
     encoded = {name: base64.b64encode(png).decode() for name, png in plots.items()}
     for name in ("report.md", "report.html"):
         page = _TEMPLATES.get_template(name).render(findings=findings, sections=sections, plots=encoded)
@@ -57,13 +58,13 @@ def write_report(folder: SweepFolder) -> Findings:
     return findings
 
 
-def _sections(findings: Findings) -> list[_Section]:
+def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section]:
     seeds = "Thin lines are seeds, the thick line is their mean, and markers are the mean on the validation text."
     first = f" Only the first {MOST_PANELS} arms are drawn." * (len(findings.comparisons) > MOST_PANELS)
     grids = {tuple(arm.tuning.grid) for arm in findings.arms if arm.tuning}
     grid = ", ".join(f"{lr:g}" for lr in next(iter(grids))) if len(grids) == 1 else "each rung's first grid"
     forest = " In the plot, circles are seeds and the grey band is the margin." * bool(findings.comparisons)
-    return [
+    sections = [
         _Section("Verdicts", tables.how_to_read(findings) + forest, tables.verdicts(findings), "forest"),
         _Section(
             "Interactions",
@@ -104,8 +105,8 @@ def _sections(findings: Findings) -> list[_Section]:
         _Section(
             "Past the training length",
             "The dotted line is where training ended. Every point of a loss curve scores the same tokens. An arm "
-            "whose line stops there cannot extrapolate.",
-            tables.long_context(findings),
+            "whose line stops there cannot extrapolate, and one with no line has not been evaluated.",
+            tables.long_context(findings) if "by_position" in plots else None,
             "by_position",
         ),
         _Section("Quality against the cache", "Lower and further left is better.", plot="kv_bytes"),
@@ -116,6 +117,7 @@ def _sections(findings: Findings) -> list[_Section]:
         ),
         _Section("The arms", "What each arm changes.", tables.definitions(findings)),
     ]
+    return [it for it in sections if it.plot in plots or (it.table and it.table.rows)]
 
 
 def terminal_report(findings: Findings, folder: SweepFolder) -> Text:

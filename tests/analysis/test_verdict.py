@@ -89,6 +89,13 @@ def test_a_planted_effect_is_found_at_the_tabled_power(seeds, arms, effect):
     assert [seeds_needed(effect * factor, 0.05 / arms) for factor in (1.01, 0.99)] == [seeds, seeds + 1]
 
 
+def test_a_large_noisy_difference_is_not_said_to_need_thousands_of_seeds():
+    seeds, _, effect = next(row for row in DETECTABLE if row[:2] == (10, 1))
+    result = ablate.compare([3, 3, 3], 3 + 0.3 * (1.01 * effect + np.array([-1, 0, 1])))
+    assert result.seeds_needed == pytest.approx((2.8016 * 0.3 / 0.01) ** 2, rel=0.01)  # the normal approximation
+    assert result.reason.endswith(f"or {seeds} if the difference is as large as it looks")
+
+
 def test_sensitivity_caps_each_loss_at_its_initial_value():
     points = [Point(lr=lr, loss=loss, initial_loss=5.0) for lr, loss in enumerate([3.0, 2.0, 9.0, None])]
     assert sensitivity(points) == pytest.approx((1 + 0 + 3 + 3) / 4)

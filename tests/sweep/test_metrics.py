@@ -130,3 +130,9 @@ def test_a_real_sweep_measures_and_draws(quick, out, tmp_path):
     page = (out / "sweeps" / "long" / "report.md").read_text()
     for shown in ("by_position.png", "kv_bytes.png", "max_logit.png", "log_z.png", "decode tokens/s", "least entropy"):
         assert shown in page
+
+    # Another sweep shares the baseline's runs, but has not asked for their curve.
+    (file := tmp_path / "gate.yaml").write_text("arms: {gated: [], plain: [activation=relu]}\ntune: none\nseeds: 1")
+    assert shell("sweep", file, *quick).code == 0
+    assert len(run_folders(out)) == 5
+    assert "Past the training length" not in (out / "sweeps" / "gate" / "report.md").read_text()

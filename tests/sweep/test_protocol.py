@@ -122,6 +122,11 @@ def test_a_factorial_finds_what_helps_only_together(sweep):
     (interaction,) = report["interactions"]
     assert (interaction["verdict"], interaction["difference"]) == ("better", pytest.approx(-0.1, abs=0.006))
     assert report["confidence"] == 1 - 0.05 / 4
+    assert report["answer"] == (
+        "norm_placement=output and stability=qk_norm do better together than their separate effects add up to; "
+        "norm_placement=output with stability=qk_norm is better than the baseline; "
+        "stability=qk_norm and norm_placement=output are worse than the baseline."
+    )
 
 
 def test_a_ladder_gives_the_effect_against_size(sweep):
