@@ -1,7 +1,6 @@
 """What a pool shows while it works: a live table on a terminal, and a line per event elsewhere."""
 
 import logging
-import statistics
 import time
 from collections.abc import Mapping
 from typing import Self
@@ -20,8 +19,9 @@ _LIVE_EVERY_S, _PLAIN_EVERY_S = 0.5, 60.0
 
 
 class Board:
-    def __init__(self, runs: Mapping[str, Listed], at_a_time: int) -> None:
-        self.runs, self.at_a_time, self._shown = runs, at_a_time, time.monotonic()
+    def __init__(self, runs: Mapping[str, Listed], work: Mapping[str, int], at_a_time: int) -> None:
+        """`work` is each run's size, in any unit that its time grows with."""
+        self.runs, self.work, self.at_a_time, self._shown = runs, work, at_a_time, time.monotonic()
         # It has no thread of its own, since the process forks.
         self._live = Live(
             console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
@@ -48,7 +48,7 @@ class Board:
             return
         self._shown = time.monotonic()
         runs = list(self.runs.values())
-        footer = tally(runs) + self._time_left(runs)
+        footer = tally(runs) + self._time_left()
         if not self._live.is_started:
             log.info(footer)
             return
@@ -57,15 +57,18 @@ class Board:
             runs = sorted(runs, key=lambda run: _ORDER.index(run.status))[:room]
         self._live.update(Text("\n", no_wrap=True).join([runs_table(runs), Text(footer)]), refresh=True)
 
-    def _time_left(self, runs: list[Listed]) -> str:
-        """Queued runs are taken to last as long as those seen so far."""
-        running = (run for run in runs if run.status == "running")
-        lines = (describe(run) | {"tokens": run.record.tokens} for run in running if run.record)
-        timed = [line for line in lines if line["seconds_left"] is not None]
-        if not timed:
+    def _time_left(self) -> str:
+        """Queued runs are taken to go at the pace of those that have finished, or until then of those that run."""
+        left, running, finished = [], {}, {}
+        for key, run in self.runs.items():
+            if run.record and run.status == "finished":
+                finished[key] = run.record.seconds
+            elif run.record and run.status == "running" and (line := describe(run))["seconds_left"] is not None:
+                left.append(line["seconds_left"])
+                running[key] = run.record.tokens / line["tokens_per_s"]
+        if not left:
             return ""
-        lengths = [run.record.seconds for run in runs if run.status == "finished" and run.record]
-        lengths = lengths or [line["tokens"] / line["tokens_per_s"] for line in timed]
-        queued = sum(run.status == "queued" for run in runs) * statistics.mean(lengths)
-        left = [line["seconds_left"] for line in timed]
+        lengths = finished or running
+        pace = sum(lengths.values()) / sum(self.work[key] for key in lengths)
+        queued = pace * sum(self.work[key] for key, run in self.runs.items() if run.status == "queued")
         return f"; about {duration(max(*left, (sum(left) + queued) / self.at_a_time))} left"

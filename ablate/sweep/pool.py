@@ -50,6 +50,7 @@ class Pool:
         """The jobs are distinct, and share an output folder."""
         self.seats, self.store = seats, Store(jobs[0].spec.root)
         self.runs = {job.hash: self._look(job) for job in jobs}
+        self._work = {job.hash: _rough_work(job) for job in jobs}
         self._queue = deque(_Task(job, retries) for job in jobs if not self._done(job))
         self._attempts: list[_Attempt] = []
         for task in self._queue:
@@ -62,7 +63,7 @@ class Pool:
         _import_what_workers_need()
         done = len(self.runs) - len(self._queue)
         log.info(f"Training {len(self._queue)} runs, {self.seats}" + f"; {done} are done already" * bool(done))
-        with HeldSignals() as signals, Board(self.runs, self.seats.capacity) as board:
+        with HeldSignals() as signals, Board(self.runs, self._work, self.seats.capacity) as board:
             try:
                 while (self._queue or self._attempts) and not signals.pending:
                     self._start_what_fits(board)
@@ -179,6 +180,11 @@ class Pool:
     def _done(self, job: Job) -> bool:
         record = self.runs[job.hash].record
         return record is not None and job.is_met_by(record)
+
+
+def _rough_work(job: Job) -> int:
+    """Counting FLOPs would build every architecture of the sweep before the first run."""
+    return job.spec.train.tokens * job.spec.model.n_layers * job.spec.model.d_model**2
 
 
 def _import_what_workers_need() -> None:
