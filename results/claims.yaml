@@ -59,7 +59,9 @@ studies:
     published: At a constant rate, more decay stays worse (D'Angelo et al. 2023, second hand).
     expects: {optimizer.weight_decay=0.1 and schedule=constant: [worse]}
   vocabulary:
-    claim: Up to a point, a larger vocabulary lowers the bits per byte.
+    claim: >-
+      Up to a point, a larger vocabulary lowers the bits per byte. Here the tokens are equal, so it also reads more text
+      and takes more FLOPs.
     published: 43K tokens for 32K take ARC-Challenge from 29.1 to 32.0 at equal FLOPs (Tao et al. 2024).
     expects: {bpe 1024: [better], bpe 4096: [better]}
   norm_placement: &norm_placement

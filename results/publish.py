@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel, ConfigDict
 
-from ablate.analysis.findings import Effect, Findings
+from ablate.analysis.findings import Effect, Findings, Trend
 from ablate.analysis.wording import signed, span
 from ablate.report.write import markdown_text
 
@@ -73,6 +73,7 @@ def rows() -> Iterator[str]:
             against = f"Against {markdown_text(findings.comparisons[0].baseline)}, in {findings.unit}:"
             effects = [_line(it, study) for it in findings.comparisons]
             effects += [f"interaction of {_line(it, study)}" for it in findings.interactions]
+            effects += [_slope(it) for it in findings.trends if it.interval]
             cells = [f"[{name}]({name}/report.md)", "<br>".join([against, *effects]), _scale(findings, study)]
         yield "| " + " | ".join([cells[0], study.claim, study.published, *cells[1:]]) + " |"
 
@@ -83,6 +84,10 @@ def _line(effect: Effect, study: Study) -> str:
     if expected := study.expects.get(effect.arm):
         note += " ✓" if effect.verdict in expected else " ✗" if effect.verdict in DECISIVE else ""
     return f"{markdown_text(effect.label)}: {figure}**{effect.verdict}**{note}"
+
+
+def _slope(trend: Trend) -> str:
+    return f"{markdown_text(trend.arm)}, change per tenfold size: {signed(trend.slope)} ({span(trend.interval)})"
 
 
 def _scale(findings: Findings, study: Study) -> str:

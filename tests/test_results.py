@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ablate.analysis.wording import signed, span
+from ablate.analysis.findings import Findings
+from ablate.analysis.wording import answer, signed, span
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
@@ -89,3 +90,15 @@ def test_a_report_follows_from_its_runs(name, publish):
             lower, higher = ("worse", "better") if report["higher_is_better"] else ("better", "worse")
             verdict = lower if high < 0 else higher if low > 0 else "inconclusive"
             assert effect["verdict"] in ("withheld", "equivalent" if max(-low, high) < report["margin"] else verdict)
+
+    findings = Findings(**report)
+    assert findings.answer.endswith(answer(findings.arms, findings.comparisons, findings.interactions, findings.unit))
+    assert findings.answer in page.replace("\\", "")
+
+    baselines = {arm["rung"]: arm for arm in report["arms"] if arm["baseline"]}
+    for trend in (it for it in report["trends"] if it["interval"]):
+        sizes = np.log10([baselines[rung][trend["against"]] for rung in trend["rungs"]])
+        gaps = [values[rung, trend["arm"]] - values[rung, baselines[rung]["name"]] for rung in trend["rungs"]]
+        slopes = [stats.linregress(sizes, of_seed).slope for of_seed in np.transpose(gaps)]
+        interval = stats.ttest_1samp(slopes, 0).confidence_interval(1 - 0.05 / len(report["trends"]))
+        assert [trend["slope"], *trend["interval"]] == pytest.approx([np.mean(slopes), *interval])

@@ -7,9 +7,9 @@ from ablate.analysis.findings import ArmFindings, Effect
 from ablate.records.sweep import labelled
 
 _PHRASES = {
-    "better": ("is better than {}", "are better than {}"),
-    "worse": ("is worse than {}", "are worse than {}"),
-    "equivalent": ("is equivalent to {}", "are equivalent to {}"),
+    "better": ("is better than {}", "are each better than {}"),
+    "worse": ("is worse than {}", "are each worse than {}"),
+    "equivalent": ("is equivalent to {}", "are each equivalent to {}"),
     "unstable": ("against {} has runs that diverged", "against {} have runs that diverged"),
     "inconclusive": ("cannot be told from {} yet", "cannot be told from {} yet"),
     "withheld": ("gets no verdict against {}", "get no verdict against {}"),
@@ -38,7 +38,9 @@ def answer(
         clauses = ["It cannot be told yet whether the factors interact"]
     against = "the baseline" if interactions else baseline
     for verdict, phrases in _PHRASES.items():
-        if names := [_changes(it) if interactions else it.label for it in comparisons if it.verdict == verdict]:
+        alike = [it for it in comparisons if it.verdict == verdict]
+        named = (labelled(_changes(it) if interactions else it.arm, _rung(it, comparisons)) for it in alike)
+        if names := list(dict.fromkeys(named)):
             clauses.append(f"{listed(names)} {phrases[len(names) > 1].format(against)}")
     return "; ".join(clauses) + "."
 
@@ -46,7 +48,12 @@ def answer(
 def _changes(effect: Effect) -> str:
     """A factorial's arm is named by all its factors, which a sentence cannot carry."""
     ours, theirs = (re.split(r" (?=\S+=)", name) for name in (effect.arm, effect.baseline))
-    return labelled(" with ".join(factor for factor in ours if factor not in theirs), effect.rung)
+    return " with ".join(factor for factor in ours if factor not in theirs)
+
+
+def _rung(effect: Effect, comparisons: Sequence[Effect]) -> str:
+    verdicts = [it.verdict for it in comparisons if it.arm == effect.arm]
+    return "every rung" if len(verdicts) > 1 and len(set(verdicts)) == 1 else effect.rung
 
 
 def _alone(arm: ArmFindings, unit: str) -> str:

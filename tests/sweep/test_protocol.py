@@ -125,7 +125,7 @@ def test_a_factorial_finds_what_helps_only_together(sweep):
     assert report["answer"] == (
         "norm_placement=output and stability=qk_norm do better together than their separate effects add up to; "
         "norm_placement=output with stability=qk_norm is better than the baseline; "
-        "stability=qk_norm and norm_placement=output are worse than the baseline."
+        "stability=qk_norm and norm_placement=output are each worse than the baseline."
     )
 
 
@@ -138,6 +138,14 @@ def test_a_ladder_gives_the_effect_against_size(sweep):
     (trend,) = report["trends"]
     assert trend["against"] == "params_non_embedding"
     assert trend["interval"][0] < 0.1 < trend["interval"][1] < 0.11
+
+
+def test_an_arm_that_fares_alike_along_a_ladder_is_named_once(sweep):
+    def loss(spec):
+        return 2 + noise(spec) + is_post(spec) * 0.1
+
+    report = sweep(PRE_POST + "ladder: {model.n_layers: [1, 2, 8]}\ntune: none", loss).report
+    assert report["answer"] == "post at every rung is worse than pre."
 
 
 def test_the_noise_floor_tunes_once_and_uses_other_seeds(sweep):
