@@ -33,7 +33,7 @@ def describe(run: Listed) -> dict[str, Any]:
     if record and folder and not record.done and (rows := folder.latest_metrics()):
         speed = statistics.median(row["perf/tokens_per_s"] for row in rows)
         line |= {"step": rows[-1]["step"], "train_loss": rows[-1]["train/loss"], "tokens_per_s": speed}
-        if run.status == "running":
+        if run.status == "running" and len(rows) > 2:  # the first step includes compiling
             line["seconds_left"] = (record.tokens - rows[-1]["tokens"]) / speed
     return line
 
