@@ -65,7 +65,9 @@ studies:
     published: 43K tokens for 32K take ARC-Challenge from 29.1 to 32.0 at equal FLOPs (Tao et al. 2024).
     expects: {bpe 1024: [better], bpe 4096: [better]}
   norm_placement: &norm_placement
-    claim: Pre-norm beats post-norm, more so with depth. Double and output norm are as good, and steadier.
+    claim: >-
+      Pre-norm beats post-norm, more so with depth. Double and output norm are as good, and steadier. The verdicts are
+      on the loss; the report has spikes and sensitivity to the rate.
     published: >-
       At init, post-norm's last-layer gradient stays level with depth, while pre-norm's falls as its root
       (Xiong et al. 2020).
