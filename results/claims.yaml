@@ -105,7 +105,7 @@ studies:
     overrides: [data=copy]  # at this scale even full attention does not learn the file's associative recall
     claim: >-
       Windowed layers with a global one, with or without positions, keep recall at a lower cost, and so does DeltaNet.
-      Here recall is copying from half a context back.
+      Here recall is copying from exactly half a context back, which favours a global layer with positions.
     published: >-
       Three windowed layers and a global one with no positions are the recipe of Command A, chosen for retrieval
       (Yang et al. 2025, second hand).

@@ -32,10 +32,11 @@ def _range(values: Iterable[float], write: Callable[[float], str] = lambda x: f"
 
 
 def _scale(records: Sequence[RunRecord]) -> Iterator[str]:
+    epochs = f"{_range(r.epochs for r in records)} epochs" if any(r.epochs for r in records) else "all drawn afresh"
     yield (
         f"Scale: {_range((r.params_non_embedding for r in records), count)} non-embedding parameters, trained on "
         f"{_range((r.tokens for r in records), count)} tokens ({_range(r.tokens_per_param for r in records)} "
-        f"tokens per parameter, {_range(r.epochs for r in records)} epochs). "
+        f"tokens per parameter, {epochs}). "
         "An effect can shrink or reverse in a larger model or a longer run."
     )
     if any(record.epochs > 1 for record in records):

@@ -32,9 +32,7 @@ _SHORT = "a spike score takes at least 200 steps"
 _ALL = [
     Metric("val_loss", "Final validation loss", "nats per token", 0.01),
     Metric("val_bits_per_byte", "Final validation loss", "bits per byte", 0.01, absent="its bytes are not known"),
-    Metric(
-        "accuracy", "Accuracy on the answers", "accuracy", 0.02, higher_is_better=True, absent="its data is no task"
-    ),
+    Metric("accuracy", "Accuracy", "share of answers", 0.02, higher_is_better=True, absent="its data is no task"),
     Metric(
         "long_context_loss",
         "Loss from 1 to 8 times the training length",

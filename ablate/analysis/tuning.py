@@ -87,9 +87,9 @@ def _point(lr: float, runs: Sequence[RunRecord], metric: str) -> Point:
 
 
 def _parabola_gain(three: Sequence[Point]) -> float | None:
-    """How far below the best point a parabola in log rate through it and its neighbours dips."""
+    """How far below the best point a parabola in log rate through it and its neighbours dips, down to a loss of 0."""
     losses = [point.loss for point in three if point.loss is not None]
     if len(losses) < 3:
         return None
     a, b, c = np.polyfit(np.log([point.lr for point in three]), losses, 2)
-    return max(0.0, float(losses[1] - (c - b * b / (4 * a)))) if a > 0 else 0.0
+    return max(0.0, losses[1] - max(0.0, float(c - b * b / (4 * a)))) if a > 0 else 0.0

@@ -59,7 +59,7 @@ def test_accuracy_is_better_when_higher(sweep, out):
     result = sweep(
         f"{TWO}metric: accuracy", lambda spec: {"accuracy": 0.9 - other(spec) / 2 + noise(spec)}, overrides=task
     )
-    assert result.report["answer"].startswith("Accuracy on the answers: other is worse than plain")
+    assert result.report["answer"].startswith("Accuracy: other is worse than plain")
     assert result.report["comparisons"][0]["difference"] == pytest.approx(-0.5, abs=0.01)
 
 
