@@ -73,7 +73,9 @@ studies:
       (Xiong et al. 2020).
     expects: {post: [worse, unstable], double: [equivalent, better], output: [equivalent, better]}
   shape:
-    claim: The FFN ratio, the head dimension and the aspect ratio each have a wide flat basin.
+    claim: >-
+      The FFN ratio, the head dimension and the aspect ratio each have a wide flat basin. Here flat is within 0.05 nats,
+      and the usual head dimension is 16.
     published: A 40-fold range of aspect ratios costs about 3%, and an FFN ratio of 8 costs 1.8% (Kaplan et al. 2020).
     overrides: [margin=0.05]  # the 3% that the claim calls flat
     expects:
