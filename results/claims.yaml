@@ -100,7 +100,9 @@ studies:
   stability_log_z:
     sweep: stability
     overrides: [stress=false, metric=log_z]
-    claim: Z-loss holds log Z near 0.
+    claim: >-
+      Z-loss holds log Z near 0. The verdict tests only whether it is nearer; in runs this short it stays far from 0,
+      as the report's means show.
     published: It stops a drift that comes late in training, with no weight decay (Wortsman et al. 2023).
     expects: {z_loss: [better]}
   long_context:
