@@ -14,7 +14,7 @@ from ablate.analysis.findings import ArmFindings, Effect, Findings, RunFigure, T
 from ablate.analysis.limits import limits
 from ablate.analysis.metrics import LOSSES, METRICS, Metric
 from ablate.analysis.verdict import ALPHA, Comparison, compare, critical_t, judge
-from ablate.analysis.wording import answer
+from ablate.analysis.wording import along_ladder, answer
 from ablate.records.run import RunRecord
 from ablate.records.sweep import Interaction, SweepRecord
 
@@ -39,10 +39,12 @@ def findings(sweep: SweepRecord, arms: Sequence[ArmRuns], loss: str) -> Findings
         for it in sweep.interactions
     ]
     described = [_describe(runs, metric.name, loss) for runs in arms]
+    trends = _trends(comparisons, baselines)
+    slopes = along_ladder(trends, comparisons, metric.higher_is_better)
     return Findings(
         name=sweep.name,
         question=sweep.question,
-        answer=_prefix(metric) + answer(described, comparisons, interactions, metric.unit),
+        answer=_prefix(metric) + answer(described, comparisons, interactions, metric.unit) + slopes,
         command=sweep.command,
         design=sweep.design,
         metric=metric.name,
@@ -57,7 +59,7 @@ def findings(sweep: SweepRecord, arms: Sequence[ArmRuns], loss: str) -> Findings
         arms=described,
         comparisons=comparisons,
         interactions=interactions,
-        trends=_trends(comparisons, baselines),
+        trends=trends,
         limits=limits(sweep, arms, rules.margin if metric.name in LOSSES else METRICS[loss].margin),
     )
 

@@ -1,10 +1,10 @@
 """The answer to a sweep's question, in a sentence."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from ablate.analysis.findings import ArmFindings, Effect
-from ablate.records.sweep import labelled
+from ablate.analysis.findings import ArmFindings, Effect, Trend
 
 _PHRASES = {
     "better": ("is better than {}", "are each better than {}"),
@@ -36,24 +36,59 @@ def answer(
     clauses = [f"{e.label} {INTERACTIONS[e.verdict]}" for e in interactions if e.verdict in INTERACTIONS]
     if interactions and all(it.verdict == "inconclusive" for it in interactions):
         clauses = ["It cannot be told yet whether the factors interact"]
-    against = "the baseline" if interactions else baseline
+    sentences = []
+    for rung, effects in _by_rung(comparisons).items():
+        verdicts = "; ".join(_verdicts(effects, bool(interactions)))
+        sentences.append(f"At {rung}, {verdicts}" if rung else verdicts)
+    lead = ["; ".join(clauses)] if clauses else []
+    return (". " if comparisons[0].rung else "; ").join([*lead, *sentences]) + "."
+
+
+def along_ladder(trends: Sequence[Trend], comparisons: Sequence[Effect], higher_is_better: bool) -> str:
+    """Slopes are outside the verdicts' correction, so only that of an arm that already won or lost is named."""
+    verdicts = _verdicts_by_arm(comparisons)
+    moved: dict[str, list[str]] = defaultdict(list)
+    for trend in trends:
+        own = verdicts[trend.arm]
+        # A slope that leaves out the rung at which an arm diverged would flatter it.
+        if trend.interval and len(trend.rungs) == len(own) and {"better", "worse"} & set(own):
+            low, high = trend.interval
+            if low > 0 or high < 0:
+                moved["gain" if (low > 0) == higher_is_better else "lose"].append(trend.arm)
+    if not moved:
+        return ""
+    clauses = (f"{listed(names)} {verb}{'s' * (len(names) == 1)} ground" for verb, names in moved.items())
+    return f" With more {'tokens' if trends[0].against == 'tokens' else 'parameters'}, {'; '.join(clauses)}."
+
+
+def _verdicts_by_arm(comparisons: Sequence[Effect]) -> dict[str, list[str]]:
+    verdicts: dict[str, list[str]] = defaultdict(list)
+    for effect in comparisons:
+        verdicts[effect.arm].append(effect.verdict)
+    return verdicts
+
+
+def _by_rung(comparisons: Sequence[Effect]) -> dict[str, list[Effect]]:
+    """Arms that fare alike all along a ladder come first."""
+    alike = {arm for arm, own in _verdicts_by_arm(comparisons).items() if len(own) > 1 and len(set(own)) == 1}
+    groups: dict[str, list[Effect]] = defaultdict(list)
+    for effect in sorted(comparisons, key=lambda it: it.arm not in alike):
+        groups["every rung" if effect.arm in alike else effect.rung].append(effect)
+    return groups
+
+
+def _verdicts(effects: Sequence[Effect], factorial: bool) -> Iterator[str]:
+    against = "the baseline" if factorial else effects[0].baseline
     for verdict, phrases in _PHRASES.items():
-        alike = [it for it in comparisons if it.verdict == verdict]
-        named = (labelled(_changes(it) if interactions else it.arm, _rung(it, comparisons)) for it in alike)
+        named = (_changes(it) if factorial else it.arm for it in effects if it.verdict == verdict)
         if names := list(dict.fromkeys(named)):
-            clauses.append(f"{listed(names)} {phrases[len(names) > 1].format(against)}")
-    return "; ".join(clauses) + "."
+            yield f"{listed(names)} {phrases[len(names) > 1].format(against)}"
 
 
 def _changes(effect: Effect) -> str:
     """A factorial's arm is named by all its factors, which a sentence cannot carry."""
     ours, theirs = (re.split(r" (?=\S+=)", name) for name in (effect.arm, effect.baseline))
     return " with ".join(factor for factor in ours if factor not in theirs)
-
-
-def _rung(effect: Effect, comparisons: Sequence[Effect]) -> str:
-    verdicts = [it.verdict for it in comparisons if it.arm == effect.arm]
-    return "every rung" if len(verdicts) > 1 and len(set(verdicts)) == 1 else effect.rung
 
 
 def _alone(arm: ArmFindings, unit: str) -> str:

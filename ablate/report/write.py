@@ -73,8 +73,8 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
         ),
         _Section(
             "Along the ladder",
-            "Each rung is matched and tuned on its own. The slopes' intervals hold at 95% together, apart from the "
-            "verdicts'. Anything beyond the last rung is extrapolation.",
+            "Each rung is a study of its own. The slopes' intervals hold at 95% together, apart from the verdicts'. "
+            "Anything beyond the last rung is extrapolation.",
             tables.trends(findings),
             "ladder",
         ),

@@ -138,6 +138,10 @@ def test_a_ladder_gives_the_effect_against_size(sweep):
     (trend,) = report["trends"]
     assert trend["against"] == "params_non_embedding"
     assert trend["interval"][0] < 0.1 < trend["interval"][1] < 0.11
+    assert report["answer"] == (
+        "At model.n_layers=1, post is equivalent to pre. At model.n_layers=2, post is worse than pre. "
+        "At model.n_layers=8, post is worse than pre. With more parameters, post loses ground."
+    )
 
 
 def test_an_arm_that_fares_alike_along_a_ladder_is_named_once(sweep):
@@ -145,7 +149,7 @@ def test_an_arm_that_fares_alike_along_a_ladder_is_named_once(sweep):
         return 2 + noise(spec) + is_post(spec) * 0.1
 
     report = sweep(PRE_POST + "ladder: {model.n_layers: [1, 2, 8]}\ntune: none", loss).report
-    assert report["answer"] == "post at every rung is worse than pre."
+    assert report["answer"] == "At every rung, post is worse than pre."
 
 
 def test_the_noise_floor_tunes_once_and_uses_other_seeds(sweep):
