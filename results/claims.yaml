@@ -86,7 +86,9 @@ studies:
       shallow and wide: [equivalent]
       deep and narrow: [equivalent]
   stability:
-    claim: QK-norm and soft-capping widen the usable range of rates.
+    claim: >-
+      QK-norm and soft-capping widen the usable range of rates. The verdict is on sensitivity: the mean loss above the best,
+      over rates from 0.0003 to 0.3. No run diverged.
     published: With either, the first rate to diverge goes from 8e-3 to 6e-2 (Rybakov et al. 2024, second hand).
     expects: {qk_norm: [better], attn_softcap: [better]}
   stability_quality:

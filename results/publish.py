@@ -70,7 +70,8 @@ def rows() -> Iterator[str]:
         cells = [name, "not run yet", ""]
         if (HERE / name).is_dir():
             findings = Findings.read(HERE / name / "report.json")
-            against = f"Against {markdown_text(findings.comparisons[0].baseline)}, in {findings.unit}:"
+            baseline = markdown_text(findings.comparisons[0].baseline)
+            against = f"{findings.title}, against {baseline}, in {findings.unit}:"
             effects = [_line(it, study) for it in findings.comparisons]
             effects += [f"interaction of {_line(it, study)}" for it in findings.interactions]
             effects += [_slope(it) for it in findings.trends if it.interval]
