@@ -58,7 +58,8 @@ def run(name: str) -> None:
         OUTPUTS.mkdir(exist_ok=True)
         (OUTPUTS / "gcide.txt").write_bytes(gzip.decompress(GCIDE.read_bytes()))
     command = ["ablate", *CLAIMS.arguments(name)]
-    subprocess.run([sys.executable, "-m", *command], cwd=HERE.parent, check=True)
+    if code := subprocess.call([sys.executable, "-m", *command], cwd=HERE.parent):
+        sys.exit(code)
     reports = [path for path in OUTPUTS.glob("sweeps/*/report.json") if Findings.read(path).command.split() == command]
     made = max(reports, key=lambda path: path.stat().st_mtime).parent
     shutil.rmtree(HERE / name, ignore_errors=True)

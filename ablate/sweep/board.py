@@ -1,7 +1,10 @@
 """What a pool shows while it works: a live table on a terminal, and a line per event elsewhere."""
 
 import logging
+import math
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Self
 
@@ -58,17 +61,27 @@ class Board:
         self._live.update(Text("\n", no_wrap=True).join([runs_table(runs), Text(footer)]), refresh=True)
 
     def _time_left(self) -> str:
-        """Queued runs are taken to go at the pace of those that have finished, or until then of those that run."""
-        left, running, finished = [], {}, {}
+        """Queued runs go at the pace of those nearest in size that have finished, or until then of those that run.
+
+        A small model's time grows slower than its size, so a size that has not been timed makes this a range.
+        """
+        left, startups = [], []
+        running, finished = defaultdict[int, list[float]](list), defaultdict[int, list[float]](list)
         for key, run in self.runs.items():
             if run.record and run.status == "finished":
-                finished[key] = run.record.seconds
+                finished[self.work[key]].append(run.record.seconds - run.record.startup_seconds)
+                startups.append(run.record.startup_seconds)
             elif run.record and run.status == "running" and (line := describe(run))["seconds_left"] is not None:
                 left.append(line["seconds_left"])
-                running[key] = run.record.tokens / line["tokens_per_s"]
+                running[self.work[key]].append(run.record.tokens / line["tokens_per_s"])
         if not left:
             return ""
-        lengths = finished or running
-        pace = sum(lengths.values()) / sum(self.work[key] for key in lengths)
-        queued = pace * sum(self.work[key] for key, run in self.runs.items() if run.status == "queued")
-        return f"; about {duration(max(*left, (sum(left) + queued) / self.at_a_time))} left"
+        lengths = {size: statistics.median(seconds) for size, seconds in (running | finished).items()}
+        startup = min(startups, default=0.0)  # only the first run of an architecture compiles it
+        least = most = sum(left)
+        for size in (self.work[key] for key, run in self.runs.items() if run.status == "queued"):
+            _, nearest = min((abs(math.log(size / timed)), timed) for timed in lengths)
+            least += startup + lengths[nearest] * min(1, size / nearest)
+            most += startup + lengths[nearest] * max(1, size / nearest)
+        ends = dict.fromkeys(duration(max(*left, total / self.at_a_time)) for total in (least, most))
+        return f"; about {' to '.join(ends)} left"

@@ -133,4 +133,5 @@ def _flops_per_second(job: Job, store: Store) -> tuple[float, str]:
     if timed:
         return statistics.median(timed), f"on {where}, from {len(timed)} runs of about this size"
     rate = matrix_rate(runtime, job.spec.model.d_model) * (torch.cuda.device_count() if cuda else 1)
-    return rate * _UTILISATION[runtime.device.type], f"on {where}, from the speed of a matrix product"
+    basis = f"on {where}, from the speed of a matrix product; small or compiled models can take twice that"
+    return rate * _UTILISATION[runtime.device.type], basis
