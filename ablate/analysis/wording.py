@@ -101,6 +101,8 @@ def _alone(arm: ArmFindings, unit: str) -> str:
 
 
 def listed(names: Sequence[str], most: int = 6) -> str:
+    """A name that could be read as two is quoted."""
+    names = [f"“{name}”" if " and " in name or ", " in name else name for name in names]
     names = [*names[: most - 1], f"{len(names) - most + 1} more"] if len(names) > most else names
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 

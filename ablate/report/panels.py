@@ -93,7 +93,7 @@ def panels_of(findings: Findings, draw: Draw, xlabel: str, ylabel: str, *, zoom:
     one_rung = len({panel.baseline.rung for panel in panels}) == 1
     figure, cells = grid(len(panels), xlabel, ylabel, shared=one_rung)
     for axes, panel in zip(cells, panels, strict=True):
-        axes.set_title(short(panel.title, 30))
+        axes.set_title(short(panel.title, 30 if len(panels) <= 9 else 25))
         if xlabel == "tokens":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.xaxis.set_major_locator(MaxNLocator(8 if len(panels) == 1 else 4))

@@ -22,6 +22,13 @@ def test_a_ladder_is_answered_rung_by_rung_after_the_arms_that_never_change():
     )
 
 
+def test_a_name_that_could_be_read_as_two_is_quoted():
+    comparisons = [effects(arm, "worse")[0] for arm in ("deep and narrow", "wide, shallow", "standard")]
+    assert answer([], comparisons, [], "nats") == (
+        "At small, “deep and narrow”, “wide, shallow” and standard are each worse than base."
+    )
+
+
 def test_a_factorial_on_a_ladder_leads_with_its_interactions():
     comparisons = effects("x=1 y=0", "worse", "worse", baseline="x=0 y=0")
     assert answer([], comparisons, effects("x=1 and y=1", "inconclusive", "equivalent"), "nats") == (
