@@ -1,5 +1,6 @@
 """What a sweep's evidence does not show."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from scipy import special
@@ -119,5 +120,6 @@ def _mixed(records: Sequence[RunRecord]) -> Iterator[str]:
         ("compile", "choice of compiling", "their speeds are not comparable"),
         ("threads", "number of threads", "their speeds are not comparable"),
     ):
-        if len(seen := sorted({str(getattr(record, key)) for record in records})) > 1:
-            yield f"The runs did not all have the same {what} ({', '.join(seen)}), so {effect}."
+        if len(seen := Counter(str(getattr(record, key)) for record in records)) > 1:
+            shares = ", ".join(f"{value} in {runs}" for value, runs in sorted(seen.items()))
+            yield f"The runs did not all have the same {what} ({shares}), so {effect}."

@@ -25,6 +25,7 @@ class Board:
     def __init__(self, runs: Mapping[str, Listed], work: Mapping[str, int], at_a_time: int) -> None:
         """`work` is each run's size, in any unit that its time grows with."""
         self.runs, self.work, self.at_a_time, self._shown = runs, work, at_a_time, time.monotonic()
+        self._warned = False
         # It has no thread of its own, since the process forks.
         self._live = Live(
             console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
@@ -45,6 +46,19 @@ class Board:
         elif run.record and not self._live.is_started:
             result = f"at step {run.record.step}" if run.status == "diverged" else f"{run.record.val_loss:.4f}"
             log.info(f"{run.status} {result}  {run.label}")
+        self._warn_of_mixed_precision()
+
+    def _warn_of_mixed_precision(self) -> None:
+        """The report says so too, but only once the compute is spent. On one device, a mix is by design."""
+        seen = {(run.record.precision, run.record.device_name) for run in self.runs.values() if run.record}
+        if self._warned or len({precision for precision, _ in seen}) < 2 or len({name for _, name in seen}) < 2:
+            return
+        self._warned = True
+        (console if self._live.is_started else errors).print(
+            f"These runs differ in precision: {', '.join(' on '.join(pair) for pair in sorted(seen))}. "
+            "To avoid that, stay on one kind of machine, or set train.precision from the start.",
+            style="yellow",
+        )
 
     def refresh(self) -> None:
         if time.monotonic() - self._shown < (_LIVE_EVERY_S if self._live.is_started else _PLAIN_EVERY_S):

@@ -111,3 +111,13 @@ def test_damaged_and_later_records_are_named(ablate, folder, tmp_path):
     assert f"{path} is damaged" in ablate("report", moved).text
     path.write_text('{"format": 2}')
     assert "from a later ablate" in ablate("status", moved).text
+
+
+def test_it_counts_the_runs_of_each_precision(ablate, folder, tmp_path):
+    """Five arms on two rungs, with one of their three seeds in bf16. Tuning runs are behind no verdict."""
+    shutil.copytree(folder.parent.parent, tmp_path, dirs_exist_ok=True)
+    for path in tmp_path.glob("runs/*/run.json"):
+        record = json.loads(path.read_text())
+        path.write_text(json.dumps(record | {"precision": "bf16" if record["seed"] == 2 else "fp32"}))
+    ablate("report", str(tmp_path / "sweeps" / "names"))
+    assert "same precision (bf16 in 10, fp32 in 20)" in (tmp_path / "sweeps" / "names" / "report.md").read_text()

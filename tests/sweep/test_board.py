@@ -30,3 +30,22 @@ def test_the_time_left(finished, expected, monkeypatch):
     monkeypatch.setattr(board.log, "info", lines.append)
     board.Board(runs, work, 2).refresh()
     assert lines[-1].endswith(f"about {expected} left")
+
+
+@pytest.mark.parametrize(
+    ("later", "warnings"),
+    [
+        pytest.param(("bf16", "EPYC"), 1, id="another machine chose another precision"),
+        pytest.param(("fp32", "EPYC"), 0, id="another machine chose the same"),
+        pytest.param(("bf16", "Xeon"), 0, id="the arms set it"),
+    ],
+)
+def test_a_move_that_mixes_precisions_is_warned_of_once(later, warnings, capsys):
+    runs = {
+        key: Listed(key, "finished", record=SimpleNamespace(precision=precision, device_name=name, val_loss=1.0))
+        for key, (precision, name) in zip("abc", [("fp32", "Xeon"), later, later], strict=True)
+    }
+    shown = board.Board(runs, {}, 2)
+    shown.ended(runs["b"])
+    shown.ended(runs["c"])
+    assert " ".join(capsys.readouterr().err.split()).count("bf16 on EPYC, fp32 on Xeon") == warnings
