@@ -76,8 +76,12 @@ def _layout(findings: Findings) -> list[_Panel]:
     return panels[:MOST_PANELS]
 
 
+def _columns(panels: int) -> int:
+    return min(panels, 3 if panels <= 9 else 4)
+
+
 def grid(n: int, xlabel: str, ylabel: str, *, shared: bool) -> tuple[Figure, list[Axes]]:
-    columns = min(n, 3 if n <= 9 else 4)
+    columns = _columns(n)
     rows = math.ceil(n / columns)
     figure = Figure((WIDTH, 3.8 if n == 1 else 1.0 + 2.0 * rows))
     cells = list(figure.subplots(rows, columns, squeeze=False, sharey=shared).flat)
@@ -93,7 +97,7 @@ def panels_of(findings: Findings, draw: Draw, xlabel: str, ylabel: str, *, zoom:
     one_rung = len({panel.baseline.rung for panel in panels}) == 1
     figure, cells = grid(len(panels), xlabel, ylabel, shared=one_rung)
     for axes, panel in zip(cells, panels, strict=True):
-        axes.set_title(short(panel.title, 30 if len(panels) <= 9 else 25))
+        axes.set_title(short(panel.title, 30 if _columns(len(panels)) < 4 else 25))
         if xlabel == "tokens":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.xaxis.set_major_locator(MaxNLocator(8 if len(panels) == 1 else 4))

@@ -41,20 +41,24 @@ class Board:
 
     def ended(self, run: Listed, retry: str = "") -> None:
         if run.status == "failed":
-            shown_on = console if self._live.is_started else errors
-            shown_on.print(failure(run) + f"\n  {retry}" * bool(retry), style="red")
+            self._alert(failure(run) + f"\n  {retry}" * bool(retry), style="red")
         elif run.record and not self._live.is_started:
             result = f"at step {run.record.step}" if run.status == "diverged" else f"{run.record.val_loss:.4f}"
             log.info(f"{run.status} {result}  {run.label}")
-        self._warn_of_mixed_precision()
+        if not self._warned:
+            self._warn_of_mixed_precision()
+
+    def _alert(self, text: str, style: str) -> None:
+        """The live table would be redrawn over whatever another console printed, such as a logged warning."""
+        (console if self._live.is_started else errors).print(text, style=style)
 
     def _warn_of_mixed_precision(self) -> None:
         """The report says so too, but only once the compute is spent. On one device, a mix is by design."""
         seen = {(run.record.precision, run.record.device_name) for run in self.runs.values() if run.record}
-        if self._warned or len({precision for precision, _ in seen}) < 2 or len({name for _, name in seen}) < 2:
+        if len({precision for precision, _ in seen}) < 2 or len({name for _, name in seen}) < 2:
             return
         self._warned = True
-        (console if self._live.is_started else errors).print(
+        self._alert(
             f"These runs differ in precision: {', '.join(' on '.join(pair) for pair in sorted(seen))}. "
             "To avoid that, stay on one kind of machine, or set train.precision from the start.",
             style="yellow",
