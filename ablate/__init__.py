@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from ablate.model.patterns import Pattern
     from ablate.model.positions import Position, Scheme
     from ablate.model.shape import Shape
+    from ablate.optim.optimizers import Optimizer
     from ablate.plugins import load_plugin
-    from ablate.train.optimizers import Optimizer
 
 __all__ = [
     "Activation",
@@ -69,7 +69,7 @@ _HOMES = {
     "model.positions": ("Position", "Scheme"),
     "model.shape": ("Shape",),
     "plugins": ("load_plugin",),
-    "train.optimizers": ("Optimizer",),
+    "optim.optimizers": ("Optimizer",),
 }
 
 

@@ -2,33 +2,37 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
-from ablate.config.loader import Loader
-from ablate.config.origins import open_origin, published_origin
-from ablate.config.overrides import quote_text
-from ablate.config.planner import Planner
+from ablate.config.planner import open_planner
 from ablate.errors import UsageError
 from ablate.hf.importing import Published
+from ablate.jobs.opening import open_origin, published_origin
 from ablate.model.kernels.base import Hardware
 from ablate.model.kernels.choice import hardware_of
 from ablate.model.transformer import Transformer
+from ablate.paths import user_path
 from ablate.records.model import ModelFolder
 from ablate.records.run import RunFolder
-from ablate.train.runtime import check_weights_fit
+from ablate.training.runtime import check_weights_fit
 
 
-def build_model(overrides: Sequence[str] = (), *, vocab_size: int | None = None) -> Transformer:
+def build_model(
+    overrides: Sequence[str] = (),
+    *,
+    vocab_size: int | None = None,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str | None = None,
+) -> Transformer:
     """The model that `ablate OVERRIDES` starts from, on the CPU. `model(tokens)` gives logits (B, T, V).
 
-    The vocabulary is the tokenizer's, unless `vocab_size` is given.
+    The vocabulary is the tokenizer's, unless `vocab_size` is given. The other two stand for the command's flags.
     """
     if isinstance(overrides, str):
         raise UsageError(f"build_model takes a list of overrides, such as {overrides.split()!r}.")
-    planner = Planner(Loader.bundled())
-    spec = planner.spec([quote_text(override) for override in overrides])
+    planner, lines = open_planner(overrides, config_dir, config_name)
+    spec = planner.spec(lines)
     architecture = planner.architecture(spec, vocab_size)
     check_weights_fit(architecture, torch.device("cpu"), bytes_each=4)
     # A kernel for GPUs is built when it is asked for by name. `auto` takes one that runs anywhere.
@@ -45,7 +49,7 @@ def build_model(overrides: Sequence[str] = (), *, vocab_size: int | None = None)
 
 def load(run_dir: str | os.PathLike[str]) -> Transformer:
     """A finished run's model, or an imported one, on the CPU and in evaluation mode."""
-    if not ModelFolder(Path(run_dir).expanduser()).exists():
+    if not ModelFolder(user_path(run_dir)).exists():
         RunFolder.open(run_dir)
     return open_origin(run_dir).model()
 

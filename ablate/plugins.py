@@ -2,9 +2,9 @@
 
 import ast
 import hashlib
-import importlib.util
-import linecache
+import importlib
 import os
+import re
 import sys
 import traceback
 import types
@@ -12,21 +12,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ablate import local_modules
 from ablate.errors import UsageError
-from ablate.spec import GROUPS, Option
-
-MOST_BYTES = 10_000_000
+from ablate.local_modules import LocalModule
+from ablate.paths import user_path
+from ablate.spec import GROUPS, Option, digest
 
 
 @dataclass(frozen=True)
 class Plugin:
-    """Frozen as it was read, so that an edit cannot reach the queued runs of a sweep."""
+    """A file and its local modules, frozen as they were read, so that an edit cannot reach a sweep's queued runs."""
 
     path: str
     source: str
+    modules: tuple[LocalModule, ...] = ()
 
     @property
     def hash(self) -> str:
+        if self.modules:
+            return digest(self.source, [(module.name, module.source) for module in self.modules])[:12]
         return hashlib.sha256(self.source.encode()).hexdigest()[:12]
 
 
@@ -35,38 +39,67 @@ _loaded: dict[Plugin, list[type[Option]]] = {}
 
 def load_plugin(path: str | os.PathLike[str]) -> None:
     """Run a file, so that the parts that it defines become options."""
-    file = Path(path).expanduser().absolute()
-    try:
-        if file.stat().st_size > MOST_BYTES:
-            raise UsageError(f"The plug-in {path} is over the limit of {MOST_BYTES:,} bytes.")
-        source = importlib.util.decode_source(file.read_bytes())
-    except OSError as error:
-        raise UsageError(f"The plug-in {path} cannot be read: {error.strerror}.") from None
-    except (SyntaxError, UnicodeError) as error:
-        raise UsageError(f"The plug-in {path} is not UTF-8 text: {error}") from None
-    activate(Plugin(str(file), source))
+    file = user_path(path).absolute()
+    source = local_modules.read_source(file)
+    importlib.invalidate_caches()
+    _import_own_options()
+    imported_before = set(sys.modules)
+    plugin = Plugin(str(file), source, local_modules.imported_by(file, source))
+    activate(plugin)
+    # Reading the source cannot find a module whose name or folder is computed. Running it has shown those.
+    unforeseen = set(sys.modules) - imported_before - {module.name for module in plugin.modules}
+    if computed := list(local_modules.already_imported(unforeseen)):
+        for module in computed:
+            del sys.modules[module.name]
+        activate(Plugin(str(file), source, local_modules.imported_by(file, source, computed)))
 
 
 def activate(plugin: Plugin) -> None:
-    if any(other.source == plugin.source for other in _loaded):
+    if any(other.hash == plugin.hash for other in _loaded):
         return
-    for other in [other for other in _loaded if other.path == plugin.path]:  # it was edited, as in a notebook
-        _forget(_loaded.pop(other))
-    importlib.import_module("ablate.train.job")  # ablate's own options come first, so a clash is the file's
-    before, module = _options(), types.ModuleType(f"{Path(plugin.path).stem}_{plugin.hash}".replace(".", "_"))
-    module.__file__, sys.modules[module.__name__], _loaded[plugin] = plugin.path, module, []
-    linecache.cache[plugin.path] = (len(plugin.source), None, plugin.source.splitlines(True), plugin.path)
+    for edited in [other for other in _loaded if other.path == plugin.path]:  # as in a notebook
+        unload(edited)
+    _import_own_options()
+    options_before = _options()
+    _loaded[plugin] = []
     try:
         try:
-            exec(compile(plugin.source, plugin.path, "exec"), module.__dict__)
-        except (Exception, SystemExit) as error:
-            raise UsageError(blame(error) or f"{plugin.path}: {error}") from None
-        _loaded[plugin] = [option for option in _options() if option not in before]
+            _run(plugin)
+        finally:
+            _loaded[plugin] = [option for option in _options() if option not in options_before]
         _check(plugin)
     except UsageError:
-        _forget([option for option in _options() if option not in before])
-        del _loaded[plugin]
+        unload(plugin)
         raise
+
+
+def unload(plugin: Plugin) -> None:
+    for option in _loaded.pop(plugin):
+        del GROUPS[option.group][option.kind]
+    _serve_local_modules()
+
+
+def _import_own_options() -> None:
+    """ablate's own options come first, so that a clash of names is the plug-in's."""
+    importlib.import_module("ablate.jobs.run_spec")
+
+
+def _serve_local_modules() -> None:
+    local_modules.serve(module for plugin in _loaded for module in plugin.modules)
+
+
+def _run(plugin: Plugin) -> None:
+    _serve_local_modules()
+    module = types.ModuleType(f"{Path(plugin.path).stem}_{plugin.hash}".replace(".", "_"))
+    sys.modules[module.__name__] = module
+    folder = str(Path(plugin.path).parent)
+    sys.path.append(folder)  # for a module beside it whose name is computed
+    try:
+        local_modules.run_source(plugin.path, plugin.source, module)
+    except (Exception, SystemExit) as error:
+        raise UsageError(blame(error) or f"{plugin.path}: {error}") from None
+    finally:
+        sys.path.remove(folder)
 
 
 def loaded() -> list[Plugin]:
@@ -85,23 +118,23 @@ def used_by(parts: Iterable[object]) -> list[Plugin]:
 
 
 def blame(error: BaseException) -> str | None:
-    """The error with its file and line, if it came through a plug-in."""
-    paths, what = {plugin.path for plugin in _loaded}, f"{type(error).__name__}: {error}"
+    """The error with its file and line, if it came through a plug-in or one of its modules."""
+    paths = {plugin.path for plugin in _loaded} | {module.path for plugin in _loaded for module in plugin.modules}
     if isinstance(error, SyntaxError) and error.filename in paths:
         return f"{error.filename}, line {error.lineno}: SyntaxError: {error.msg}"
+    what = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if frame.filename in paths:
-            return f"{frame.filename}, line {frame.lineno}: {error if isinstance(error, UsageError) else what}"
+            return f"{frame.filename}, line {frame.lineno}: {what}"
+    # The compiler has no frames of the code that it traces, and quotes them in its message.
+    for path, line in reversed(re.findall(r'File "(.+)", line (\d+)', what)):
+        if path in paths:
+            return f"{path}, line {line}: {what.splitlines()[0]}"
     return None
 
 
 def _options() -> list[type[Option]]:
     return [option for group in GROUPS.values() for option in group.values()]
-
-
-def _forget(options: Iterable[type[Option]]) -> None:
-    for option in options:
-        del GROUPS[option.group][option.kind]
 
 
 def _check(plugin: Plugin) -> None:

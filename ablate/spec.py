@@ -7,7 +7,7 @@ change. The defaults that users get are in `conf/`.
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import (
@@ -117,7 +117,11 @@ def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
             key += f"={show(node)}"
         message = item["msg"].removeprefix("Value error, ").replace("Input should", "should")
         problems.setdefault(key, []).append(message)
-    return "\n".join(f"{key}: " * bool(key) + ", or ".join(dict.fromkeys(m)) for key, m in problems.items())
+    lines = []
+    for key, messages in problems.items():
+        reasons = ", or ".join(dict.fromkeys(messages))
+        lines.append(f"{key}: {reasons}" if key else reasons)
+    return "\n".join(lines)
 
 
 def show(value: object) -> str:
@@ -129,6 +133,11 @@ def show(value: object) -> str:
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].strip().lstrip("+~")
+
+
+def within(key: str, groups: Iterable[str]) -> bool:
+    """Whether a dotted key is one of these keys, or lies under one of them."""
+    return any(key == group or key.startswith(f"{group}.") for group in groups)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -67,13 +67,18 @@ def byte_progress(what: str, total: int | None = None) -> Iterator[Callable[[int
 
 def printable(text: str) -> str:
     """A model's or a corpus's text, with nothing in it that a terminal would obey."""
-    return "".join(it if it.isprintable() or it in "\n\t" else ascii(it)[1:-1] for it in text)
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1] for letter in text)
 
 
 def duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     return f"{hours}h{minute:02d}m" if hours else f"{minute}m{second:02d}s" if minute else f"{second}s"
+
+
+def counted(number: int, noun: str) -> str:
+    """A number with its noun: "1 run", "2 runs"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def count(number: float) -> str:

@@ -27,7 +27,7 @@ def overhead(home: Path) -> None:
 
 def compile(home: Path) -> None:
     """Four runs that differ in seed and rate, from an empty compile cache."""
-    count = "import atexit, ablate.train.run as r; from torch._dynamo.utils import counters; t = r._train\n"
+    count = "import atexit, ablate.execute.run as r; from torch._dynamo.utils import counters; t = r._train\n"
     count += "r._train = lambda *a: (t(*a), r.log.info(f\"misses={counters['inductor']['fxgraph_cache_miss']};\"))"
     overrides = ["-m", *MICRO, "train.compile=true", "seed=0,1", "optimizer.lr=1e-3,2e-3", f"output_dir={home}"]
     timed(*overrides, command=patched(count), env={"TORCHINDUCTOR_CACHE_DIR": str(home / "inductor")})
@@ -36,7 +36,7 @@ def compile(home: Path) -> None:
 
 
 def scale(home: Path) -> None:
-    stop = "import ablate.sweep.launch as l, os; l.Pool.drain = lambda self: os._exit(0)"
+    stop = "import ablate.execute.pool as p, os; p.Pool.drain = lambda self: os._exit(0)"
     groups = ["activation=glob(*,exclude=[elu,selu])", "norm=glob(*)", "position=rope,alibi,none,learned,p_rope"]
     for name, axes in {
         "10 architectures x 100 seeds": [groups[0], "seed=range(100)"],

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import ablate
 
 REAL = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
-LIBRARIES = "import torch, transformers, ablate.hf.importing, ablate.config.origins; transformers.AutoConfig"
+LIBRARIES = "import torch, transformers, ablate.hf.importing, ablate.jobs.opening; transformers.AutoConfig"
 
 # First, since a child's peak memory starts from its parent's.
 libraries, memory = timed("-c", LIBRARIES, command=[sys.executable])[1], {}

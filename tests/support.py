@@ -16,11 +16,11 @@ from types import SimpleNamespace
 import torch
 
 from ablate.cli import run
-from ablate.config.loader import Loader
+from ablate.config.composer import Composer
 from ablate.config.planner import Planner
-from ablate.train.loop import Trainer
-from ablate.train.ranks import Ranks
-from ablate.train.runtime import choose_runtime
+from ablate.measures.probes import probed_trainer
+from ablate.training.ranks import Ranks
+from ablate.training.runtime import choose_runtime
 
 ROOT = Path(__file__).parent.parent
 MODEL_GROUPS = "norm_placement norm activation position block attention ffn pattern stability init preset".split()  # noqa: SIM905
@@ -77,12 +77,12 @@ def wait_for(condition, timeout=120):
 
 
 def job_for(*overrides):
-    return Planner(Loader.bundled()).job(overrides)
+    return Planner(Composer.bundled()).job(overrides)
 
 
 def trainer_for(*overrides, device="cpu"):
     job = job_for(*overrides)
-    return Trainer(job, choose_runtime(job, torch.device(device), Ranks()), Ranks())
+    return probed_trainer(job, choose_runtime(job, torch.device(device), Ranks()), Ranks())
 
 
 def run_folders(out):

@@ -4,13 +4,11 @@ import json
 import math
 import random
 
-from hydra.core.utils import JobReturn, JobStatus
-
+from ablate.execute.run import new_record
+from ablate.execute.standing import look_up
 from ablate.records.store import Store
-from ablate.train.job import code_hash
-from ablate.train.ranks import Ranks
-from ablate.train.run import new_record
-from ablate.train.runtime import choose_device, choose_runtime
+from ablate.training.ranks import Ranks
+from ablate.training.runtime import choose_device, choose_runtime
 
 
 def write_run(job, loss, **fields):
@@ -27,7 +25,9 @@ def write_run(job, loss, **fields):
         row |= {"train/grad_norm": rng.lognormvariate(0, 0.2), "train/lr": 1e-3, "perf/tokens_per_s": 1e4}
         row |= {"val/loss": level} if step % max(1, steps // 4) == 0 else {}
         rows.append(row | ({"train/loss": None} if loss is None and step == record.step else {}))
-    with Store(job.spec.root).claim(job.hash, code_hash(), job.label, reuse_stale=False) as folder:
+    store = Store(job.spec.root)
+    with store.claim(job.hash):
+        folder = store.new_folder(job.hash, job.code, job.label)
         (folder.path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         folder.write_config(job.spec.dump())
         folder.write_record(record.model_copy(update=fields))
@@ -37,25 +37,24 @@ def launch_with(monkeypatch, loss_of, measures_of=lambda spec: {}):
     """Replace training by `loss_of(spec)`, which may also raise. Returns the specs that get trained."""
     trained = []
 
-    def launch(planner, fields, job_overrides):
-        results = []
-        for job in map(planner.job, job_overrides):
-            results.append(JobReturn(status=JobStatus.COMPLETED))
-            if not job.is_done(Store(job.spec.root)):
+    def run(executor, jobs):
+        failures = {}
+        for job in jobs:
+            if not look_up(job, Store(job.spec.root)).is_done:
                 trained.append(job.spec)
                 try:
                     write_run(job, loss_of(job.spec), measures=measures_of(job.spec))
                 except RuntimeError as error:
-                    results[-1] = JobReturn(status=JobStatus.FAILED, _return_value=error)
-        return results
+                    failures[job.hash] = str(error)
+        return failures
 
-    monkeypatch.setattr("ablate.sweep.launch.launch", launch)
+    monkeypatch.setattr("ablate.execute.executors.PoolExecutor.run", run)
     return trained
 
 
 def noise(spec, sd=0.002):
     """Mostly shared by the arms of a seed, as in real paired runs."""
-    return random.Random(spec.seed).gauss(0, 0.02) + random.Random(str(spec.numerics())).gauss(0, sd)
+    return random.Random(spec.seed).gauss(0, 0.02) + random.Random(str(spec.identity())).gauss(0, sd)
 
 
 def bowl(spec, best=8e-3):

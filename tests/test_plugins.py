@@ -25,8 +25,8 @@ class Mish(ablate.Activation, kind="mish"):
 @pytest.fixture(autouse=True)
 def forget():
     def all_of_them():
-        while plugins._loaded:
-            plugins._forget(plugins._loaded.popitem()[1])
+        for plugin in plugins.loaded():
+            plugins.unload(plugin)
 
     yield all_of_them
     all_of_them()

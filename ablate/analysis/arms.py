@@ -8,7 +8,7 @@ from ablate.analysis.metrics import METRICS
 from ablate.analysis.tuning import Tuning, tune
 from ablate.records.run import RunRecord
 from ablate.records.store import Found
-from ablate.records.sweep import Arm, Entry, SweepRecord
+from ablate.records.sweep_folder import Arm, Entry, SweepRecord
 
 Runs = list[tuple[Entry, Found | None]]
 
@@ -63,9 +63,9 @@ def _of_arm(arm: Arm, runs: Runs, metric: str) -> ArmRuns:
     shown = [run for run in confirming if run] or [found for _, found in chosen if found]
     if not (tuning and tuning.complete and any(entry.stage == "stress" for entry, _ in runs)):
         return ArmRuns(arm, tuning, confirming, shown, lr)
-    of_seeds = [{it.lr: [found and found[1]] for it, found in runs if it.seed == seed} for seed in arm.seeds]
+    of_seeds = [{entry.lr: [found and found[1]] for entry, found in runs if entry.seed == seed} for seed in arm.seeds]
     sensitivities = [tune(of_seed, arm.grid, metric).sensitivity for of_seed in of_seeds]
-    known = [it for it in sensitivities if it is not None]
+    known = [value for value in sensitivities if value is not None]
     mean = statistics.mean(known) if len(known) == len(sensitivities) else None
     # The grid is the same for all arms by design, so a best rate on its edge withholds nothing.
     tuning = tuning.model_copy(update={"edge": None, "sensitivity": mean})

@@ -28,6 +28,7 @@ class Curves:
     grad_norm: Series
     peak_grad_norm: Series  # the mean of a stretch of steps would hide a spike
     diverged: bool
+    is_whole: bool  # whether its metrics reach as far as its record
     max_logit: Series
     log_z: Series
     accuracy: Series
@@ -52,6 +53,7 @@ def read_curves(run: Found, metric: str) -> Curves:
         grad_norm=Series(ends, np.add.reduceat(norm, starts) / sizes),
         peak_grad_norm=Series(ends, np.fmax.reduceat(norm, starts)),
         diverged=record.status == "diverged",
+        is_whole=not record.done or len(rows) >= record.step,
         max_logit=_sparse(rows, "probe/max_logit"),
         log_z=_sparse(rows, "probe/log_z"),
         accuracy=_sparse(rows, "val/accuracy"),

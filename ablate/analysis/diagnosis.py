@@ -43,7 +43,7 @@ class Diagnosis:
     def first(self) -> Event | None:
         """A hard batch that a run shrugs off explains nothing that comes long after it."""
         lasting = [event for event in self.events if event.points_to != "bad_batch"]
-        near = [it for it in self.events if not lasting or it.step >= lasting[0].step - _MEMORY]
+        near = [event for event in self.events if not lasting or event.step >= lasting[0].step - _MEMORY]
         return near[0] if near else None
 
     @property
@@ -62,9 +62,9 @@ def diagnose(record: RunRecord, rows: Sequence[Row], against: Sequence[Row] | No
     events = of_weights + spikes + list(_endings(record, rows, {event.step for event in spikes}))
     # A probe sees a change up to one period late, so it still comes before a loss that moved since the last probe.
     probed = [0, *by_layer(rows, "grad_norm")[0]]
-    began = {it: max(step for step in probed if step < it.step) + 1 for it in of_weights}
+    began = {event: max(step for step in probed if step < event.step) + 1 for event in of_weights}
     events.sort(key=lambda event: began.get(event, event.step))
-    departures = sorted(_departures(rows, against), key=lambda it: it.step) if against else []
+    departures = sorted(_departures(rows, against), key=lambda event: event.step) if against else []
     return Diagnosis(events, departures)
 
 
@@ -128,7 +128,9 @@ def _spikes(rows: Sequence[Row], odd_batch: OddBatch) -> Iterator[Event]:
             # One update that overshoots looks the same in the curves, so the batch itself has to be odd too.
             alone = at + 1 < len(rows) and max(loss[at - 1], loss[at + 1]) - level < rise / 2
             odd = odd_batch(at + 1)
-            text = f"the loss jumped from {level:.2f} to {loss[at]:.2f}" + " for this step alone" * bool(alone)
+            text = f"the loss jumped from {level:.2f} to {loss[at]:.2f}"
+            if alone:
+                text += " for this step alone"
             text += {True: ", on an unusual batch", False: ", on a batch that looks ordinary", None: ""}[odd]
             yield Event(at + 1, "loss", None, text, "bad_batch" if odd else "unknown", sudden=True)
             quiet_from = at + (2 if alone else _SETTLING)

@@ -1,11 +1,28 @@
 """report.json: everything that a sweep found, with the figure of every run that it rests on."""
 
-from pydantic import BaseModel
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
 
 from ablate.analysis.tuning import Tuning
 from ablate.analysis.verdict import Verdict
 from ablate.records.files import Stored
-from ablate.records.sweep import labelled
+from ablate.records.sweep_folder import factors_of, labelled
+
+LimitKind = Literal[
+    "scale",
+    "repeated_text",
+    "not_tuned",
+    "tuning",
+    "matching",
+    "unequal_text",
+    "divergence_rate",
+    "unpaired",
+    "seeds_added",
+    "mixed_code",
+    "mixed_precision",
+    "timing",
+]
 
 
 class RunFigure(BaseModel):
@@ -20,6 +37,7 @@ class ArmFindings(BaseModel):
     rung: str
     baseline: bool
     overrides: list[str]
+    factors: dict[str, str] = {}
     matched: list[str]
     remainder: float | None
     lr: float | None
@@ -94,3 +112,18 @@ class Findings(Stored):
     interactions: list[Effect]
     trends: list[Trend]
     limits: list[str]
+    limit_kinds: list[LimitKind] = Field(default_factory=list)  # one for each of `limits`
+
+    @model_validator(mode="after")
+    def _with_factors(self) -> Self:
+        """Release fcb79f9 stored a factorial's levels only as each arm's overrides."""
+        for arm in self.arms:
+            if self.design == "factorial" and not arm.factors:
+                arm.factors = factors_of(arm.overrides)
+        return self
+
+    @property
+    def results(self) -> int:
+        """How many runs with a result it rests on."""
+        tuning = sum(point.runs for arm in self.arms if arm.tuning for point in arm.tuning.points)
+        return tuning + sum(run.status in ("finished", "diverged") for arm in self.arms for run in arm.runs)

@@ -16,7 +16,7 @@ from ablate.analysis.metrics import LOSSES, METRICS, Metric
 from ablate.analysis.verdict import ALPHA, Comparison, compare, critical_t, judge
 from ablate.analysis.wording import along_ladder, answer
 from ablate.records.run import RunRecord
-from ablate.records.sweep import Interaction, SweepRecord
+from ablate.records.sweep_folder import Interaction, SweepRecord
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,18 @@ def findings(sweep: SweepRecord, arms: Sequence[ArmRuns], loss: str) -> Findings
     comparisons = [_against_baseline(runs, baselines[runs.arm.rung], rules) for runs in variants]
     by_name = {(runs.arm.rung, runs.arm.name): runs for runs in arms}
     interactions = [
-        _interaction(it, [by_name[it.rung, name] for name in it.weights], baselines[it.rung], rules)
-        for it in sweep.interactions
+        _interaction(
+            interaction,
+            [by_name[interaction.rung, name] for name in interaction.weights],
+            baselines[interaction.rung],
+            rules,
+        )
+        for interaction in sweep.interactions
     ]
     described = [_describe(runs, metric.name, loss) for runs in arms]
     trends = _trends(comparisons, baselines)
     slopes = along_ladder(trends, comparisons, metric.higher_is_better)
+    found_limits = limits(sweep, arms, rules.margin if metric.name in LOSSES else METRICS[loss].margin)
     return Findings(
         name=sweep.name,
         question=sweep.question,
@@ -60,7 +66,8 @@ def findings(sweep: SweepRecord, arms: Sequence[ArmRuns], loss: str) -> Findings
         comparisons=comparisons,
         interactions=interactions,
         trends=trends,
-        limits=limits(sweep, arms, rules.margin if metric.name in LOSSES else METRICS[loss].margin),
+        limits=[limit.text for limit in found_limits],
+        limit_kinds=[limit.kind for limit in found_limits],
     )
 
 
@@ -105,9 +112,9 @@ def _blocker(involved: Sequence[ArmRuns], metric: Metric) -> str | None:
         if any(record.status == "finished" and metric.of(record) is None for record in runs.records):
             return f"{runs.arm.name} has no {metric.name}: {metric.absent or 'it has not been measured'}"
     records = [record for runs in involved for record in runs.records]
-    if metric.name in ("val_loss", "long_context_loss") and len({it.tokenizer_hash for it in records}) > 1:
+    if metric.name in ("val_loss", "long_context_loss") and len({record.tokenizer_hash for record in records}) > 1:
         return "a loss per token means nothing across tokenizers"
-    if "spike" in metric.name and len({it.measures.get("spike_window") for it in records} - {None}) > 1:
+    if "spike" in metric.name and len({record.measures.get("spike_window") for record in records} - {None}) > 1:
         return "the arms' spike scores have different windows"
     return None
 
@@ -160,21 +167,27 @@ def _difference(a: float | None, b: float | None) -> float | None:
     return None if a is None or b is None else a - b
 
 
-def _interaction(it: Interaction, involved: list[ArmRuns], baseline: ArmRuns, rules: _Rules) -> Effect:
+def _interaction(interaction: Interaction, involved: list[ArmRuns], baseline: ArmRuns, rules: _Rules) -> Effect:
     """For two factors, both - one - other + neither. `better` means better together than their sum."""
     differences: list[float | None] = []
     if blocker := _blocker(involved, rules.metric):
         result = Comparison("withheld", reason=blocker)
     else:
         values = np.array([runs.values(rules.metric.name) for runs in involved], dtype=float)
-        contrast = np.array(list(it.weights.values())) @ values
+        contrast = np.array(list(interaction.weights.values())) @ values
         differences = [None if math.isnan(value) else value for value in contrast]
         if diverged := int(np.isnan(values).sum()):
             reason = f"{diverged} of {values.size} runs diverged"
             result = Comparison("unstable" if len(contrast) > 1 else "withheld", seeds=len(contrast), reason=reason)
         else:
             result = _unless_on_edge(_judged(contrast, rules), involved)
-    return Effect(arm=it.name, rung=it.rung, baseline=baseline.arm.name, differences=differences, **asdict(result))
+    return Effect(
+        arm=interaction.name,
+        rung=interaction.rung,
+        baseline=baseline.arm.name,
+        differences=differences,
+        **asdict(result),
+    )
 
 
 def _describe(runs: ArmRuns, metric: str, loss: str) -> ArmFindings:
@@ -189,7 +202,7 @@ def _describe(runs: ArmRuns, metric: str, loss: str) -> ArmFindings:
         if value is not None:
             measured[key].append(value)
     return ArmFindings(
-        **runs.arm.model_dump(include={"name", "rung", "baseline", "overrides", "matched", "remainder"}),
+        **runs.arm.model_dump(include={"name", "rung", "baseline", "overrides", "factors", "matched", "remainder"}),
         lr=runs.lr,
         tuning=runs.tuning,
         runs=[
@@ -204,7 +217,7 @@ def _describe(runs: ArmRuns, metric: str, loss: str) -> ArmFindings:
         peak_memory_bytes=max((record.peak_memory_bytes or 0 for record in records), default=0) or None,
         kernel=", ".join(sorted({record.kernel for record in records})) or None,
         loss=statistics.mean(losses) if losses and len(losses) == len(values) else None,
-        measures={key: statistics.median(it) for key, it in measured.items()},
+        measures={key: statistics.median(values) for key, values in measured.items()},
         **costs,
     )
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from ablate.records.measures import Need
 from ablate.records.run import RunRecord
 
 
@@ -16,47 +17,79 @@ class Metric:
     higher_is_better: bool = False
     log: bool = False  # judged by its log10, since it spans orders of magnitude
     exact: bool = False  # the same on every seed
-    measure: str | None = None  # what `measure=` must hold
+    timed: bool = False
+    needs: tuple[Need, ...] = ()
     absent: str = ""  # why a finished run may have no value
 
     def of(self, record: RunRecord) -> float | None:
-        """None after a divergence."""
+        """A run's value, which is None after a divergence."""
         value = getattr(record, self.name) if self.name in RunRecord.model_fields else record.measures.get(self.name)
         if value is None or record.status != "finished":
             return None
         return math.log10(max(abs(value), 1e-12)) if self.log else abs(value)
 
 
-_PROBES = "it ran with train.probe_every=null"
-_SHORT = "a spike score takes at least 200 steps"
+def _probed(name: str, title: str, unit: str, *, log: bool = False, higher_is_better: bool = False) -> Metric:
+    absent = "it ran with train.probe_every=null"
+    return Metric(name, title, unit, 0.1, log=log, higher_is_better=higher_is_better, needs=("probes",), absent=absent)
+
+
+def _spike_score(name: str, title: str) -> Metric:
+    absent = "a spike score takes at least 200 steps"
+    return Metric(name, title, "percent of steps", 0.1, needs=("many_steps",), absent=absent)
+
+
+def _cap_activity(name: str, title: str, unit: str, cap: Need) -> Metric:
+    return Metric(name, title, unit, 0.01, needs=(cap, "probes"), absent="it has no such cap")
+
+
+def _speed(name: str, title: str) -> Metric:
+    return Metric(name, title, "tokens per second", 0.05, relative=True, higher_is_better=True, timed=True)
+
+
 _ALL = [
     Metric("val_loss", "Final validation loss", "nats per token", 0.01),
-    Metric("val_bits_per_byte", "Final validation loss", "bits per byte", 0.01, absent="its bytes are not known"),
-    Metric("accuracy", "Accuracy", "share of answers", 0.02, higher_is_better=True, absent="its data is no task"),
+    Metric(
+        "val_bits_per_byte",
+        "Final validation loss",
+        "bits per byte",
+        0.01,
+        needs=("bytes",),
+        absent="its bytes are not known",
+    ),
+    Metric(
+        "accuracy",
+        "Accuracy",
+        "share of answers",
+        0.02,
+        higher_is_better=True,
+        needs=("task",),
+        absent="its data is no task",
+    ),
     Metric(
         "long_context_loss",
         "Loss from 1 to 8 times the training length",
         "nats per token",
         0.01,
-        measure="long_context",
+        needs=("text",),
         absent="its positions cannot extrapolate",
     ),
     Metric("sensitivity", "Sensitivity to the learning rate", "nats per token", 0.01),
-    Metric("loss_spike_score", "The loss's spike score", "percent of steps", 0.1, absent=_SHORT),
-    Metric("grad_spike_score", "The gradient norm's spike score", "percent of steps", 0.1, absent=_SHORT),
-    Metric("clip_rate", "The clip rate", "share of steps", 0.02, absent="it does not clip"),
-    Metric("max_attention_logit", "The largest attention logit", "log10", 0.1, log=True, absent=_PROBES),
-    Metric("attention_entropy", "The lowest layer's attention entropy", "nats", 0.1, False, True, absent=_PROBES),
-    Metric("log_z", "The final distance of mean log Z from 0", "nats", 0.1, absent=_PROBES),
-    Metric("residual_rms", "The largest final residual RMS", "log10", 0.1, log=True, absent=_PROBES),
-    Metric("update_ratio", "The largest layer's median update ratio", "log10", 0.1, log=True, absent=_PROBES),
-    Metric("layer_grad_norm", "The largest layer's median gradient norm", "log10", 0.1, log=True, absent=_PROBES),
-    Metric("attn_cap_active", "How often the attention cap acts", "share of scores", 0.01, absent="it has no such cap"),
-    Metric("logit_cap_active", "How often the output cap acts", "share of logits", 0.01, absent="it has no such cap"),
+    _spike_score("loss_spike_score", "The loss's spike score"),
+    _spike_score("grad_spike_score", "The gradient norm's spike score"),
+    Metric("clip_rate", "The clip rate", "share of steps", 0.02, needs=("clipping",), absent="it does not clip"),
+    _probed("max_attention_logit", "The largest attention logit", "log10", log=True),
+    _probed("attention_entropy", "The lowest layer's attention entropy", "nats", higher_is_better=True),
+    _probed("log_z", "The final distance of mean log Z from 0", "nats"),
+    _probed("residual_rms", "The largest final residual RMS", "log10", log=True),
+    _probed("update_ratio", "The largest layer's median update ratio", "log10", log=True),
+    _probed("layer_grad_norm", "The largest layer's median gradient norm", "log10", log=True),
+    _cap_activity("attn_cap_active", "How often the attention cap acts", "share of scores", "attention_cap"),
+    _cap_activity("logit_cap_active", "How often the output cap acts", "share of logits", "output_cap"),
     Metric("kv_bytes_per_token", "The size of the cache", "bytes per token", 0.05, relative=True, exact=True),
-    Metric("tokens_per_s", "Training speed", "tokens per second", 0.05, relative=True, higher_is_better=True),
-    Metric("prefill_tokens_per_s", "Prefill speed", "tokens per second", 0.05, True, True, measure="decode"),
-    Metric("decode_tokens_per_s", "Decoding speed", "tokens per second", 0.05, True, True, measure="decode"),
+    _speed("tokens_per_s", "Training speed"),
+    _speed("prefill_tokens_per_s", "Prefill speed"),
+    _speed("decode_tokens_per_s", "Decoding speed"),
 ]
 METRICS = {metric.name: metric for metric in _ALL}
 LOSSES = ("val_loss", "val_bits_per_byte")

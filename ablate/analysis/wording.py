@@ -1,8 +1,7 @@
 """The answer to a sweep's question, in a sentence."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ablate.analysis.findings import ArmFindings, Effect, Trend
 
@@ -34,11 +33,11 @@ def answer(
             sentence += f": {signed(only.difference)} {unit} (interval {span(only.interval)})"
         return sentence + (f"; {only.reason}." if only.verdict in ("unstable", "inconclusive", "withheld") else ".")
     clauses = [f"{e.label} {INTERACTIONS[e.verdict]}" for e in interactions if e.verdict in INTERACTIONS]
-    if interactions and all(it.verdict == "inconclusive" for it in interactions):
+    if interactions and all(interaction.verdict == "inconclusive" for interaction in interactions):
         clauses = ["It cannot be told yet whether the factors interact"]
     sentences = []
     for rung, effects in _by_rung(comparisons).items():
-        verdicts = "; ".join(_verdicts(effects, bool(interactions)))
+        verdicts = "; ".join(_verdicts(effects, _changes(arms) if interactions else {}))
         sentences.append(f"At {rung}, {verdicts}" if rung else verdicts)
     lead = ["; ".join(clauses)] if clauses else []
     return (". " if comparisons[0].rung else "; ").join([*lead, *sentences]) + "."
@@ -57,7 +56,7 @@ def along_ladder(trends: Sequence[Trend], comparisons: Sequence[Effect], higher_
                 moved["gain" if (low > 0) == higher_is_better else "lose"].append(trend.arm)
     if not moved:
         return ""
-    clauses = (f"{listed(names)} {verb}{'s' * (len(names) == 1)} ground" for verb, names in moved.items())
+    clauses = (f"{listed(names)} {verb if names[1:] else f'{verb}s'} ground" for verb, names in moved.items())
     return f" With more {'tokens' if trends[0].against == 'tokens' else 'parameters'}, {'; '.join(clauses)}."
 
 
@@ -72,23 +71,28 @@ def _by_rung(comparisons: Sequence[Effect]) -> dict[str, list[Effect]]:
     """Arms that fare alike all along a ladder come first."""
     alike = {arm for arm, own in _verdicts_by_arm(comparisons).items() if len(own) > 1 and len(set(own)) == 1}
     groups: dict[str, list[Effect]] = defaultdict(list)
-    for effect in sorted(comparisons, key=lambda it: it.arm not in alike):
+    for effect in sorted(comparisons, key=lambda effect: effect.arm not in alike):
         groups["every rung" if effect.arm in alike else effect.rung].append(effect)
     return groups
 
 
-def _verdicts(effects: Sequence[Effect], factorial: bool) -> Iterator[str]:
-    against = "the baseline" if factorial else effects[0].baseline
+def _verdicts(effects: Sequence[Effect], changes: Mapping[str, str]) -> Iterator[str]:
+    against = "the baseline" if changes else effects[0].baseline
     for verdict, phrases in _PHRASES.items():
-        named = (_changes(it) if factorial else it.arm for it in effects if it.verdict == verdict)
+        named = (changes.get(effect.arm, effect.arm) for effect in effects if effect.verdict == verdict)
         if names := list(dict.fromkeys(named)):
             yield f"{listed(names)} {phrases[len(names) > 1].format(against)}"
 
 
-def _changes(effect: Effect) -> str:
-    """A factorial's arm is named by all its factors, which a sentence cannot carry."""
-    ours, theirs = (re.split(r" (?=\S+=)", name) for name in (effect.arm, effect.baseline))
-    return " with ".join(factor for factor in ours if factor not in theirs)
+def _changes(arms: Sequence[ArmFindings]) -> dict[str, str]:
+    """For each arm of a factorial, the factors that it moves. Its name has all of them, too many for a sentence."""
+    baseline = next(arm.factors for arm in arms if arm.baseline)
+    return {
+        arm.name: " with ".join(
+            f"{factor}={level}" for factor, level in arm.factors.items() if baseline[factor] != level
+        )
+        for arm in arms
+    }
 
 
 def _alone(arm: ArmFindings, unit: str) -> str:

@@ -6,17 +6,17 @@ from typing import Any
 
 from ablate.config.planner import Planner
 from ablate.errors import UsageError
+from ablate.measures.decode_speed import time_decoding
+from ablate.measures.taking import for_decoding
 from ablate.model.cost import cost
 from ablate.model.kernels.choice import hardware_of
 from ablate.model.mixers.deltanet import GatedDeltaNet
 from ablate.model.transformer import Transformer
 from ablate.spec import key_of
-from ablate.train.decode_speed import time_decoding
-from ablate.train.measuring import for_decoding
-from ablate.train.runtime import check_weights_fit, runtime_for_inference
+from ablate.training.runtime import check_weights_fit, runtime_for_inference
 
-_VARIANTS = [f"attention={it}" for it in ("mha", "gqa", "mqa", "mla")]
-_VARIANTS += [f"pattern={it}" for it in ("sliding", "alternating", "local_global", "chunked", "hybrid_deltanet")]
+_VARIANTS = [f"attention={kind}" for kind in ("mha", "gqa", "mqa", "mla")]
+_VARIANTS += [f"pattern={kind}" for kind in ("sliding", "alternating", "local_global", "chunked", "hybrid_deltanet")]
 
 
 def measure_decoding(
@@ -26,12 +26,14 @@ def measure_decoding(
     spec = planner.spec(overrides)
     runtime = runtime_for_inference(spec.train.device, spec.train.precision)
     device, precision = runtime.device, runtime.precision
-    own = any(key_of(it).partition(".")[0] in ("attention", "pattern", "preset", "init_from") for it in overrides)
+    own = any(
+        key_of(override).partition(".")[0] in ("attention", "pattern", "preset", "init_from") for override in overrides
+    )
     rows, notes = [], []
     if min(contexts := contexts or [spec.train.seq_len, 4 * spec.train.seq_len]) < 2:
         raise UsageError("--contexts should each be at least 2.")
     for context in contexts:
-        for variant in [[]] if own else [[it] for it in _VARIANTS]:
+        for variant in [[]] if own else [[variant] for variant in _VARIANTS]:
             label = " ".join(variant) or "as given"
             try:
                 trained = planner.architecture(planner.spec([*overrides, *variant]), vocab_size)
@@ -56,5 +58,5 @@ def measure_decoding(
 def _predicted(model: Transformer, context: int) -> int:
     """What `describe` gives, at the model's own precision."""
     at_16_bits = round(cost(model.architecture).kv_bytes_per_token * context)
-    fixed = sum(it.state_bytes for it in model.modules() if isinstance(it, GatedDeltaNet))
+    fixed = sum(module.state_bytes for module in model.modules() if isinstance(module, GatedDeltaNet))
     return fixed + (at_16_bits - fixed) * model.embedding.weight.element_size() // 2

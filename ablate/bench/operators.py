@@ -10,8 +10,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from ablate.bench.throughput import Setting
 from ablate.errors import UsageError
-from ablate.train.loop import Trainer
-from ablate.train.ranks import Ranks
+from ablate.measures.probes import probed_trainer
+from ablate.training.ranks import Ranks
 
 CLASSES = ("matrix products", "norms", "softmax", "element-wise", "data movement", "optimizer")
 _STEPS = 5
@@ -38,11 +38,11 @@ def profile_operators(setting: Setting) -> dict[str, Any]:
     )
     cuda = runtime.device.type == "cuda"
     with runtime.applied():
-        trainer = Trainer(job, runtime, Ranks())
-        steps = trainer.steps(1, settles=lambda step: True)
+        trainer = probed_trainer(job, runtime, Ranks())
+        steps = trainer.steps(1, needs_model_at=lambda step: True)
         for _ in range(3):
             next(steps)
-        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda]
+        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if cuda else [ProfilerActivity.CPU]
         with profile(activities=activities) as timed:
             for _ in range(_STEPS):
                 next(steps)
@@ -69,20 +69,22 @@ def profile_operators(setting: Setting) -> dict[str, Any]:
 
 def _classified(events: Any) -> Iterator[tuple[Any, str]]:
     """A norm may be made of plain operators, so each goes by what it is part of, in the backward pass too."""
-    operators = [it for it in events if it.name.startswith("aten::") and it.device_type.name == "CPU"]
+    operators = [event for event in events if event.name.startswith("aten::") and event.device_type.name == "CPU"]
     forward = [event for event in operators if not any(map(_is_backward, _lineage(event)))]
     # A number belongs to the last operator that bears it, which is the one that made an autograd node.
     by_node = {event.sequence_nr: _part_of(event) for event in forward if event.sequence_nr >= 0}
     for event in operators:
         node = next(filter(_is_backward, _lineage(event)), None)
         whole = _part_of(event) or (by_node.get(node.sequence_nr) if node else None)
-        own = next((it for it in _lineage(event) if _name(it) in _PRODUCTS or _name(it) in _PER_ELEMENT), None)
+        own = next(
+            (outer for outer in _lineage(event) if _name(outer) in _PRODUCTS or _name(outer) in _PER_ELEMENT), None
+        )
         alone = "data movement" if own is None else "matrix products" if _name(own) in _PRODUCTS else "element-wise"
         yield event, whole or alone
 
 
 def _part_of(event: Any) -> str | None:
-    names = " ".join(it.name for it in _lineage(event))
+    names = " ".join(outer.name for outer in _lineage(event))
     if "Optimizer." in names or "_foreach_" in names:
         return "optimizer"
     if "layer_norm" in names or "rms_norm" in names:
@@ -91,7 +93,7 @@ def _part_of(event: Any) -> str | None:
 
 
 def _small_flops(event: Any) -> int:
-    if any(_name(it) in _PER_ELEMENT for it in _lineage(event.cpu_parent)):
+    if any(_name(outer) in _PER_ELEMENT for outer in _lineage(event.cpu_parent)):
         return 0  # counted in the operator that calls it
     sizes = [math.prod(shape) for shape in event.input_shapes if shape and isinstance(shape[0], int)]
     return int(_PER_ELEMENT.get(_name(event), 0) * max(sizes, default=0))

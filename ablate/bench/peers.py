@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ablate.bench.timing import Contender, race, speed_ratio
 from ablate.data.batches import training_batch
 from ablate.errors import UsageError
-from ablate.train.job import Job
-from ablate.train.runtime import Runtime, has_bf16
+from ablate.jobs.job import Job
+from ablate.training.runtime import Runtime, has_bf16
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ def _contender(name: str, job: Job, runtime: Runtime, fused: bool | None, bf16: 
 
     def step() -> None:
         batch = training_batch(job.corpus, 0, next(numbers), train.batch_size, train.seq_len)
-        inputs, targets = (torch.from_numpy(it).to(device).split(train.micro_batch(1)) for it in batch)
+        inputs, targets = (torch.from_numpy(array).to(device).split(train.micro_batch(1)) for array in batch)
         for part in zip(inputs, targets, strict=True):
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
                 value = loss(*part) / len(inputs)

@@ -17,17 +17,18 @@ from ablate.bench.timing import Contender, race, speed_ratio
 from ablate.config.overrides import quoted
 from ablate.config.planner import Planner
 from ablate.errors import UsageError
+from ablate.execute.run import new_record
+from ablate.jobs.job import Job
+from ablate.jobs.settings import Wandb
+from ablate.measures.probes import probed_trainer
 from ablate.model.architecture import Design
 from ablate.model.cost import cost
 from ablate.records.run import RunFolder
 from ablate.spec import key_of
-from ablate.tracking import Wandb, choose_mode
-from ablate.train.job import Job
-from ablate.train.loop import Trainer
-from ablate.train.mirror import Mirror
-from ablate.train.ranks import Ranks
-from ablate.train.run import new_record
-from ablate.train.runtime import Runtime, check_memory, choose_device, choose_runtime, matrix_rate
+from ablate.tracking.connection import choose_mode
+from ablate.tracking.mirror import Mirror
+from ablate.training.ranks import Ranks
+from ablate.training.runtime import Runtime, check_memory, choose_device, choose_runtime, matrix_rate
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def setting(planner: Planner, overrides: Sequence[str], vocab_size: int | None) 
 def _random_tokens(planner: Planner, overrides: Sequence[str], vocab_size: int, folder: Path) -> list[str]:
     if not 2 <= vocab_size < 2**31:
         raise UsageError(f"--vocab-size {vocab_size} should be from 2 to 2^31.")
-    if clash := [it for it in overrides if key_of(it).partition(".")[0] in ("data", "tokenizer")]:
+    if clash := [override for override in overrides if key_of(override).partition(".")[0] in ("data", "tokenizer")]:
         raise UsageError(f"--vocab-size trains on random tokens, so {clash[0]} would have no effect.")
     train, path = planner.spec(overrides).train, folder / "random.npy"
     np.save(path, np.random.default_rng(0).integers(vocab_size, size=4 * train.batch_size * train.seq_len + 99))
@@ -76,7 +77,7 @@ def ours(name: str, job: Job, runtime: Runtime, scratch: Path) -> Iterator[Conte
     with ExitStack() as stack:
         metrics, mirror = stack.enter_context(folder.metrics_after([])), Mirror(job, record, folder.path)
         stack.callback(mirror.finish, record)
-        steps = Trainer(job, runtime, Ranks()).steps(1)
+        steps = probed_trainer(job, runtime, Ranks()).steps(1)
 
         def step() -> None:
             metrics.append(row := next(steps))
@@ -118,7 +119,7 @@ def measure(setting: Setting, seconds: float, *, peers: bool, every_option: bool
 
 
 def _against_options(setting: Setting, default: Contender, base: Job, seconds: float) -> Iterator[dict[str, Any]]:
-    groups = setting.planner.loader.groups()
+    groups = setting.planner.composer.groups()
     # The init and the schedule leave a step's work as it is.
     for group in [name for name in [*Design.model_fields, "optimizer"] if name in groups and name != "init"]:
         for option in (f"{group}={option}" for option in groups[group]):

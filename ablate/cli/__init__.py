@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import shlex
 import signal
 import sys
 
@@ -26,6 +27,8 @@ COMMANDS = {
     "status": "[DIR]: the runs in an output folder or a sweep, also while they train",
     "sync": "[DIR]: upload offline wandb runs",
 }
+# `train` and `sweep` are kept for functions, and `import` is Python's.
+_MODULES = {"train": "training", "sweep": "study", "import": "import_"}
 
 
 def main() -> None:
@@ -56,14 +59,18 @@ def run(arguments: list[str]) -> int:
 def _dispatch(arguments: list[str]) -> None:
     from ablate.plugins import blame, load_plugin
 
+    # torch.cuda.is_available() would otherwise initialise CUDA, which the launcher's forks do not survive.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     everywhere = argparse.ArgumentParser("ablate", add_help=False, allow_abbrev=False)
     everywhere.add_argument("--plugin", action="append", default=[], metavar="FILE")
+    command = shlex.join(["ablate", *arguments])
     common, arguments = everywhere.parse_known_args(arguments)
     for file in common.plugin:
         load_plugin(file)
     name = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
     try:
-        importlib.import_module(f"ablate.cli.{name.replace('import', 'import_')}").main(arguments)
+        module = importlib.import_module(f"ablate.cli.{_MODULES.get(name, name)}")
+        module.main(arguments, command) if name in ("train", "sweep") else module.main(arguments)
     except Exception as error:
         if not isinstance(error, RunFailed) and (blamed := blame(error)):
             raise UsageError(blamed) from None

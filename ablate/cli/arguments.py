@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ablate.cli import COMMANDS
+from ablate.paths import user_path
 
 if TYPE_CHECKING:
     from ablate.config.planner import Planner
@@ -25,18 +26,21 @@ def parser_for(
         parser.add_argument("run", metavar="RUN", help="a run's folder")
     if overrides:
         parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="as for a run")
-        parser.add_argument("--config-dir", "-cd", help="a folder with your own presets and sizes")
+        add_config_flags(parser)
     return parser
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config-dir", "-cd", help="a folder with your own presets, sizes and experiments")
+    parser.add_argument("--config-name", "-cn", help="your own primary config, in that folder")
 
 
 def planned(args: argparse.Namespace) -> tuple["Planner", list[str]]:
     """A planner and the overrides, for a parser with `overrides`."""
-    from ablate.cli.train import load
-    from ablate.config.overrides import quote_text
-    from ablate.config.planner import Planner
+    from ablate.config.planner import open_planner
 
-    return Planner(load(args.config_dir)), [quote_text(override) for override in args.overrides]
+    return open_planner(args.overrides, args.config_dir, args.config_name)
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    return user_path(text)

@@ -75,8 +75,8 @@ def _show(result: dict[str, Any]) -> None:
     if options := result.get("options"):
         columns = {
             "option": [option["option"] for option in options],
-            "tokens/s": [f"{it['tokens_per_s']:,.0f}" if "ratio" in it else "" for it in options],
-            "of the default": [f"{it['ratio']:.2f}x" if "ratio" in it else "" for it in options],
+            "tokens/s": [f"{option['tokens_per_s']:,.0f}" if "ratio" in option else "" for option in options],
+            "of the default": [f"{option['ratio']:.2f}x" if "ratio" in option else "" for option in options],
             "kernel": [option.get("kernel") or f"refused: {option['refused']}" for option in options],
         }
         console.print(table(columns, numeric=[False, True, True, False]))

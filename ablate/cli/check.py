@@ -11,7 +11,7 @@ _STYLES = {"passed": "green", "warning": "yellow", "failed": "red"}
 def main(arguments: list[str]) -> None:
     args = parser_for("check", overrides=True).parse_intermixed_args(arguments)
 
-    from ablate.testing import check_with
+    from ablate.inspect.check import check_with
 
     planner, overrides = planned(args)
     if (offered := plugins.offered()) and not plugins.used_by(dict(planner.spec(overrides)).values()):
@@ -19,7 +19,9 @@ def main(arguments: list[str]) -> None:
     report = check_with(planner, overrides)
     if args.json:
         print_json({"passed": not report.failures, **asdict(report)})
-    for it in [] if args.json else report.results:
-        console.print(f"{it.status:9}{it.name}" + f": {it.detail}" * bool(it.detail), style=_STYLES[it.status])
+    else:
+        for result in report.results:
+            said = f"{result.name}: {result.detail}" if result.detail else result.name
+            console.print(f"{result.status:9}{said}", style=_STYLES[result.status])
     if report.failures:
         raise RunFailed(f"{len(report.failures)} of {len(report.results)} checks failed.")

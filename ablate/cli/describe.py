@@ -7,7 +7,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--vocab-size", type=int, metavar="N", help="in place of the tokenizer's")
     args = parser.parse_intermixed_args(arguments)
 
-    from ablate.config.describing import describe, stack
+    from ablate.inspect.describe import describe, stack
 
     described = describe(*planned(args), args.vocab_size)
     if args.json:

@@ -13,7 +13,7 @@ from ablate.report.run_plots import heat_maps
 from ablate.terminal import console, print_json, printable
 
 if TYPE_CHECKING:
-    from ablate.config.reopening import Batches
+    from ablate.jobs.reopening import Batches
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +29,15 @@ def main(arguments: list[str]) -> None:
     if "probe/log_z" not in rows[0]:
         log.warning("It ran with train.probe_every=null, so only its loss and gradient norm can be looked at.")
     batches = functools.cache(lambda: _batches(folder))  # only a spike needs the data
-    diagnosis = diagnose(folder.record(), rows, other, lambda at: it.is_unusual(at) if (it := batches()) else None)
+    diagnosis = diagnose(folder.record(), rows, other, lambda at: data.is_unusual(at) if (data := batches()) else None)
     first, spike = diagnosis.first, diagnosis.spike
     with staged(plot := folder.path / "diagnosis.png") as draft:
         draft.write_bytes(heat_maps(rows, other, first.step if first else None))
     batch = found.text(spike.step) if spike and (found := batches()) else []
     if batch:
-        write_text(folder.path / "batch.txt", "".join(f"--- row {n}\n{printable(it)}\n" for n, it in enumerate(batch)))
+        write_text(
+            folder.path / "batch.txt", "".join(f"--- row {n}\n{printable(row)}\n" for n, row in enumerate(batch))
+        )
     result = {
         "finding": diagnosis.finding,
         **{key: getattr(first, key, None) for key in ("signal", "step", "layer")},
@@ -51,19 +53,19 @@ def main(arguments: list[str]) -> None:
     sections = {
         "Moved first": [line(first)] if first else [],
         "Points to" if first else "Finding": [str(result["meaning"])],
-        "Also": [line(it) for it in diagnosis.events if it is not first][:8],
-        "Apart from the other run": list(map(line, diagnosis.departures)) or ["nowhere"] * bool(other),
+        "Also": [line(event) for event in diagnosis.events if event is not first][:8],
+        "Apart from the other run": list(map(line, diagnosis.departures)) or (["nowhere"] if other else []),
         "Try": trials(diagnosis, folder),
-        f"The batch of step {spike and spike.step}, in full in batch.txt": [repr(it[:100]) for it in batch[:8]],
+        f"The batch of step {spike and spike.step}, in full in batch.txt": [repr(row[:100]) for row in batch[:8]],
     }
     for title, lines in sections.items():
         if lines:
-            console.print(title, *(f"  {it}" for it in lines), sep="\n")
+            console.print(title, *(f"  {text}" for text in lines), sep="\n")
     console.print(f"Heat maps: {printable(str(plot))}")
 
 
 def _batches(folder: RunFolder) -> "Batches | None":
-    from ablate.config.reopening import Batches
+    from ablate.jobs.reopening import Batches
 
     try:
         return Batches(folder)

@@ -19,15 +19,16 @@ def main(arguments: list[str]) -> None:
     if (record := folder.record()).status != "finished":
         raise UsageError(f"{args.run} has no final weights: its status is {record.status}.")
 
-    from ablate.config.reopening import reopened
+    from ablate.jobs.reopening import reopened
+    from ablate.measures.taking import curve_name, evaluate_long
     from ablate.report.run_plots import evaluation_plot
-    from ablate.train.measuring import curve_name, evaluate_long, publish
-    from ablate.train.runtime import runtime_for_inference
+    from ablate.tracking.mirror import mirror_curves
+    from ablate.training.runtime import runtime_for_inference
 
     job = reopened(folder)
     runtime = runtime_for_inference(args.device, job.spec.train.precision)
     curve = evaluate_long(job, runtime, folder, record, args.times, args.rope)
-    publish(job, folder, record, {curve_name(args.rope, args.times): curve})
+    mirror_curves(job, folder, record, {curve_name(args.rope, args.times): curve})
     with staged(plot := folder.path / "eval.png") as draft:
         draft.write_bytes(evaluation_plot(folder.evaluations()))
     if args.json:

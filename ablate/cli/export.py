@@ -11,8 +11,8 @@ def main(arguments: list[str]) -> None:
     if args.dir.exists() and (not args.dir.is_dir() or any(args.dir.iterdir())):
         raise UsageError(f"{args.dir} exists and is not empty. Name a new folder.")
 
-    from ablate.config.origins import codec_of, open_origin
     from ablate.hf.exporting import export
+    from ablate.jobs.opening import codec_of, open_origin
 
     origin = open_origin(args.run)
     with staged(args.dir.resolve()) as draft:

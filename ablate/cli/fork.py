@@ -9,8 +9,8 @@ def main(arguments: list[str]) -> None:
     args = parser.parse_intermixed_args(arguments)
     folder = RunFolder.open(args.run)
 
-    from ablate.config.reopening import forked
-    from ablate.train.run import run
+    from ablate.config.forking import forked
+    from ablate.execute.run import run
 
     planner, overrides = planned(args)
     step = folder.last_checkpoint_before(folder.record().first_sign_of_divergence) if args.step is None else args.step

@@ -12,8 +12,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("dir", nargs="?", type=path, metavar="DIR", help="default: outputs/models/NAME")
     args = parser.parse_intermixed_args(arguments)
 
-    from ablate.config.origins import import_model
     from ablate.hf.importing import Published
+    from ablate.jobs.opening import import_model
     from ablate.model.cost import cost
 
     model = Published(args.model)

@@ -15,15 +15,15 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     args = parser.parse_intermixed_args(arguments)
-    if any(it is not None and not 1 <= it <= 2**24 for it in (args.tokens, args.top_k)):
+    if any(number is not None and not 1 <= number <= 2**24 for number in (args.tokens, args.top_k)):
         raise UsageError("--tokens and --top-k should be from 1 to 2^24.")
     if not (0 <= args.temperature < math.inf and 0 <= args.seed < 2**63):
         raise UsageError("--temperature and --seed should be 0 or more.")
 
-    from ablate.config.origins import codec_of, open_origin
+    from ablate.jobs.opening import codec_of, open_origin
     from ablate.model.decoding import generate
-    from ablate.train.ranks import Ranks
-    from ablate.train.runtime import choose_device
+    from ablate.training.ranks import Ranks
+    from ablate.training.runtime import choose_device
 
     origin = open_origin(args.run)
     if (codec := codec_of(origin)) is None:

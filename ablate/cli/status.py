@@ -1,6 +1,6 @@
 from ablate.cli.arguments import parser_for
 from ablate.records.listing import list_runs
-from ablate.report.runs import describe, summary
+from ablate.report.run_table import describe, summary
 from ablate.terminal import console, print_json
 
 

@@ -3,7 +3,6 @@ from typing import Any
 from rich.text import Text
 
 from ablate.cli.arguments import parser_for
-from ablate.cli.train import load
 from ablate.terminal import console, print_json, table
 
 _LEGEND = (
@@ -18,10 +17,10 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--config-dir", "-cd", help="a folder with your own presets")
     args = parser.parse_intermixed_args(arguments)
 
-    from ablate.config.planner import Planner
-    from ablate.config.survey import survey
+    from ablate.config.planner import open_planner
+    from ablate.inspect.survey import survey
 
-    result = survey(Planner(load(args.config_dir)), args.models)
+    result = survey(open_planner([], args.config_dir)[0], args.models)
     if args.json:
         print_json(result)
         return

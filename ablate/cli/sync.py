@@ -3,9 +3,9 @@ from pathlib import Path
 
 from ablate.cli.arguments import parser_for
 from ablate.errors import RunFailed
-from ablate.records.sweep import SweepFolder
-from ablate.sweep.sync import sync
+from ablate.records.sweep_folder import SweepFolder
 from ablate.terminal import console, print_json
+from ablate.tracking.sync import sync
 
 
 def main(arguments: list[str]) -> None:
@@ -15,7 +15,9 @@ def main(arguments: list[str]) -> None:
         print_json(asdict(result))
     else:
         summaries = sum(SweepFolder(Path(folder)).exists() for folder in result.uploaded)
-        sent = f"{len(result.uploaded) - summaries} runs" + f" and {summaries} sweep summaries" * bool(summaries)
+        sent = f"{len(result.uploaded) - summaries} runs"
+        if summaries:
+            sent += f" and {summaries} sweep summaries"
         console.print(f"Uploaded {sent}; {len(result.already_uploaded)} were there already.")
         for folder in result.empty:
             console.print(f"Skipped an empty log, as a killed job leaves, in {folder}")

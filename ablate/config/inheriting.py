@@ -1,50 +1,86 @@
-"""A stored model's or run's settings as overrides, for `init_from` and forks to start from."""
+"""What a fork, or a run with `init_from`, takes over from a stored run or model."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
-from ablate.config.overrides import quoted
+from ablate.config.layers import ConfigFile, Layers, Values, merged
+from ablate.config.overrides import escaped
 from ablate.errors import UsageError
-from ablate.spec import flatten, key_of, show
+from ablate.spec import flatten
 
 
-def as_overrides(values: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
-    """Of a dumped spec: the choice for each group, and the override for each field."""
-    choices, fields = {}, {}
-    for key, value in flatten(values):
-        if key.endswith(".kind"):
-            choices[key.removesuffix(".kind")] = f"{key.removesuffix('.kind')}={value}"
-        elif not (key.startswith("stability.") and value is None):
-            fields[key] = f"{key}={_literal(value)}"
-    if "stability" in values:
-        choices["stability"] = f"stability={show([name for name, trick in values['stability'].items() if trick])}"
-    return choices, fields
+@dataclass(frozen=True)
+class Inherited:
+    """Settings that lie above ablate's defaults, and below the user's own files and overrides."""
+
+    values: Values  # as a spec dumps them
+    preset: str | None = None  # that the values already hold
+    derived: Collection[str] = ()  # keys that go on following the other keys, as their defaults do
+
+    def choices(self, chosen: Collection[str]) -> list[str]:
+        """Overrides that choose its options, in the groups that the user has not chosen in."""
+        groups = {group: fields for group, fields in self.values.items() if isinstance(fields, dict)}
+        lines = [f"{group}={fields['kind']}" for group, fields in groups.items() if "kind" in fields]
+        lines += [f"+stability={trick}" for trick, fields in groups.get("stability", {}).items() if fields is not None]
+        return [line for line in lines if line.lstrip("+").partition("=")[0] not in chosen]
+
+    def asking(self, layers: Layers) -> list[ConfigFile]:
+        """The files that speak for the user."""
+        is_new_preset = layers.options.get("preset") not in (self.preset, "none")
+        return [file for file in layers.files if file.is_users or (file.group == "preset" and is_new_preset)]
+
+    def beneath(self, layers: Layers, defaults_of: Callable[[str, str], Values]) -> Values:
+        """The files' values, with these in place of the defaults. `defaults_of` gives an option's own file."""
+        known = dict(flatten(layers.values))
+        asked = {key for file in self.asking(layers) for key, _ in flatten(file.values)}
+        values = layers.values
+        for key, value in flatten(self.values):
+            is_open = key in known and key not in asked and key not in self.derived
+            if is_open and self._outlives_its_option(key, value, layers, defaults_of):
+                values = merged(values, _nested(key, escaped(value) if isinstance(value, str) else value))
+        return values
+
+    def _outlives_its_option(
+        self, key: str, value: object, layers: Layers, defaults_of: Callable[[str, str], Values]
+    ) -> bool:
+        """Under another option, a field stays only if someone had set it, and the new option does not."""
+        group, _, field = key.partition(".")
+        before = self.values[group].get("kind") if field else None
+        option = layers.options.get(group)
+        if before is None or option in (None, before):
+            return True
+        if field == "kind":
+            return False
+        was_set = value != defaults_of(group, before).get(field)
+        of_option, of_kind = defaults_of(group, str(option)), defaults_of(group, layers.values[group]["kind"])
+        return was_set and of_option.get(field) == of_kind.get(field)
 
 
-def from_origin(name: str, lines: Sequence[str]) -> dict[str, Any]:
-    """What a run with these overrides inherits: the model and its tokenizer, and not the data or the budget."""
-    from ablate.config.origins import open_origin
+def from_origin(name: str, asked: Collection[str], preset: str | None) -> Inherited:
+    """The model and its tokenizer, and not the data or the budget. `asked` are the keys that the user sets."""
+    from ablate.jobs.opening import open_origin
+    from ablate.model.rope import Rope
 
-    origin, keys = open_origin(name), {key_of(line): line for line in lines}
-    if "preset" in keys:
-        raise UsageError(f"init_from decides the architecture, so {keys['preset']} would be ignored.")
-    values = {group: part.dump() for group, part in origin.architecture.groups().items() if group != "init"}
+    origin = open_origin(name)
+    architecture = origin.architecture
+    if preset not in (None, "none"):
+        raise UsageError(f"init_from decides the architecture, so preset={preset} would be ignored.")
+    values = {group: part.dump() for group, part in architecture.groups().items() if group != "init"}
     values["attention"].pop("kernel", None)
-    if values["position"].get("scaling") in ("yarn", "llama3"):  # which would otherwise follow the new context
-        position: Any = origin.architecture.position
-        values["position"]["original_context"] = position.context_before(origin.architecture.seq_len)
-    if origin.is_run and "size" not in keys:
-        values["train"] = {"seq_len": origin.architecture.seq_len}
+    if isinstance(architecture.position, Rope) and architecture.position.scaling in ("yarn", "llama3"):
+        # It would otherwise follow the new context.
+        values["position"]["original_context"] = architecture.position.context_before(architecture.seq_len)
+    if origin.is_run and "size" not in asked:
+        values["train"] = {"seq_len": architecture.seq_len}
     if tokenizer := origin.tokenizer():
-        if other := next((line for key, line in keys.items() if key.partition(".")[0] == "tokenizer"), None):
+        if other := next((key for key in asked if key.partition(".")[0] == "tokenizer"), None):
             raise UsageError(
                 f"init_from={name} brings its own tokenizer, whose ids its weights know. Leave out {other}."
             )
         values["tokenizer"] = tokenizer.dump()
-    return values
+    return Inherited(values)
 
 
-def _literal(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_literal, value))}]"
-    return quoted(value) if isinstance(value, str) else show(value)
+def _nested(key: str, value: object) -> Values:
+    head, _, rest = key.partition(".")
+    return {head: _nested(rest, value) if rest else value}

@@ -1,13 +1,16 @@
-"""Overrides as text: quoting them for Hydra's grammar, and expanding a multirun's."""
+"""Overrides as text: quoting and parsing them, and expanding a multirun's."""
 
-import itertools
+import functools
 import math
+import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString, RangeSweep
+from hydra.errors import HydraException
 
 from ablate.errors import UsageError
+from ablate.paths import user_path
 from ablate.spec import key_of
 
 MOST_RUNS = 100_000
@@ -27,11 +30,17 @@ _SWEEPABLE_TEXT = (
     "data.val_split",
     "tokenizer.name",
 )
+TEXT_KEYS = (*_ONE_TEXT, *_SWEEPABLE_TEXT)
 
 
 def quoted(text: str) -> str:
     """Text as an override's value, with nothing in it interpolated."""
-    return _in_quotes(text.replace("${", r"\${"))
+    return _in_quotes(escaped(text))
+
+
+def escaped(text: str) -> str:
+    """Text as a config's value, with nothing in it interpolated."""
+    return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
 
 
 def _in_quotes(text: str) -> str:
@@ -41,12 +50,12 @@ def _in_quotes(text: str) -> str:
 def quote_text(override: str, *, multirun: bool = False) -> str:
     """Quote a path or a name for the user. In a multirun, commas separate paths unless the whole is one."""
     key, equals, value = override.partition("=")
-    is_text = key_of(key) in _ONE_TEXT + _SWEEPABLE_TEXT or (key == "tokenizer" and names_a_tokenizer(value))
+    is_text = key_of(key) in TEXT_KEYS or (key == "tokenizer" and names_a_tokenizer(value))
     if not is_text or not equals or value == "null":
         return override
     if len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]:
         return override
-    if value and len(value) < 255 and Path(value).expanduser().exists():
+    if value and len(value) < 255 and user_path(value).exists():
         return f"{key}={quoted(value)}"
     sweeps = multirun and key_of(key) not in _ONE_TEXT and "${" not in value
     return f"{key}={','.join(map(_in_quotes, value.split(',') if sweeps else [value]))}"
@@ -57,22 +66,49 @@ def names_a_tokenizer(option: str) -> bool:
     return "/" in option or option.lower().endswith(".json")
 
 
-def axes(overrides: Sequence[Override]) -> dict[str, list[str]]:
-    """Each key's values, as overrides. A later override of a key replaces an earlier one."""
-    found: dict[str, list[str]] = {}
+@functools.lru_cache(maxsize=4096)
+def parse(line: str) -> Override:
+    try:
+        override = _parser().parse_override(line)
+    except HydraException as error:
+        reason = str(error).splitlines()[0]
+        if line.partition("=")[0].endswith("*"):
+            reason = "*= works only in a sweep file's arms and rungs."
+        raise UsageError(f"{line!r} is not an override of the form key=value: {reason}") from None
+    sweep = override.value()
+    if isinstance(sweep, RangeSweep) and not sweep.step:
+        raise UsageError(f"{line}: a range with a step of 0 never ends.")
+    return override
+
+
+@functools.cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()
+
+
+def axes(overrides: Sequence[Override]) -> list[list[str]]:
+    """For each override of a multirun, its values as overrides of their own. KEY=VALUE replaces an earlier one."""
+    found: list[list[str]] = []
     for override in overrides:
-        line = str(override.input_line)
-        if not override.is_sweep_override():
-            found[override.get_key_element()] = [line]
-            continue
-        if not override.is_discrete_sweep():
-            raise UsageError(f"{line}: a grid takes lists and range(). An interval needs another hydra/sweeper.")
-        values = list(itertools.islice(override.sweep_string_iterator(), MOST_RUNS + 1))
-        if not values:
-            raise UsageError(f"{line} has no values.")
-        found[override.get_key_element()] = [f"{override.get_key_element()}={value}" for value in values]
-    check_run_count(math.prod(map(len, found.values())))
+        if override.type == OverrideType.CHANGE:
+            found = [axis for axis in found if not axis[0].startswith(f"{override.get_key_element()}=")]
+        found.append(values_of(override))
+    check_run_count(math.prod(map(len, found)))
     return found
+
+
+def values_of(override: Override) -> list[str]:
+    line, sweep = str(override.input_line), override.value()
+    if not override.is_sweep_override():
+        return [line]
+    if not override.is_discrete_sweep():
+        raise UsageError(f"{line}: a grid takes lists and range(). An interval needs another hydra/sweeper.")
+    if isinstance(sweep, RangeSweep):  # counted without listing it, which shuffle() would do
+        length = ((sweep.stop or 0) - (sweep.start or 0)) / sweep.step
+        check_run_count(math.ceil(length) if math.isfinite(length) else MOST_RUNS + 1)
+    if not (values := list(override.sweep_string_iterator())):
+        raise UsageError(f"{line} has no values.")
+    return [f"{override.get_key_element()}={value}" for value in values]
 
 
 def check_run_count(runs: int) -> None:

@@ -1,42 +1,38 @@
 """From overrides to jobs: validated, frozen, and with their data prepared."""
 
 import functools
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ablate.config.loader import Loader
-from ablate.config.origins import open_origin
+from ablate.config.application import hydra_keys_in_files
+from ablate.config.composer import Composer
+from ablate.config.overrides import quote_text
 from ablate.data.corpus import Corpus, prepare
 from ablate.errors import UsageError
+from ablate.jobs.job import Job
+from ablate.jobs.opening import open_origin
+from ablate.jobs.origin import Origin
+from ablate.jobs.run_spec import RunSpec, label_of
+from ablate.measures.taking import MEASURES
 from ablate.model.architecture import Architecture
-from ablate.spec import key_of
+from ablate.spec import key_of, within
 from ablate.terminal import warn_once
-from ablate.train.job import BOOKKEEPING, Job, RunSpec, within
-from ablate.train.long_context import TIMES, check_enough_text
-from ablate.train.origin import Origin
 
-# A sweep adds these to each job, so they are no part of what the user asked for.
-_SET_BY_SWEEP = ("label", "wandb.group", "wandb.arm", "wandb.job_type")
+# They only name a run, so they are no part of what it was asked to train.
+_NAMES = ("label", "wandb.group", "wandb.arm", "wandb.job_type")
 
 
 class Planner:
-    def __init__(self, loader: Loader) -> None:
-        self.loader = loader
+    def __init__(self, composer: Composer) -> None:
+        self.composer = composer
         self._prepare = functools.cache(prepare)
         self._origin = functools.cache(open_origin)
         self._jobs: dict[tuple[str, ...], Job] = {}
 
-    @classmethod
-    @functools.cache
-    def of(cls, loader: object) -> "Planner":
-        """One for a whole command, so that the launcher gets the very jobs that the sweeper planned."""
-        if not isinstance(loader, Loader):
-            raise UsageError("ablate's launcher and sweepers work only under the `ablate` command.")
-        return cls(loader)
-
     def spec(self, overrides: Sequence[str]) -> RunSpec:
-        return RunSpec.parse(self.loader.values(overrides))
+        return RunSpec.parse(self.composer.values(overrides))
 
     def corpus(self, spec: RunSpec) -> Corpus:
         return self._prepare(spec.data, spec.tokenizer)
@@ -57,25 +53,47 @@ class Planner:
         return spec.sized(vocab_size, spec.train.seq_len, separator)
 
     def job(self, overrides: Sequence[str]) -> Job:
-        key = tuple(override for override in overrides if not key_of(override).startswith("hydra"))
+        key = tuple(overrides)
         if key not in self._jobs:
-            self._jobs[key] = self.job_from(self.loader.values(key), key)
+            self._jobs[key] = self.job_from(self.composer.values(key), key)
         return self._jobs[key]
 
     def job_from(self, values: Mapping[str, Any], overrides: Sequence[str]) -> Job:
         spec = RunSpec.parse(values)
         corpus = self.corpus(spec)
         corpus.check_length(spec.train.batch_size, spec.train.seq_len)
-        asked = tuple(override for override in overrides if key_of(override) not in _SET_BY_SWEEP)
+        asked = tuple(line for line in overrides if key_of(line) not in _NAMES and not line.startswith("hydra"))
         origin = self.origin(spec)
         vocab_size = origin.architecture.vocab_size if origin else None
         job = Job(spec, corpus, asked, spec.label or label_of(asked), origin, vocab_size=vocab_size)
         job.architecture  # noqa: B018  (it is checked as it is made)
-        if "long_context" in spec.measure:
-            check_enough_text(corpus, job.architecture, TIMES)
+        for name in spec.measure:
+            MEASURES[name].check(job)
         if job.origin:
             _check_origin(job, job.origin)
         return job
+
+    def refuse_own_hydra_settings(self, overrides: Sequence[str], shared: Sequence[str]) -> None:
+        """Hydra's settings hold for a whole command, so a file that only some runs use cannot have any."""
+        if keys := hydra_keys_in_files(self.composer, overrides) - hydra_keys_in_files(self.composer, shared):
+            raise UsageError(f"one of its files sets {min(keys)}, which has an effect only from the command line.")
+
+
+def open_planner(
+    overrides: Sequence[str], config_dir: str | os.PathLike[str] | None = None, config_name: str | None = None
+) -> tuple[Planner, list[str]]:
+    """A planner and the overrides for it, for a command or a call that builds one job and launches nothing."""
+    lines = [quote_text(override) for override in overrides]
+    settings = [line for line in lines if key_of(line).startswith(("hydra.", "hydra/"))]
+    if idle := [line for line in settings if key_of(line) != "hydra.searchpath"]:
+        raise UsageError(f"{idle[0]} has an effect only on a run, a multirun or a sweep.")
+    if config_dir or config_name or settings:
+        composer = Composer(os.fspath(config_dir) if config_dir else None, config_name, lines)
+    else:
+        composer = Composer.bundled()
+    if any(within(key, ["hydra.sweeper.params"]) for key in hydra_keys_in_files(composer, lines)):
+        raise UsageError("One of these files sets hydra.sweeper.params, which makes many runs. Only one is built here.")
+    return Planner(composer), [line for line in lines if line not in settings]
 
 
 def _check_origin(job: Job, origin: Origin) -> None:
@@ -89,12 +107,7 @@ def _check_origin(job: Job, origin: Origin) -> None:
     if not fresh and job.spec.init.kind != "fan_in":
         raise UsageError(f"init={job.spec.init.kind} would be ignored: init_from gives every weight.")
     for names, what in ((fresh, "lacks these parameters, which start afresh"), (unused, "has no use here for")):
-        kinds = dict.fromkeys(re.sub(r"\.\d+", ".*", name) for name in names)
-        warn_once([f"init_from={origin.name} {what}: {', '.join(kinds)}."] * bool(names))
+        if kinds := dict.fromkeys(re.sub(r"\.\d+", ".*", name) for name in names):
+            warn_once([f"init_from={origin.name} {what}: {', '.join(kinds)}."])
     if origin.tokenizer() is None:
         warn_once([f"init_from={origin.name} has no tokenizer.json. Make sure that `tokenizer` is the one it knows."])
-
-
-def label_of(overrides: Sequence[str]) -> str:
-    telling = (override for override in overrides if not within(key_of(override), BOOKKEEPING))
-    return " ".join(override.replace("'", "") for override in telling) or "default"

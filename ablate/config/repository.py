@@ -1,15 +1,50 @@
 """Hydra's config files, each read once, and beside them the options that plug-ins define."""
 
 import copy
+import io
+from pathlib import Path
 from typing import Any, Self
 
+import yaml
 from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from ablate.config.overrides import names_a_tokenizer
+from ablate.errors import UsageError
 from ablate.spec import GROUPS, Option, Spec, is_built_in
+from ablate.terminal import warn_once
+
+MOST_BYTES = 1_000_000  # in one file
+
+
+class _Folder(FileConfigSource):
+    """A folder of config files, which may start with a byte-order mark. A file that cannot be read is named."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self.file(config_path)
+        if file.stat().st_size > MOST_BYTES:
+            raise UsageError(f"{file} has {file.stat().st_size:,} bytes, and the limit is {MOST_BYTES:,}.")
+        try:
+            text = file.read_text(encoding="utf-8-sig")
+            header, config = self._get_header_dict(text), OmegaConf.load(io.StringIO(text))
+        except UnicodeError as error:
+            raise UsageError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise UsageError(f"{file}, line {line}, is not valid YAML: {error.problem}.") from None
+        except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, RecursionError) as error:
+            raise UsageError(f"{file} is no config file: {str(error).splitlines()[0]}") from None
+        if not OmegaConf.is_dict(config):
+            raise UsageError(f"{file} holds a list. It should hold keys, such as `model: {{n_layers: 2}}`.")
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+    def file(self, config_path: str) -> Path:
+        return Path(self.path, self._normalize_file_name(config_path))
 
 
 class Repository(ConfigRepository):
@@ -17,6 +52,13 @@ class Repository(ConfigRepository):
         super().__init__(*args)
         self.files: dict[str, ConfigResult | None] = {}
         self.groups: dict[str, bool] = {}
+
+    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        super().initialize_sources(config_search_path)
+        self.sources = [
+            _Folder(source.provider, source.full_path()) if isinstance(source, FileConfigSource) else source
+            for source in self.sources
+        ]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -31,8 +73,20 @@ class Repository(ConfigRepository):
         if part := plugged_in(group).get(option):
             return ConfigResult("plug-in", config_path, OmegaConf.create(self._defaults(part)), {"package": None}, [])
         if config_path not in self.files:
-            self.files[config_path] = super().load_config(config_path)
+            self.files[config_path] = self._read(config_path)
         return self.files[config_path]
+
+    def _read(self, config_path: str) -> ConfigResult | None:
+        folders = [source for source in self.sources if isinstance(source, _Folder) and source.is_config(config_path)]
+        files = list(dict.fromkeys(folder.file(config_path).resolve() for folder in folders))
+        for hidden in files[1:]:
+            warn_once([f"{hidden} is not used, since {files[0]} comes first. Give it another name."])
+        try:
+            return super().load_config(config_path)
+        except UsageError:
+            raise
+        except ValueError as error:  # how Hydra reports a malformed defaults list
+            raise UsageError(f"The defaults list of {config_path}.yaml is malformed: {error}") from None
 
     def group_exists(self, config_path: str) -> bool:
         if config_path not in self.groups:
@@ -41,7 +95,8 @@ class Repository(ConfigRepository):
 
     def config_exists(self, config_path: str) -> bool:
         group, _, option = config_path.partition("/")
-        return option in plugged_in(group) or super().config_exists(config_path)
+        is_read = self.files.get(config_path) is not None
+        return is_read or option in plugged_in(group) or super().config_exists(config_path)
 
     def get_group_options(self, group_name: str, results_filter: ObjectType | None = ObjectType.CONFIG) -> list[str]:
         more = plugged_in(group_name) if results_filter == ObjectType.CONFIG else {}

@@ -1,9 +1,20 @@
-"""Interpolations by which a default in `conf/` follows the size."""
+"""Interpolations by which a default in `conf/` follows the size, and the scope in which they are registered."""
 
+import functools
 import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from hydra import version
+from hydra.core.utils import setup_globals
+from omegaconf import Container, DictConfig, Node, OmegaConf
+from omegaconf.basecontainer import BaseContainer
+from omegaconf.errors import GrammarParseError
+from omegaconf.resolvers import oc
 
+from ablate.config.overrides import TEXT_KEYS
 from ablate.terminal import warn_once
 
 
@@ -26,7 +37,7 @@ def _product(*factors: object) -> int:
     return math.prod(_part(factor, 1) for factor in factors)
 
 
-def _usual_decay(decay: str) -> float:
+def usual_decay(decay: str) -> float:
     return 1e-4 if decay == "independent" else 0.1
 
 
@@ -35,8 +46,9 @@ def _window_if_used(layers: object, window: int) -> int | None:
 
 
 def _if_local_and_global(pattern: DictConfig, value: float) -> float | None:
-    mixed = pattern.kind in ("alternating", "local_global") or {"G"} < set(str(pattern.get("layers"))) - {*"glc"}
-    return value if mixed else None
+    layers = str(pattern.get("layers"))
+    has_both = "G" in layers and ("L" in layers or "C" in layers)
+    return value if has_both or pattern.kind in ("alternating", "local_global") else None
 
 
 def _ratio_within(ratio: int, n_layers: object) -> int:
@@ -47,15 +59,47 @@ def _ratio_within(ratio: int, n_layers: object) -> int:
     return fitting
 
 
-def register() -> None:
-    for resolver in (
-        _part,
-        _root,
-        _kv_heads,
-        _product,
-        _usual_decay,
-        _window_if_used,
-        _if_local_and_global,
-        _ratio_within,
+def _environment(name: str, *default: object, _node_: Node, _parent_: Container) -> object:
+    """`oc.env` gives text. Where it is the whole value of a key that takes none, it is read as an override is."""
+    text = oc.env(name, *default)
+    is_whole_value = re.fullmatch(r"\$\{oc\.env:[^{}]*\}", str(_node_._value()))
+    if (
+        is_whole_value
+        and _node_._get_full_key("") not in TEXT_KEYS
+        and not _node_._get_full_key("").startswith("hydra")
     ):
-        OmegaConf.register_new_resolver(resolver.__name__.lstrip("_"), resolver, replace=True)
+        with suppress(GrammarParseError):
+            return oc.decode(text, _parent_, _node_)
+    return text
+
+
+_OWN = (_part, _root, _kv_heads, _product, usual_decay, _window_if_used, _if_local_and_global, _ratio_within)
+
+
+@contextmanager
+def own_globals(hydra_setting: Callable[[str], object] | None = None) -> Iterator[None]:
+    """Set what Hydra and OmegaConf keep for the whole process, and give the caller's back afterwards.
+
+    `hydra_setting` answers `${hydra:KEY}` where no Hydra job is running.
+    """
+    callers_resolvers, callers_base = dict(BaseContainer._resolvers), version.VersionBase.instance().version_base
+    try:
+        version.setbase("1.3")
+        BaseContainer._resolvers.update(_resolvers())
+        if hydra_setting:
+            OmegaConf.register_new_resolver("hydra", hydra_setting, replace=True)
+        yield
+    finally:
+        BaseContainer._resolvers.clear()
+        BaseContainer._resolvers.update(callers_resolvers)
+        version.VersionBase.instance().version_base = callers_base
+
+
+@functools.cache
+def _resolvers() -> dict[str, Any]:
+    """Hydra's resolvers and ablate's, as OmegaConf holds them once they are registered."""
+    setup_globals()
+    own: dict[str, Any] = {resolver.__name__.lstrip("_"): resolver for resolver in _OWN} | {"oc.env": _environment}
+    for name, resolver in own.items():
+        OmegaConf.register_new_resolver(name, resolver, replace=True)
+    return {name: BaseContainer._resolvers[name] for name in [*own, "now", "hydra", "python_version"]}

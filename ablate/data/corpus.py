@@ -87,7 +87,7 @@ def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
     shard, text_tokens = _tokenized(text, codec, source.cache)
     scored_text = list(passages(text.val, source.val_bytes))
     val, val_hash = codec.encode(scored_text), digest(scored_text)[:16]
-    if any(codec.decode(codec.encode([it[:999]])[1:].tolist()) != it[:999] for it in scored_text[:32]):
+    if any(codec.decode(codec.encode([passage[:999]])[1:].tolist()) != passage[:999] for passage in scored_text[:32]):
         log.warning("This tokenizer does not give back the text that it encodes, which flatters its bits per byte.")
     return Corpus(
         label=source.label,
@@ -150,7 +150,9 @@ def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
         raise UsageError("data.vocab_size is for tokens whose tokenizer is not at hand. Give it or a tokenizer.")
     codec = None if source.vocab_size else tokenizer.build(None, source.cache)
     vocab_size = codec.vocab_size if codec else source.vocab_size or 0
-    train, held_out = (Tokens([Shard.open(file, source.dtype) for file in it], vocab_size) for it in source.files())
+    train, held_out = (
+        Tokens([Shard.open(file, source.dtype) for file in files], vocab_size) for files in source.files()
+    )
     if not len(held_out):
         train, held_out = train.split(int(len(train) * (1 - source.held_out)))
     parts = [held_out[span] for span in stretches(len(held_out), source.val_bytes)]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ablate.errors import UsageError, nearest
+from ablate.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ ENCODING_ADVICE = "If it is text, name its encoding, as in data.encoding=cp1252 
 
 def find_files(key: str, given: str, suffixes: Sequence[str] = ()) -> list[Path]:
     """A file, the files that match a glob, or those under a folder that have one of the suffixes."""
-    path = Path(given).expanduser().absolute()
+    path = user_path(given).absolute()
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -30,7 +31,7 @@ def find_files(key: str, given: str, suffixes: Sequence[str] = ()) -> list[Path]
             raise UsageError(f"{key}={given} is empty: it holds no {' or '.join(suffixes) or 'visible'} files.")
         return found
     # Only what the user typed is a pattern: the working directory may have brackets in its name.
-    matches = glob.glob(str(Path(given).expanduser()), recursive=True)  # noqa: PTH207
+    matches = glob.glob(str(user_path(given)), recursive=True)  # noqa: PTH207
     if found := sorted({file for match in matches for file in _expand(Path(match).absolute(), suffixes)}):
         return found
     near = nearest(path.name, (sibling.name for sibling in path.parent.glob("*")))

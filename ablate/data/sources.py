@@ -14,6 +14,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from ablate.data.files import ENCODING_ADVICE, find_files, format_of, open_text, reading, refuse_lfs_pointer
 from ablate.errors import UsageError
+from ablate.paths import user_path
 from ablate.spec import Option
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class Source(Option, group="data"):
 
     @property
     def cache(self) -> Path:
-        return Path(self.cache_dir).expanduser().absolute()
+        return user_path(self.cache_dir).absolute()
 
     @abstractmethod
     def files(self) -> tuple[list[Path], list[Path]]:
@@ -207,7 +208,7 @@ class Hub(TextSource, kind="hub"):
     def files(self) -> tuple[list[Path], list[Path]]:
         if not self.name:
             raise UsageError("data=hub needs data.name=OWNER/DATASET, or the folder of a dataset.")
-        return find_files("data.name", self.name) if Path(self.name).expanduser().is_dir() else [], []
+        return find_files("data.name", self.name) if user_path(self.name).is_dir() else [], []
 
     def documents(self, files: list[Path]) -> Iterator[Document]:
         room = 1 if self.val_split else 1 - self.held_out
@@ -219,7 +220,7 @@ class Hub(TextSource, kind="hub"):
     def _stream(self, split: str, budget: float) -> Iterator[Document]:
         import datasets
 
-        name = str(Path(str(self.name)).expanduser())
+        name = str(user_path(str(self.name)))
         try:
             rows = datasets.load_dataset(name, self.subset, split=split, revision=self.revision, streaming=True)
             for row, record in enumerate(rows, 1):

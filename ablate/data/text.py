@@ -77,7 +77,9 @@ def split_text(source: TextSource) -> SplitText:
     """Read and split the source, unless its files are as they were when that was last done."""
     cache, files = source.cache, source.files()
     fields = {key: value for key, value in source.dump(neutral=False).items() if key not in ("val_bytes", "cache_dir")}
-    pointer = cache / "sources" / digest(TextMeta.latest_format, fields, [list(map(stamp, it)) for it in files])[:24]
+    pointer = (
+        cache / "sources" / digest(TextMeta.latest_format, fields, [list(map(stamp, group)) for group in files])[:24]
+    )
     if found := _follow(pointer, cache):
         return found
     with preparing(cache):

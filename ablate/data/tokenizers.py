@@ -11,6 +11,7 @@ from ablate.data.codecs import ByteCodec, Codec, LibraryCodec
 from ablate.data.files import open_text
 from ablate.data.text import SplitText, passages, preparing
 from ablate.errors import UsageError
+from ablate.paths import user_path
 from ablate.records.files import write_text
 from ablate.spec import Option, digest
 
@@ -39,7 +40,7 @@ class Pretrained(Tokenizer, kind="pretrained"):
     def build(self, text: SplitText | None, cache: Path) -> Codec:
         if not self.name:
             raise UsageError("tokenizer=pretrained needs tokenizer.name=OWNER/MODEL, or a path to a tokenizer.json.")
-        path = Path(self.name).expanduser()
+        path = user_path(self.name)
         if path.exists() or path.suffix.lower() == ".json" or self.name.startswith(("/", ".", "~")):
             with open_text(path / "tokenizer.json" if path.is_dir() else path, "utf-8") as file:
                 return LibraryCodec(file.read(), self.name)
@@ -87,7 +88,9 @@ class BytePairs(Tokenizer, kind="bpe"):
         )
         # The trainer needs a hundred times the size of each text that it holds.
         sample = passages(text.train, self.train_bytes, count=max(1, self.train_bytes >> 18))
-        tokenizer.train_from_iterator((it[i : i + 2**14] for it in sample for i in range(0, len(it), 2**14)), trainer)
+        tokenizer.train_from_iterator(
+            (passage[i : i + 2**14] for passage in sample for i in range(0, len(passage), 2**14)), trainer
+        )
         if (reached := tokenizer.get_vocab_size()) < self.vocab_size:
             raise UsageError(f"tokenizer.vocab_size={self.vocab_size} is more than this text has: at most {reached}.")
         return str(tokenizer.to_str())

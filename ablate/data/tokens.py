@@ -107,9 +107,11 @@ class Tokens:
         before, after = [], []
         for shard, first in zip(self.shards, self._starts, strict=False):
             kept = min(max(at - first, 0), shard.length)
-            before += [replace(shard, length=kept)] * (kept > 0)
+            if kept:
+                before.append(replace(shard, length=kept))
             rest = replace(shard, offset=shard.offset + kept * shard.dtype.itemsize, length=shard.length - kept)
-            after += [rest] * (rest.length > 0)
+            if rest.length:
+                after.append(rest)
         return Tokens(before, self.vocab_size), Tokens(after, self.vocab_size)
 
     def fingerprint(self) -> str:

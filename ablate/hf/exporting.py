@@ -74,11 +74,13 @@ def export(architecture: Architecture, weights: Mapping[str, Tensor], codec: Cod
             theirs = AutoModelForCausalLM.from_config(parse_config(values | ends | {"pad_token_id": None}))
         blank = theirs.state_dict()
         filled = {
-            it.theirs: it.join(weights) for it in links(FAMILIES[values["model_type"]], ours, [*map(bare, blank)])
+            link.theirs: link.join(weights) for link in links(FAMILIES[values["model_type"]], ours, [*map(bare, blank)])
         }
         filled |= {bare(name): torch.ones(1) for name in blank if name.endswith(".layer_scalar")}
         filled.setdefault("lm_head.weight", filled[f"{FAMILIES[values['model_type']].outer['embedding']}.weight"])
-        theirs.load_state_dict({name: filled[bare(name)].view(it.shape) for name, it in blank.items()}, assign=True)
+        theirs.load_state_dict(
+            {name: filled[bare(name)].view(tensor.shape) for name, tensor in blank.items()}, assign=True
+        )
         theirs.tie_weights()
         theirs.save_pretrained(folder)
         if codec:
@@ -161,8 +163,8 @@ def _spellings(architecture: Architecture, family: str) -> Config:
     }
     renamed = {"kv_lora_rank": "attention.kv_rank", "qk_rope_head_dim": "attention.rope_dim"}
     renamed |= {"v_head_dim": "attention.value_dim", "linear_conv_kernel_dim": "pattern.conv_width"}
-    renamed |= {f"linear_num_{it}_heads": f"pattern.{it}_heads" for it in ("key", "value")}
-    renamed |= {f"linear_{it}_head_dim": f"pattern.{it}_dim" for it in ("key", "value")}
+    renamed |= {f"linear_num_{part}_heads": f"pattern.{part}_heads" for part in ("key", "value")}
+    renamed |= {f"linear_{part}_head_dim": f"pattern.{part}_dim" for part in ("key", "value")}
     config = {name: value for names, value in spellings.items() for name in names}
     if family == "deepseek_v3":
         del config["head_dim"]  # it means the rotary part there

@@ -17,6 +17,7 @@ from ablate.hf.fields import Fields, refuse
 from ablate.hf.weights import bare, links
 from ablate.model.architecture import Architecture
 from ablate.model.transformer import Transformer
+from ablate.paths import user_path
 
 MOST_JSON_BYTES = 100_000_000
 # Masks and frequencies that older checkpoints stored, and that the config decides.
@@ -42,7 +43,7 @@ class Published:
     """A folder, a config.json or a hub name. Files are fetched only as they are needed."""
 
     def __init__(self, name: str) -> None:
-        path = Path(name).expanduser()
+        path = user_path(name)
         self.name, self.folder = name, path.parent if path.is_file() else path if path.is_dir() else None
         if self.folder is None and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", name):
             raise UsageError(f"{name} does not exist, and is no name on the hub.")

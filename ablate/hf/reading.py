@@ -64,7 +64,9 @@ def llama_like(
     c: Fields, *, norm: str = "rmsnorm", eps: float | None = None, act: str = "hidden_act", gated: bool = True
 ) -> Settings:
     """Everything but the positions and the pattern."""
-    bias = ["qkv", "attn_out"] * bool(c.known("attention_bias")) + ["ffn"] * bool(c.known("mlp_bias"))
+    bias = ["qkv", "attn_out"] if c.known("attention_bias") else []
+    if c.known("mlp_bias"):
+        bias.append("ffn")
     settings = decoder(
         c,
         ffn_width=c["intermediate_size"],

@@ -56,7 +56,9 @@ def links(family: Family, model: Transformer, present: Collection[str]) -> list[
         for name, parameter in _parameters(model, ours):
             leaf = "" if name == ours else f".{name.rpartition('.')[2]}"
             candidates = [f"{alternative}{leaf}" for alternative in theirs]
-            found[next((it for it in candidates if it in present), candidates[0]), groups][name] = parameter.shape
+            found[next((candidate for candidate in candidates if candidate in present), candidates[0]), groups][
+                name
+            ] = parameter.shape
     return [_link(family, model, theirs, ours, groups) for (theirs, groups), ours in found.items()]
 
 
@@ -73,7 +75,7 @@ def _modules(family: Family, model: Transformer) -> Iterator[tuple[str, list[str
         for ours, spelling in names.items():
             theirs, _, by = spelling.partition("/")
             groups = len(mixer.get_parameter(f"{by}.weight")) // head_width if by else 1
-            alternatives = [f"{family.outer['blocks']}.{index}.{it}" for it in theirs.split("|")]
+            alternatives = [f"{family.outer['blocks']}.{index}.{spelling}" for spelling in theirs.split("|")]
             yield f"blocks.{index}.{ours}", alternatives, groups
 
 
@@ -97,5 +99,5 @@ def _link(family: Family, model: Transformer, theirs: str, ours: dict[str, torch
         groups,
         transposed=family.transposed and weight and isinstance(module, Linear) and module.role is not Role.HEAD,
         offset=float(family.gains_from_one and is_gain),
-        unused_rows=family.unused_positions * (isinstance(module, Table) and module.role is Role.POSITIONS),
+        unused_rows=family.unused_positions if isinstance(module, Table) and module.role is Role.POSITIONS else 0,
     )

@@ -66,7 +66,10 @@ class Architecture(Design):
         period = self.period()
         for layer in period:
             layer.mixer.check(layer)
-        if getattr(self.position, "local_theta", None) and len({it.position for it in period} - {NoPosition()}) < 2:
+        if (
+            getattr(self.position, "local_theta", None)
+            and len({layer.position for layer in period} - {NoPosition()}) < 2
+        ):
             raise ValueError(
                 "position.local_theta sets windowed layers apart from global ones, and "
                 f"pattern={self.pattern.kind} does not have positions in both. Set it to null."
@@ -101,7 +104,7 @@ class Architecture(Design):
         ]
 
     def at_length(self, seq_len: int) -> "Architecture":
-        """With its windows as they are."""
+        """A copy with another context length. Window sizes do not change."""
         return Architecture.parse(self.dump() | {"seq_len": seq_len})
 
     def layers(self, kernel: str = "dense") -> list[Layer]:
@@ -112,5 +115,5 @@ class Architecture(Design):
         """`wanted` replaces the spec's own `attention.kernel`, and `length` its context."""
         # A plug-in's mixer may have an attention inside.
         attention = self.attention if isinstance(self.attention, Attention) else MultiHead()
-        scorings = [attention.scoring(it) for it in self.period() if not isinstance(it.mixer, DeltaNet)]
+        scorings = [attention.scoring(layer) for layer in self.period() if not isinstance(layer.mixer, DeltaNet)]
         return choose_kernel(wanted or attention.kernel, scorings, hardware, length or self.seq_len)

@@ -69,9 +69,14 @@ class _SerialBlock(_Branches):
         self.ffn_input = _slot(layer, layer.placement.on_input)
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
-        x = self.mixer_stream(x + self.dropout(self.mixer_output(self.mixer(self.mixer_input(x), frame))))
-        y: Tensor = self.ffn_stream(x + self.dropout(self.ffn_output(self.ffn(self.ffn_input(x), frame))))
-        return y
+        mixed = self.mixer(self.mixer_input(x), frame)
+        mixed = self.dropout(self.mixer_output(mixed))
+        x = self.mixer_stream(x + mixed)
+
+        fed = self.ffn(self.ffn_input(x), frame)
+        fed = self.dropout(self.ffn_output(fed))
+        output: Tensor = self.ffn_stream(x + fed)
+        return output
 
 
 class _ParallelBlock(_Branches):
@@ -79,12 +84,15 @@ class _ParallelBlock(_Branches):
         super().__init__(layer)
         self.ffn_input = None if shared_norm else _slot(layer, layer.placement.on_input)
         # Fusing goes round `forward`, which a subclass may have changed.
-        self.fused = shared_norm and all(type(it).forward is ProjectingBranch.forward for it in (self.mixer, self.ffn))
+        forwards = {type(self.mixer).forward, type(self.ffn).forward}
+        self.fused = shared_norm and forwards == {ProjectingBranch.forward}
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
         mixed, fed = self._both(x, frame)
-        y: Tensor = self.ffn_stream(x + self.dropout(self.mixer_output(mixed)) + self.dropout(self.ffn_output(fed)))
-        return y
+        mixed = self.dropout(self.mixer_output(mixed))
+        fed = self.dropout(self.ffn_output(fed))
+        output: Tensor = self.ffn_stream(x + mixed + fed)
+        return output
 
     def _both(self, x: Tensor, frame: Frame) -> tuple[Tensor, Tensor]:
         normed = self.mixer_input(x)

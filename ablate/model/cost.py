@@ -40,7 +40,9 @@ def _counted(architecture: Architecture) -> Cost:
         model = Transformer(architecture, "dense")
     branches, seq_len = [module for module in model.modules() if isinstance(module, Branch)], architecture.seq_len
     return _with_parameters(
-        model, sum(it.forward_flops(seq_len) for it in branches), sum(it.cache_bytes(seq_len) for it in branches)
+        model,
+        sum(branch.forward_flops(seq_len) for branch in branches),
+        sum(branch.cache_bytes(seq_len) for branch in branches),
     )
 
 
@@ -87,7 +89,7 @@ def _run(model: Transformer) -> Cost:
         model.eval().stream(tokens)
     (decoder := Decoder(model, seq_len)).feed(tokens)
     own_count = [module for module in decoder.cache if isinstance(module, Branch) and is_built_in(module)]
-    cached = sum(it.cache_bytes(seq_len) for it in own_count if it.caches and decoder.cache.pop(it))
+    cached = sum(branch.cache_bytes(seq_len) for branch in own_count if branch.caches and decoder.cache.pop(branch))
     return _with_parameters(model, (counter.get_total_flops() - hidden) / seq_len, cached + decoder.cache.size() / 2)
 
 

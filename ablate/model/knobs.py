@@ -30,8 +30,10 @@ def knobs(architecture: Architecture) -> dict[str, Any]:
         found[f"model.{key}"] = getattr(shape, key)
     found |= _attention(architecture, layers) | _positions(architecture, layers)
     found["pattern"] = shortest_period(letters(architecture))
-    found["pattern.window"] = next((getattr(it.mask, "size", None) for it in layers if it.mask != Causal()), None)
-    for mixer in {it.mixer for it in layers if isinstance(it.mixer, DeltaNet)}:
+    found["pattern.window"] = next(
+        (getattr(layer.mask, "size", None) for layer in layers if layer.mask != Causal()), None
+    )
+    for mixer in {layer.mixer for layer in layers if isinstance(layer.mixer, DeltaNet)}:
         found |= {f"pattern.{key}": value for key, value in mixer}
     found["stability.qk_norm"] = tricks.qk_norm and tricks.qk_norm.scope
     found["stability.attn_softcap"] = tricks.attn_softcap and tricks.attn_softcap.cap

@@ -29,7 +29,8 @@ class _Windowed(Pattern):
     window: int = Field(ge=1)
 
     def local(self, base: Layer, mask: type[Window | Chunk] = Window) -> Layer:
-        return replace(base, mask=mask(hiding("window", self.window, base.seq_len)))
+        check_window_fits("window", self.window, base.seq_len)
+        return replace(base, mask=mask(self.window))
 
 
 class Sliding(_Windowed, kind="sliding"):
@@ -76,7 +77,8 @@ class Strided(Pattern, kind="strided"):
 
     def period(self, base: Layer) -> list[Layer]:
         # At one less than the context, the only key outside the window is on the stride.
-        return [replace(base, mask=Stride(hiding("stride", self.stride, base.seq_len, by=2)))]
+        check_window_fits("stride", self.stride, base.seq_len, by=2)
+        return [replace(base, mask=Stride(self.stride))]
 
 
 class HybridDeltaNet(Pattern, kind="hybrid_deltanet"):
@@ -129,10 +131,9 @@ def _without_positions(layer: Layer, kind: str) -> Layer:
     return replace(layer, position=NoPosition())
 
 
-def hiding(field: str, size: int, seq_len: int, by: int = 1) -> int:
+def check_window_fits(field: str, size: int, seq_len: int, by: int = 1) -> None:
     if size > seq_len - by:
         raise ValueError(
             f"pattern.{field}={size} hides nothing in a context of train.seq_len={seq_len}. "
             f"The largest that does is {seq_len - by}."
         )
-    return size

@@ -53,7 +53,9 @@ def hooks_of(position: Position, shape: Shape, seq_len: int) -> frozenset[str]:
         scheme = type(position.build(shape, seq_len))
     if not issubclass(scheme, Scheme):
         raise UsageError(f"position={position.kind} should build an ablate.Scheme, and builds {scheme.__name__}.")
-    return frozenset(it for it in ("embed", "rotate", "score_bias") if getattr(scheme, it) is not getattr(Scheme, it))
+    return frozenset(
+        hook for hook in ("embed", "rotate", "score_bias") if getattr(scheme, hook) is not getattr(Scheme, hook)
+    )
 
 
 class Sinusoidal(Position, kind="sinusoidal"):

@@ -40,7 +40,9 @@ class Rope(Position, kind="rope"):
         if (self.scaling == "none") != (self.factor == 1):
             raise ValueError("position.scaling and a position.factor above 1 have an effect only together.")
         unused = [] if self.scaling in _TURNS else ["original_context", "slow_turns", "fast_turns"]
-        for field in unused + ["magnitude"] * (self.scaling != "yarn"):
+        if self.scaling != "yarn":
+            unused.append("magnitude")
+        for field in unused:
             if getattr(self, field) is not None:
                 raise ValueError(f"position.{field} has no effect with position.scaling={self.scaling}.")
         if self.scaling in _TURNS and self.turns[0] >= self.turns[1]:

@@ -35,21 +35,21 @@ class Transformer(nn.Module):
         shape, vocab_size, layers = architecture.model, architecture.vocab_size, architecture.layers(kernel)
         self.embedding = Table(vocab_size, shape.d_model, Role.TOKENS)
         self.embedding_scale = shape.d_model**0.5 if shape.scale_embeddings else 1.0
-        with _drawing(seed, "embedding"):
+        with _seeded_rng(seed, "embedding"):
             self.embedding_norm = layers[0].build_norm() if shape.embedding_norm else nn.Identity()
         self.dropout = nn.Dropout(shape.dropout)
 
         # Layers with equal position specs share one scheme, and so its parameters.
         positions = list(dict.fromkeys([architecture.position, *(layer.position for layer in layers)]))
-        with _drawing(seed, "schemes"):
+        with _seeded_rng(seed, "schemes"):
             self.schemes = nn.ModuleList(position.build(shape, architecture.seq_len) for position in positions)
         self.scheme_of_block = [positions.index(layer.position) for layer in layers]
         self.blocks = nn.ModuleList()
         for index, layer in enumerate(layers):
-            with _drawing(seed, f"blocks.{index}"):
+            with _seeded_rng(seed, f"blocks.{index}"):
                 self.blocks.append(architecture.block.build(layer))
 
-        with _drawing(seed, "final_norm"):
+        with _seeded_rng(seed, "final_norm"):
             self.final_norm = nn.Identity() if architecture.norm_placement.on_stream else layers[0].build_norm()
         self.head = None
         if not shape.tie_embeddings:
@@ -71,9 +71,14 @@ class Transformer(nn.Module):
         positions_T = torch.arange(start, stop, device=tokens_BT.device)
         documents = None if self.separator is None else (tokens_BT == self.separator).cumsum(1)
         packed = None if documents is None else self.kernel.describe_documents(documents)
-        frames = [Frame(positions_T, it, documents, packed, cache) for it in self.schemes if isinstance(it, Scheme)]
+        frames = [
+            Frame(positions_T, scheme, documents, packed, cache)
+            for scheme in self.schemes
+            if isinstance(scheme, Scheme)
+        ]
         embedded_BTD = self.embedding(tokens_BT[:, start:]) * self.embedding_scale
-        x_BTD: Tensor = self.dropout(self.embedding_norm(frames[0].scheme.embed(embedded_BTD, positions_T)))
+        embedded_BTD = frames[0].scheme.embed(embedded_BTD, positions_T)
+        x_BTD: Tensor = self.dropout(self.embedding_norm(embedded_BTD))
         for block, scheme in zip(self.blocks, self.scheme_of_block, strict=True):
             if self.recompute_blocks and self.training:
                 x_BTD = checkpoint(block, x_BTD, frames[scheme], use_reentrant=False)
@@ -108,7 +113,7 @@ class Transformer(nn.Module):
 
 
 @contextmanager
-def _drawing(seed: int | None, part: str) -> Iterator[None]:
+def _seeded_rng(seed: int | None, part: str) -> Iterator[None]:
     """Parameters that their own module draws follow the seed too, and leave the caller's generator alone."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "own", part))

@@ -14,6 +14,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ablate.errors import UsageError
 
+_DRAFTS = ".*.[0-9]*.partial"
+
 
 class Stored(BaseModel):
     """A JSON file with a format version. Keys that a later release adds are kept."""
@@ -63,8 +65,13 @@ def staged(path: Path) -> Iterator[Path]:
 
 def remove_drafts(folder: Path) -> None:
     """Clear what killed writers left. The caller holds the folder's lock."""
-    for draft in folder.glob(".*.partial"):
+    for draft in drafts_under(folder):
         remove(draft)
+
+
+def drafts_under(folder: Path) -> list[Path]:
+    """The drafts in a folder and in the folders directly inside it."""
+    return [*folder.glob(_DRAFTS), *folder.glob(f"*/{_DRAFTS}")]
 
 
 def remove(path: Path) -> None:
@@ -99,15 +106,41 @@ def locked(path: Path, on_wait: Callable[[], object] = lambda: None) -> Iterator
         yield
 
 
+@contextmanager
+def in_use(path: Path) -> Iterator[None]:
+    """Hold a mark that `is_in_use` sees. Any number of processes can hold it together."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        yield
+
+
 def is_locked(path: Path) -> bool:
+    return _would_wait(path, "r", fcntl.LOCK_SH)
+
+
+def is_in_use(path: Path) -> bool:
+    return _would_wait(path, "r+", fcntl.LOCK_EX)
+
+
+def _would_wait(path: Path, mode: str, lock: int) -> bool:
     try:
-        with path.open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with path.open(mode) as file:
+            fcntl.flock(file, lock | fcntl.LOCK_NB)
     except FileNotFoundError:
         return False
     except BlockingIOError:
         return True
     return False
+
+
+def output_root(folder: Path, kind: str) -> Path:
+    """The output folder around OUTPUT_DIR/`kind`/NAME. The path may be a link to that folder, or from it."""
+    ways = [folder.resolve(), folder.absolute()]
+    for way in ways:
+        if way.parent.name == kind and (way.parent.parent / "runs").is_dir():
+            return way.parent.parent
+    return ways[0].parent.parent
 
 
 def slug(text: str, limit: int = 64) -> str:

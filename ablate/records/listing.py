@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ablate.records.files import Damaged
+from ablate.records.files import Damaged, output_root
 from ablate.records.run import RunFolder, RunRecord
 from ablate.records.store import Store
-from ablate.records.sweep import Entry, SweepFolder, output_folder, sweeps_in
+from ablate.records.sweep_folder import Entry, SweepFolder, output_folder, readable_sweeps
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Listed:
 def list_runs(path: Path) -> list[Listed]:
     """Of a run's folder, a sweep's folder or an output folder. Runs that have not started are listed too."""
     if RunFolder(path).exists():
-        return [_of_folder(Store(path.absolute().parent.parent), RunFolder(path))]
+        return [_of_folder(Store(output_root(path, "runs")), RunFolder(path))]
     if SweepFolder(path).exists():
         return list_entries(SweepFolder(path).store, SweepFolder(path).record().runs)
     store = output_folder(path)
@@ -39,8 +39,9 @@ def list_entries(store: Store, entries: list[Entry]) -> list[Listed]:
 def _waiting(root: Path, started: list[Listed]) -> Iterator[Entry]:
     seen = {(run.record.hash, run.record.code) for run in started if run.record}
     damaged = {run.folder.path.name.rpartition("-")[2] for run in started if run.folder and not run.record}
-    for sweep in sweeps_in(root):
-        for entry in sweep.record().runs:
+    seen |= {(run.record.hash, old.code) for run in started if run.record for old in run.record.earlier_numerics}
+    for _, sweep in readable_sweeps(root):
+        for entry in sweep.runs:
             if (entry.hash, entry.code) not in seen and entry.hash not in damaged:
                 seen.add((entry.hash, entry.code))
                 yield entry
@@ -56,7 +57,7 @@ def _of_folder(store: Store, folder: RunFolder) -> Listed:
 
 def _of_entry(store: Store, entry: Entry) -> Listed:
     try:
-        found = store.find(entry.hash, entry.code)
+        found = store.find(entry.hash, entry.code, entry.folder)
     except Damaged as error:
         return Listed(entry.label, "damaged", error=str(error))
     if found is None:

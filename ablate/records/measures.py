@@ -1,12 +1,15 @@
 """A run's metrics, reduced to the figures in its record. docs/measurements.md defines them."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from ablate.records.run import Row, finite
 
 LAYER_SIGNALS = ("grad_norm", "residual_rms", "update_ratio", "max_logit", "attention_entropy")
+# What a run must have for a metric to exist. `measures/needs.py` checks each.
+Need = Literal["bytes", "task", "text", "probes", "clipping", "many_steps", "attention_cap", "output_cap"]
 SPIKE_SD = 7
 _SPIKE_WINDOWS = (1000, 100)  # OLMo 2's, and one for runs too short for it
 
@@ -40,7 +43,9 @@ def summarize(rows: Sequence[Row], clip: float | None) -> dict[str, float | None
     found: dict[str, float | None] = {"clip_rate": float((norm > clip).mean()) if clip else None}
     if window := spike_window(int(good.sum())):
         found["spike_window"] = window
-        found["loss_spike_score"], found["grad_spike_score"] = (spike_score(it[good], window) for it in (loss, norm))
+        found["loss_spike_score"], found["grad_spike_score"] = (
+            spike_score(curve[good], window) for curve in (loss, norm)
+        )
     if (logits := by_layer(rows, "max_logit")[2])[np.isfinite(logits)].size:
         found["max_attention_logit"] = float(logits[np.isfinite(logits)].max())
     if last := next((row for row in reversed(rows) if "probe/log_z" in row), None):

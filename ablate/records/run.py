@@ -16,7 +16,9 @@ from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from ablate.errors import UsageError
+from ablate.paths import user_path
 from ablate.records.files import Damaged, Stored, write_text
+from ablate.records.numerics import EarlierNumerics, code_of
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ Row = dict[str, Any]
 
 
 class Parent(BaseModel):
-    """Of a fork."""
+    """The run that a fork branches from."""
 
     folder: str
     hash: str
@@ -58,6 +60,9 @@ class RunRecord(Stored):
     label: str
     hash: str
     code: str
+    numerics: dict[str, int] = Field(default_factory=dict)
+    earlier_numerics: list[EarlierNumerics] = Field(default_factory=list)
+    repeats: str | None = None
     overrides: list[str]
     seed: int
     step: int = 0
@@ -111,6 +116,11 @@ class RunRecord(Stored):
         """Whether the run has its result, of which a divergence is one."""
         return self.status in ("finished", "diverged")
 
+    @property
+    def has_known_numerics(self) -> bool:
+        """Whether `numerics` says all about the code that trained the run."""
+        return self.code == code_of(self.numerics)
+
     def unit_of(self, metric: str) -> float:
         """One nat per token, in the metric's unit."""
         return (self.val_tokens_per_byte or math.nan) / math.log(2) if metric == "val_bits_per_byte" else 1.0
@@ -127,7 +137,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
-        folder = cls(Path(path).expanduser())
+        folder = cls(user_path(path))
         if not folder.exists():
             raise UsageError(
                 f"{path} is not a run folder: it has no run.json. Name one of the folders in OUTPUT_DIR/runs/."
@@ -141,6 +151,10 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def final_weights(self) -> Path:
+        return self.checkpoints / "final.safetensors"
 
     @property
     def tokenizer(self) -> Path:

@@ -1,12 +1,14 @@
 """An output folder: finding runs by their identity, and making sure that only one process trains each."""
 
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ablate.records.files import is_locked, locked, remove_drafts, slug
+from ablate.errors import UsageError
+from ablate.records.files import drafts_under, is_locked, locked, remove_drafts, slug
 from ablate.records.run import Cause, RunFolder, RunRecord
 
 log = logging.getLogger(__name__)
@@ -29,13 +31,24 @@ class Store:
     def folders(self) -> list[RunFolder]:
         return [folder for group in self._by_hash.values() for folder in group if folder.exists()]
 
+    def readable_records(self) -> Iterator[RunRecord]:
+        """Every run's record, for a caller to whom no one run matters. Those that cannot be read are passed over."""
+        for folder in self.folders():
+            with suppress(UsageError):
+                yield folder.record()
+
     def siblings(self, run_hash: str) -> list[Found]:
-        """The runs with this identity: one for each version of the code that trained it."""
+        """The runs with this identity. There are several where one went stale, or was repeated to record more."""
         return [(folder, self.read(folder)) for folder in self._by_hash.get(run_hash, []) if folder.exists()]
 
-    def find(self, run_hash: str, code: str, *, reuse_stale: bool = False) -> Found | None:
-        found = [run for run in self.siblings(run_hash) if reuse_stale or run[1].code == code]
-        return max(found, key=lambda run: (run[1].done, run[1].code == code), default=None)
+    def find(self, run_hash: str, code: str, name: str | None = None) -> Found | None:
+        """The run in the folder of this name, or else the best run that began with this code."""
+        siblings = self.siblings(run_hash)
+        for folder, record in siblings:
+            if folder.path.name == name:
+                return folder, record
+        matching = [(folder, record) for folder, record in siblings if code in _codes_of(record)]
+        return max(matching, key=lambda run: (run[1].done, run[1].code == code, not run[1].repeats), default=None)
 
     def read(self, folder: RunFolder) -> RunRecord:
         """The record, with `running` corrected to `interrupted` when its process is gone."""
@@ -50,19 +63,32 @@ class Store:
         return is_locked(self._lock(run_hash))
 
     @contextmanager
-    def claim(self, run_hash: str, code: str, label: str, *, reuse_stale: bool) -> Iterator[RunFolder]:
-        """The run's folder, old or new, for this process alone."""
+    def claim(self, run_hash: str) -> Iterator[None]:
+        """Keep the runs with this identity for this process alone."""
         with locked(self._lock(run_hash), lambda: log.info("Another command is training this run; waiting.")):
             self.refresh()
-            if found := self.find(run_hash, code, reuse_stale=reuse_stale):
-                folder = found[0]
-            else:
-                middle = f"-{code[:6]}" if self.siblings(run_hash) else ""
-                folder = RunFolder(self.runs / f"{slug(label)}{middle}-{run_hash}")
-                folder.path.mkdir(parents=True, exist_ok=True)
+            self._remove_drafts(run_hash)
+            yield
+
+    def new_folder(self, run_hash: str, code: str, label: str) -> RunFolder:
+        """A folder with no run in it. The caller holds the claim."""
+        middles = itertools.chain([f"-{code[:6]}"], (f"-{code[:6]}.{number}" for number in itertools.count(2)))
+        if not self.siblings(run_hash):
+            middles = itertools.chain([""], middles)
+        folders = (RunFolder(self.runs / f"{slug(label)}{middle}-{run_hash}") for middle in middles)
+        folder = next(folder for folder in folders if not folder.exists())
+        folder.path.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def tidy(self, run_hash: str) -> None:
+        """Clear the drafts that a kill left in a run which is not trained again."""
+        if any(drafts_under(folder.path) for folder in self._by_hash.get(run_hash, [])):
+            with suppress(OSError), locked(self._lock(run_hash), on_wait=_give_up):
+                self._remove_drafts(run_hash)
+
+    def _remove_drafts(self, run_hash: str) -> None:
+        for folder in self._by_hash.get(run_hash, []):
             remove_drafts(folder.path)
-            remove_drafts(folder.checkpoints)
-            yield folder
 
     def mark_stopped(self, folder: RunFolder, cause: Cause | None, error: str | None) -> None:
         """Record a failure, or with no cause an interruption, for a process that died without doing so."""
@@ -74,6 +100,10 @@ class Store:
 
     def _lock(self, run_hash: str) -> Path:
         return self.root / ".locks" / run_hash
+
+
+def _codes_of(record: RunRecord) -> list[str]:
+    return [record.code, *(earlier.code for earlier in record.earlier_numerics)]
 
 
 def _give_up() -> None:

@@ -1,6 +1,7 @@
 """A diagnosis in words: what it points to, and the commands that would test that."""
 
 import shlex
+from collections.abc import Iterator
 from typing import Any
 
 from ablate.analysis.diagnosis import Diagnosis, Event
@@ -23,32 +24,54 @@ _POST_NORM = " That is how post-norm fails when its first updates are too large 
 def meaning(diagnosis: Diagnosis, config: dict[str, Any]) -> str:
     text = _POINTS_TO[diagnosis.finding]
     if diagnosis.finding == "vanishing_gradient" and config["norm_placement"]["kind"] == "post":
-        text += _POST_NORM + " This run has no warmup." * (not config["schedule"]["warmup"])
+        text += _POST_NORM
+        if not config["schedule"]["warmup"]:
+            text += " This run has no warmup."
     return text
 
 
 def trials(diagnosis: Diagnosis, folder: RunFolder) -> list[str]:
-    if (first := diagnosis.first) is None:
+    """The forks that would test the diagnosis, as commands."""
+    if diagnosis.first is None:
         return []
+    forks = _forks(diagnosis.first, folder)
+    return [shlex.join(["ablate", "fork", str(folder.path), "--step", str(step), override]) for step, override in forks]
+
+
+def _forks(first: Event, folder: RunFolder) -> Iterator[tuple[int, str]]:
     config, record = folder.config(), folder.record()
-    step, lower = folder.last_checkpoint_before(first.step), f"optimizer.lr={config['optimizer']['lr'] / 4:.3g}"
-    lacking = [trick for trick, fields in config["stability"].items() if fields is None]
-    warmup, post = config["schedule"]["warmup"], config["norm_placement"]["kind"] == "post"
-    longer = (warmup if warmup < 1 else warmup / record.steps) < 0.3
-    can_norm = "qk_norm" in lacking and config["attention"]["kind"] != "mla"
-    skipping = step, f"train.skip_batches={show([*config['train']['skip_batches'], first.step])}"
-    tried = {
-        "attention_logits": [(0, "+stability=[qk_norm]")] * can_norm + [(step, lower)],
-        "vanishing_gradient": [(0, "schedule.warmup=0.3")] * longer + [(0, lower)] + [(0, "norm_placement=pre")] * post,
-        "output_logits": [(step, "+stability=[z_loss]")] * ("z_loss" in lacking) + [(step, lower)],
-        "activations": [(0, lower)],
-        "bad_batch": [skipping],
-        "unknown": [(step, "train.probe_every=1"), (step, lower)]
-        + [(step, "train.precision=fp32")] * (record.precision != "fp32")
-        + [skipping] * first.sudden,
-    }[diagnosis.finding]
-    return [shlex.join(["ablate", "fork", str(folder.path), "--step", str(at), override]) for at, override in tried]
+    step = folder.last_checkpoint_before(first.step)
+    lower = f"optimizer.lr={config['optimizer']['lr'] / 4:.3g}"
+    skipping = f"train.skip_batches={show([*config['train']['skip_batches'], first.step])}"
+    match first.points_to:
+        case "attention_logits":
+            if config["stability"]["qk_norm"] is None and config["attention"]["kind"] != "mla":
+                yield 0, "+stability=[qk_norm]"
+            yield step, lower
+        case "vanishing_gradient":
+            warmup = config["schedule"]["warmup"]
+            if (warmup if warmup < 1 else warmup / record.steps) < 0.3:
+                yield 0, "schedule.warmup=0.3"
+            yield 0, lower
+            if config["norm_placement"]["kind"] == "post":
+                yield 0, "norm_placement=pre"
+        case "output_logits":
+            if config["stability"]["z_loss"] is None:
+                yield step, "+stability=[z_loss]"
+            yield step, lower
+        case "activations":
+            yield 0, lower
+        case "bad_batch":
+            yield step, skipping
+        case "unknown":
+            yield step, "train.probe_every=1"
+            yield step, lower
+            if record.precision != "fp32":
+                yield step, "train.precision=fp32"
+            if first.sudden:
+                yield step, skipping
 
 
 def line(event: Event) -> str:
-    return f"step {event.step}" + f", layer {event.layer}" * (event.layer is not None) + f": {event.text}"
+    where = f"step {event.step}" if event.layer is None else f"step {event.step}, layer {event.layer}"
+    return f"{where}: {event.text}"

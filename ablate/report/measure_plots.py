@@ -38,7 +38,7 @@ def measure_figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str,
 
     def by_position(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
         found = [run.evaluated for run in of(arm) if run.evaluated]
-        draw_seeds(axes, [Series(np.array(it.x), np.array(it.y, dtype=float)) for it in found], [], style)
+        draw_seeds(axes, [Series(np.array(curve.x), np.array(curve.y, dtype=float)) for curve in found], [], style)
         for curve in found[:1]:
             axes.axvline(curve.trained_to, color="#666666", linestyle=":", linewidth=1)
 
@@ -61,9 +61,15 @@ def measure_figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str,
 
 def _logit_by_rate(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
     points = arm.tuning.points if arm.tuning else []
-    axes.plot([it.lr for it in points], [it.max_attention_logit or math.nan for it in points], **style)
+    axes.plot([point.lr for point in points], [point.max_attention_logit or math.nan for point in points], **style)
     lost = [point for point in points if point.loss is None and point.max_attention_logit]
-    axes.plot([it.lr for it in lost], [it.max_attention_logit or 0 for it in lost], "x", color=style["color"], ms=11)
+    axes.plot(
+        [point.lr for point in lost],
+        [point.max_attention_logit or 0 for point in lost],
+        "x",
+        color=style["color"],
+        ms=11,
+    )
     log_scale(axes, "x")
     log_scale(axes, "y")
 

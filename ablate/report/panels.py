@@ -159,7 +159,7 @@ def at_top(axes: Axes) -> dict[str, Any]:
 
 def short(text: str, width: int, lines: int = 2) -> str:
     wrapped = textwrap.wrap(text, width)
-    return "\n".join(wrapped[:lines]) + "…" * (len(wrapped) > lines)
+    return "\n".join(wrapped[:lines]) + ("…" if len(wrapped) > lines else "")
 
 
 def png(figure: Figure, colours: int = 128) -> bytes:

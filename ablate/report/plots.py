@@ -33,7 +33,9 @@ _VERDICT_COLOURS = {"better": "#0072B2", "worse": "#D55E00", "equivalent": "#009
 def draw_all(findings: Findings, curves: CurvesOf) -> dict[str, bytes]:
     """Each plot that there is something to show in, by name."""
     with styled():
-        return {name: png(it) for name, it in chain(_figures(findings, curves), measure_figures(findings, curves))}
+        return {
+            name: png(drawn) for name, drawn in chain(_figures(findings, curves), measure_figures(findings, curves))
+        }
 
 
 def _figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str, Figure]]:
@@ -65,7 +67,7 @@ def _figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str, Figure
     if any(len(run.train_loss.tokens) for arm in findings.arms for run in of(arm)):
         yield "loss", panels_of(findings, loss, "tokens", f"loss, {unit}", zoom=True)
         if any(effect.differences for effect in findings.comparisons):
-            yield "difference", panels_of(findings, difference, "tokens", f"less the baseline, {unit}", zoom=True)
+            yield "difference", panels_of(findings, difference, "tokens", f"minus the baseline, {unit}", zoom=True)
         yield "grad_norm", panels_of(findings, gradient, "tokens", "gradient norm before clipping")
     if any(arm.tuning and arm.tuning.points for arm in findings.arms):
         yield "rates", panels_of(findings, _rates, "peak learning rate", f"final loss, {unit}")
@@ -86,7 +88,9 @@ def _forest(findings: Findings) -> Figure:
         if effect.interval and effect.difference is not None:
             axes.plot(effect.interval, [row, row], color=colour, linewidth=2.2, marker="|", markersize=7)
             axes.plot(effect.difference, row, "D", color=colour, markersize=6)
-        said = effect.verdict + f" ({effect.differences.count(None)} of {effect.seeds})" * (None in effect.differences)
+        said: str = effect.verdict
+        if None in effect.differences:
+            said += f" ({effect.differences.count(None)} of {effect.seeds})"
         axes.text(1.01, row, said, transform=axes.get_yaxis_transform(), va="center")
     axes.set_yticks(range(len(effects)), [short(effect.label, 38) for effect in effects])
     axes.set_ylim(len(effects) - 0.4, -0.6)
@@ -112,7 +116,7 @@ def _rates(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) ->
 def _ladder(findings: Findings) -> Figure:
     trends, effects = findings.trends[:MOST_PANELS], {(e.rung, e.arm): e for e in findings.comparisons}
     against = "training tokens" if trends[0].against == "tokens" else "non-embedding parameters"
-    figure, cells = grid(len(trends), against, f"less the baseline, {findings.unit}", shared=True)
+    figure, cells = grid(len(trends), against, f"minus the baseline, {findings.unit}", shared=True)
     for axes, trend in zip(cells, trends, strict=True):
         axes.axhspan(-findings.margin, findings.margin, color="#dcdcdc", linewidth=0, zorder=0)
         axes.axhline(0, color="#222222", linewidth=1)

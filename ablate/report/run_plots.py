@@ -37,7 +37,7 @@ def evaluation_plot(evaluations: Evaluations) -> bytes:
 def heat_maps(rows: Sequence[Row], against: Sequence[Row] | None, marked_step: int | None) -> bytes:
     """The loss, the gradient norm and each signal by layer and step, with the other run beside on one scale."""
     runs = {"this run": rows} | ({"the other run": against} if against else {})
-    signals = [it for it in LAYER_SIGNALS if np.isfinite(by_layer(rows, it)[2]).any()]
+    signals = [signal for signal in LAYER_SIGNALS if np.isfinite(by_layer(rows, signal)[2]).any()]
     with styled():
         figure = Figure((WIDTH, 3.2 + 1.25 * len(signals)))
         cells = figure.subplots(2 + len(signals), len(runs), sharex=True, sharey="row", squeeze=False)

@@ -34,7 +34,7 @@ def verdicts(findings: Findings) -> Table:
         effect = effects.get((arm.rung, arm.name))
         row = {"arm": arm.label, "rate": _or_blank(arm.lr, "{:g}".format), "seeds": str(len(arm.runs) or "")}
         row |= {"mean": signed(arm.mean).lstrip("+"), "SD": signed(arm.sd).lstrip("+")}
-        blank = {"difference": "", "interval": "", "verdict": "baseline" * bool(effects), "note": ""}
+        blank = {"difference": "", "interval": "", "verdict": "baseline" if effects else "", "note": ""}
         rows.append(row | (_judged(effect) if effect else blank))
     return Table.of(rows)
 
@@ -77,7 +77,7 @@ def rates(findings: Findings) -> Table:
 
 
 def _diverged(point: Point) -> str:
-    return f"{point.lr:g}" + f" ({point.diverged} of {point.runs})" * (point.runs > 1)
+    return f"{point.lr:g} ({point.diverged} of {point.runs})" if point.runs > 1 else f"{point.lr:g}"
 
 
 def _bracket(tuning: Tuning, *, stressed: bool) -> dict[str, str]:
@@ -109,7 +109,8 @@ def long_context(findings: Findings) -> Table:
 
 def _of_measures(findings: Findings, columns: dict[str, tuple[str, str]]) -> Table:
     rows = [
-        {"arm": arm.label} | {name: _or_blank(arm.measures.get(key), it.format) for name, (key, it) in columns.items()}
+        {"arm": arm.label}
+        | {name: _or_blank(arm.measures.get(key), style.format) for name, (key, style) in columns.items()}
         for arm in findings.arms
     ]
     return table if len((table := Table.of(rows)).columns) > 1 else Table([], [])

@@ -2,27 +2,33 @@
 
 import base64
 import csv
+import errno
 import io
+import logging
 import re
-from collections.abc import Container
+from collections.abc import Container, Set
 from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
-from rich.text import Text
 
 from ablate.analysis.arms import Runs, choose_metric, gather
 from ablate.analysis.curves import read_curves
 from ablate.analysis.findings import Findings
 from ablate.analysis.judge import findings as judge
-from ablate.records.files import remove, staged, write_text
-from ablate.records.sweep import SweepFolder
+from ablate.records.files import Damaged, remove, staged, write_text
+from ablate.records.sweep_folder import SweepFolder, SweepRecord
 from ablate.report import tables
 from ablate.report.panels import MOST_PANELS
 from ablate.report.plots import draw_all
 from ablate.report.tables import Table
-from ablate.terminal import table
 
-_VERDICT_STYLES = {"better": "bold blue", "worse": "bold red", "equivalent": "green", "unstable": "bold magenta"}
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: Findings  # of the runs as they are now
+    kept: Findings | None = None  # the stored report, where it is the better one and so stays
 
 
 @dataclass(frozen=True)
@@ -33,16 +39,58 @@ class _Section:
     plot: str | None = None
 
 
-def write_report(folder: SweepFolder) -> Findings:
-    """From whatever has been trained so far."""
-    sweep = folder.record()
+def write_report(folder: SweepFolder, sweep: SweepRecord) -> Report:
+    """Report on whatever has been trained so far. A stored report is never replaced by a poorer one."""
     runs = folder.runs(sweep)
     metric = choose_metric(runs, sweep.metric)
     arms = gather(sweep, runs, metric)
     findings = judge(sweep, arms, metric)
-    shown = {(it.arm.rung, it.arm.name): it.confirming if any(it.confirming) else it.at_chosen_rate for it in arms}
-    plots = draw_all(findings, {key: [run and read_curves(run, metric) for run in it] for key, it in shown.items()})
+    curves = {}
+    for own in arms:
+        shown = own.confirming if any(own.confirming) else own.at_chosen_rate
+        curves[own.arm.rung, own.arm.name] = [run and read_curves(run, metric) for run in shown]
+    plots = draw_all(findings, curves)
+    has_whole_curves = all(run.is_whole for of_arm in curves.values() for run in of_arm if run)
+    try:
+        with folder.writing():
+            stored = stored_report(folder)
+            if stored and (reason := _why_poorer(findings, stored, has_whole_curves, plots.keys(), folder)):
+                log.warning(f"The stored report in {folder.path} is kept, since {reason}.")
+                return Report(findings, stored)
+            _write_files(folder, findings, plots, runs)
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+            raise
+        log.warning(f"{folder.path} is read-only, so its files stay as they are.")
+        stored = stored_report(folder)
+        if stored and _why_poorer(findings, stored, has_whole_curves, plots.keys(), folder):
+            return Report(findings, stored)
+    return Report(findings)
 
+
+def stored_report(folder: SweepFolder) -> Findings | None:
+    try:
+        return Findings.read(folder.report)
+    except (FileNotFoundError, Damaged):
+        return None
+
+
+def _why_poorer(
+    new: Findings, stored: Findings, has_whole_curves: bool, plots: Set[str], folder: SweepFolder
+) -> str | None:
+    if not new.complete and (stored.complete or new.results < stored.results):
+        return "runs of this sweep are missing or have no result yet"
+    if new.results < stored.results and len(new.arms[0].runs) < len(stored.arms[0].runs):
+        return "it rests on more seeds"
+    if stored.complete and new.results <= stored.results:
+        if not has_whole_curves:
+            return "the metrics of some of its runs are missing"
+        if lost := {path.stem for path in folder.plots()} - plots:
+            return f"the runs now lack what {min(lost)}.png shows"
+    return None
+
+
+def _write_files(folder: SweepFolder, findings: Findings, plots: dict[str, bytes], runs: Runs) -> None:
     for name, png in plots.items():
         with staged(folder.plot(name)) as draft:
             draft.write_bytes(png)
@@ -54,21 +102,20 @@ def write_report(folder: SweepFolder) -> Findings:
         page = _TEMPLATES.get_template(name).render(findings=findings, sections=sections, plots=encoded)
         write_text(folder.path / name, page)
     write_text(folder.path / "report.csv", _csv(runs))
-    findings.write(folder.path / "report.json")
-    return findings
+    findings.write(folder.report)
 
 
 def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section]:
     seeds = "Thin lines are seeds, the thick line is their mean, and markers are the mean on the validation text."
-    first = f" Only the first {MOST_PANELS} arms are drawn." * (len(findings.comparisons) > MOST_PANELS)
+    first = f" Only the first {MOST_PANELS} arms are drawn." if len(findings.comparisons) > MOST_PANELS else ""
     grids = {tuple(arm.tuning.grid) for arm in findings.arms if arm.tuning}
     grid = ", ".join(f"{lr:g}" for lr in next(iter(grids))) if len(grids) == 1 else "each rung's first grid"
-    forest = " In the plot, circles are seeds and the grey band is the margin." * bool(findings.comparisons)
+    forest = " In the plot, circles are seeds and the grey band is the margin." if findings.comparisons else ""
     sections = [
         _Section("Verdicts", tables.how_to_read(findings) + forest, tables.verdicts(findings), "forest"),
         _Section(
             "Interactions",
-            "The effect of the factors together, less what their separate effects add up to.",
+            "The effect of the factors together, minus what their separate effects add up to.",
             tables.interactions(findings),
         ),
         _Section(
@@ -79,7 +126,9 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
             "ladder",
         ),
         _Section("Loss", f"{seeds} A cross at the top is a divergence.{first}", plot="loss"),
-        _Section("Paired difference", f"Each seed's loss less the baseline's on that seed. {seeds}", plot="difference"),
+        _Section(
+            "Paired difference", f"Each seed's loss minus the baseline's on that seed. {seeds}", plot="difference"
+        ),
         _Section("Gradient norm", "Thin lines are each seed's peaks, and the thick line the mean.", plot="grad_norm"),
         _Section(
             "Learning rate",
@@ -118,22 +167,7 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
         ),
         _Section("The arms", "What each arm changes.", tables.definitions(findings)),
     ]
-    return [it for it in sections if it.plot in plots or (it.table and it.table.rows)]
-
-
-def terminal_report(findings: Findings, folder: SweepFolder) -> Text:
-    shown = [tables.verdicts(findings), tables.interactions(findings)]
-    shown += [tables.rates(findings)] * (findings.metric == "sensitivity")
-    parts = [Text(findings.question, "bold"), Text(findings.answer)]
-    for laid_out in filter(lambda it: it.rows, shown):
-        columns = {
-            name: [Text(row[i], _VERDICT_STYLES.get(row[i], "") * (name == "verdict")) for row in laid_out.rows]
-            for i, name in enumerate(laid_out.columns)
-        }
-        parts += [Text(), table(columns, numeric=laid_out.numeric)]
-    parts += [Text(), Text(tables.how_to_read(findings), "dim")]
-    parts += [Text(limit, "dim") for limit in findings.limits if limit.startswith(("Not ", "Matched", "This sweep"))]
-    return Text("\n").join([*parts, Text(f"Report: {folder.path / 'report.html'}")])
+    return [section for section in sections if section.plot in plots or (section.table and section.table.rows)]
 
 
 def _csv(runs: Runs) -> str:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from ablate.analysis.findings import Effect, Trend
@@ -31,7 +33,8 @@ def test_a_name_that_could_be_read_as_two_is_quoted():
 
 def test_a_factorial_on_a_ladder_leads_with_its_interactions():
     comparisons = effects("x=1 y=0", "worse", "worse", baseline="x=0 y=0")
-    assert answer([], comparisons, effects("x=1 and y=1", "inconclusive", "equivalent"), "nats") == (
+    arms = [SimpleNamespace(name=f"x={x} y=0", baseline=not x, factors={"x": str(x), "y": "0"}) for x in (0, 1)]
+    assert answer(arms, comparisons, effects("x=1 and y=1", "inconclusive", "equivalent"), "nats") == (
         "x=1 and y=1 at large simply add up. At every rung, x=1 is worse than the baseline."
     )
 

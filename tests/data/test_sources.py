@@ -200,7 +200,7 @@ def test_ten_billion_tokens_need_no_index_and_an_edit_is_noticed(corpus_of, tmp_
 
 
 TWENTY_FORKS = """
-import atexit, os, ablate.config.planner, ablate.cli.train
+import atexit, os, ablate.config.planner, ablate.cli.training
 children = []
 while len(children) < 19 and (child := os.fork()):
     children.append(child)

@@ -7,9 +7,9 @@ import torch
 from support import MODEL_GROUPS, every_option, options, randomize, tokens, trainer_for
 
 import ablate
-from ablate.config.loader import Loader
-from ablate.train.job import RunSpec
-from ablate.train.loss import Objective
+from ablate.config.composer import Composer
+from ablate.jobs.run_spec import RunSpec
+from ablate.training.loss import Objective
 
 FIELDS = [
     "position.pairing=adjacent",
@@ -49,14 +49,14 @@ def combination(seed):
         tricks = [trick for trick in options("stability") if trick != "none" and rng.random() < 0.5]
         chosen.append(f"stability=[{','.join(tricks)}]")
         try:
-            RunSpec.parse(Loader.bundled().values(["size=micro", *chosen]))
+            RunSpec.parse(Composer.bundled().values(["size=micro", *chosen]))
         except ablate.UsageError as error:
             assert "puts none there" in str(error) or "attention=mla" in str(error)
         else:
             return " ".join(chosen)
 
 
-DEFAULTS = [o for o in every_option() if Loader.bundled().values([o]) == Loader.bundled().values([])]
+DEFAULTS = [o for o in every_option() if Composer.bundled().values([o]) == Composer.bundled().values([])]
 CHANGES = [option for option in every_option() if option not in DEFAULTS] + FIELDS
 VARIANTS = ["seed=0", *CHANGES, *map(combination, range(12))]
 

@@ -274,10 +274,10 @@ def test_gradients_at_init_follow_xiong_et_al():
 
 
 def architecture(*overrides, vocab_size=256):
-    from ablate.config.loader import Loader
-    from ablate.train.job import RunSpec
+    from ablate.config.composer import Composer
+    from ablate.jobs.run_spec import RunSpec
 
-    spec = RunSpec.parse(Loader.bundled().values(overrides))
+    spec = RunSpec.parse(Composer.bundled().values(overrides))
     return spec.sized(vocab_size, spec.train.seq_len, None)
 
 

@@ -100,7 +100,7 @@ def measure(case, home):
 
 
 def versions_above_1(job):
-    return {part: version for part, version in getattr(job, "numerics", {}).items() if version > 1}
+    return {part: version for part, version in job.numerics.items() if version > 1}
 
 
 def summarize_weights(model):

@@ -80,23 +80,25 @@ class Kernel(nn.Module):
         scores_BHTS = (q_BGRK @ k.movedim(-3, -1)).view(*B, H, T, S)
         return scores_BHTS.to(torch.promote_types(scores_BHTS.dtype, torch.float32))
 
-    def weights(self, scores_BHTS: Tensor, added: Tensor) -> Tensor:
-        scores_BHTS = softcap(scores_BHTS, self.scoring.cap) + added
+    def weights(self, scores_BHTS: Tensor, offsets: Tensor) -> Tensor:
+        scores_BHTS = softcap(scores_BHTS, self.scoring.cap) + offsets
         if self.sinks is None:
             return scores_BHTS.softmax(-1)
         return scores_BHTS.softmax(-1) * (scores_BHTS.logsumexp(-1, keepdim=True) - self.sinks[:, None, None]).sigmoid()
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, added: Tensor) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
         """Two plain batched products: the reference, and how every kernel takes a step of decoding."""
         (*B, T, H, _), (S, G) = q.shape, k.shape[-3:-1]
-        weights_BGRS = F.dropout(self.weights(self.scores(q, k), added), self.dropout).type_as(v).view(*B, G, -1, S)
+        weights_BGRS = F.dropout(self.weights(self.scores(q, k), offsets), self.dropout).type_as(v).view(*B, G, -1, S)
         return (weights_BGRS @ v.transpose(-3, -2)).view(*B, H, T, -1).transpose(-3, -2)
 
     def additive_mask(self, q: Tensor, bias: ScoreBias | None, documents_BT: Tensor | None) -> Tensor:
         index = torch.arange(q.shape[1], device=q.device)
-        return self.added(index[:, None], index, q.shape[2], bias, documents_BT)
+        return self.score_offsets(index[:, None], index, q.shape[2], bias, documents_BT)
 
-    def added(self, query: Tensor, key: Tensor, heads: int, bias: ScoreBias | None, documents: Tensor | None) -> Tensor:
+    def score_offsets(
+        self, query: Tensor, key: Tensor, heads: int, bias: ScoreBias | None, documents: Tensor | None
+    ) -> Tensor:
         """The bias, and minus infinity on hidden keys, in fp32.
 
         For indices that broadcast to (..., T, S), it is (batch or 1, ..., heads or 1, T, S).
@@ -112,4 +114,4 @@ class Kernel(nn.Module):
 def equally_wide(*tensors: Tensor) -> list[Tensor]:
     """For a kernel that needs values as wide as keys. Zeros change no score, and give outputs to cut off."""
     width = max(tensor.shape[-1] for tensor in tensors)
-    return [it if it.shape[-1] == width else F.pad(it, (0, width - it.shape[-1])) for it in tensors]
+    return [tensor if tensor.shape[-1] == width else F.pad(tensor, (0, width - tensor.shape[-1])) for tensor in tensors]

@@ -38,8 +38,8 @@ class Blocked(Dense):
         def rows(start: int, stop: int) -> Tensor:
             first = max(0, start + 1 - mask.keys_cached(stop))
             query, key = torch.arange(start, stop, device=q.device), torch.arange(first, stop, device=q.device)
-            added = self.added(query[:, None], key, q.shape[2], bias, documents)
-            return self.attend(q[:, start:stop], k[:, first:stop], v[:, first:stop], added)
+            offsets = self.score_offsets(query[:, None], key, q.shape[2], bias, documents)
+            return self.attend(q[:, start:stop], k[:, first:stop], v[:, first:stop], offsets)
 
         # Each stretch's scores are computed again in the backward pass, so that memory stays linear.
         spans = [(start, min(start + _QUERIES_AT_ONCE, q.shape[1])) for start in range(0, q.shape[1], _QUERIES_AT_ONCE)]
@@ -60,5 +60,5 @@ class Blocked(Dense):
         # Queries in the padding repeat the last one, so that no row is empty. Keys in it lie in the future.
         query_NT1 = (starts_N11 + torch.arange(size, device=q.device)[:, None]).clamp(max=length - 1)
         key_N1S = starts_N11 + torch.arange(-size * behind, size, device=q.device)
-        added = self.added(query_NT1, torch.where(key_N1S < 0, length, key_N1S), q.shape[2], bias, documents)
-        return self.attend(blocks(q, False), blocks(k, behind), blocks(v, behind), added).flatten(1, 2)[:, :length]
+        offsets = self.score_offsets(query_NT1, torch.where(key_N1S < 0, length, key_N1S), q.shape[2], bias, documents)
+        return self.attend(blocks(q, False), blocks(k, behind), blocks(v, behind), offsets).flatten(1, 2)[:, :length]

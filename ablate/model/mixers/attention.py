@@ -45,7 +45,7 @@ class Attention(Mixer):
             bias=("linear" if layer.position.linear_bias else "any") if biased else None,
             documents=layer.shape.mask_documents,
             dropout=self.dropout,
-            sinks=layer.shape.n_heads * self.sinks,
+            sinks=layer.shape.n_heads if self.sinks else 0,
         )
 
 
@@ -125,8 +125,8 @@ class Attending(ProjectingBranch):
         """One query, over what `remember` returned."""
         key_S = position - (position - torch.arange(k.shape[1], device=k.device)) % k.shape[1]
         bias = frame.scheme.score_bias(position + 1, k.device)
-        added = self.kernel.added(frame.positions[:, None], key_S, q.shape[2], bias, frame.documents)
-        return self.kernel.attend(q, k, v, added)
+        offsets = self.kernel.score_offsets(frame.positions[:, None], key_S, q.shape[2], bias, frame.documents)
+        return self.kernel.attend(q, k, v, offsets)
 
     def remember(self, cache: Cache, *new_BTHK: Tensor) -> list[Tensor]:
         """Write to rings that hold as many keys as the mask can show, and return their filled part."""

@@ -93,7 +93,7 @@ class GatedDeltaNet(ProjectingBranch):
         taps = [x[:, tap : tap + length] for tap in range(behind + 1)]
         if documents is not None:
             documents = F.pad(documents, (behind, 0))[:, -length - behind :, None]
-            taps = [it * (documents[:, n : n + length] == documents[:, behind:]) for n, it in enumerate(taps)]
+            taps = [tap * (documents[:, n : n + length] == documents[:, behind:]) for n, tap in enumerate(taps)]
         weighted = [tap * weight for tap, weight in zip(taps, self.conv.T.contiguous().type_as(x), strict=True)]
         return sum(weighted[1:], weighted[0]), x[:, length:]
 

@@ -1,0 +1,97 @@
+"""`ablate OVERRIDES` and `ablate -m OVERRIDES`, with Hydra's own flags."""
+
+import argparse
+import os
+import textwrap
+from contextlib import suppress
+
+from ablate.cli import COMMANDS
+from ablate.config.application import Application, argument_parser, open_application
+from ablate.config.composer import Composer
+from ablate.config.overrides import quote_text
+from ablate.errors import UsageError, nearest
+from ablate.execute.hydra_task import HydraTask
+from ablate.version import __version__
+
+
+def main(arguments: list[str], command: str) -> None:
+    if "--version" in arguments:
+        print(f"ablate {__version__}")
+        return
+    parser = argument_parser()
+    args = parser.parse_intermixed_args(arguments)
+    for flag in ("config_path", "experimental_rerun"):
+        if getattr(args, flag):
+            raise UsageError(f"--{flag.replace('_', '-')} is not supported. Add configs with --config-dir.")
+    overrides = [quote_text(override, multirun=args.multirun) for override in args.overrides]
+    with open_application(args.config_dir, args.config_name, overrides) as application:
+        if args.help:
+            print(_help(application.composer))
+        elif args.hydra_help:
+            application.hydra.hydra_help(application.config_name, parser, args)
+        elif args.shell_completion:
+            _complete(application, args.overrides)
+        else:
+            _run(application, args, command)
+
+
+def _run(application: Application, args: argparse.Namespace, command: str) -> None:
+    hydra, name, overrides = application.hydra, application.config_name, application.lines
+    if overrides and "=" not in overrides[0] and not overrides[0].startswith("~"):
+        word = overrides[0]
+        raise UsageError(f"{word!r} is neither a command nor key=value. {nearest(word, COMMANDS, cutoff=0)}")
+    application.composer.parse(overrides)
+    if args.multirun + args.run + bool(args.cfg) + bool(args.info) > 1:
+        raise UsageError("Give only one of --run, --multirun, --cfg and --info.")
+    if args.info:
+        hydra.show_info(args.info, name, overrides)
+    elif args.cfg:
+        application.composer.values(overrides)
+        hydra.show_cfg(name, overrides, args.cfg, args.package, args.resolve)
+    elif args.resolve or args.package:
+        raise UsageError("--resolve and --package go with --cfg job.")
+    elif args.multirun or application.asks_for_multirun:
+        from ablate.study.commands import multirun
+
+        if args.run:
+            raise UsageError("--run goes against hydra.mode=MULTIRUN. For one run, give hydra.mode=RUN.")
+        multirun(application, command)
+    else:
+        application.run_once(HydraTask(application.loader))
+
+
+def _complete(application: Application, query: list[str]) -> None:
+    words = os.environ.get("COMP_LINE", "").split(" ")
+    if query and query[0].startswith("query="):
+        if len(words) == 2 and (commands := [name for name in COMMANDS if name.startswith(words[1])]):
+            print(*commands, sep="\n" if query[0].endswith("fish") else " ")
+        if len(words) > 2 and words[1] in COMMANDS:
+            return  # the shell completes a path
+    with suppress(UsageError):  # a line with a mistake in it has no completions
+        application.hydra.shell_completion("config", query)
+
+
+def _help(composer: Composer) -> str:
+    defaults = composer.values([])
+    lines = [
+        "Find out whether a transformer architecture change really helps.\n",
+        "Commands:",
+        f"  {'ablate OVERRIDES':32}train one run",
+        f"  {'ablate -m OVERRIDES':32}train every combination of comma-separated values",
+        *(f"  {f'ablate {name} ' + text.split(': ')[0]:32}{text.split(': ')[1]}" for name, text in COMMANDS.items()),
+        "\nGroups, with the default first:",
+    ]
+    for group, options in composer.groups().items():
+        value = defaults.get(group)
+        default = value.get("kind", "none") if isinstance(value, dict) else value
+        listed = ", ".join(sorted(options, key=lambda option: option != default))
+        lines.append(textwrap.fill(listed, 100, initial_indent=f"  {group:16}", subsequent_indent=" " * 18))
+    lines += [
+        "\nExamples:",
+        "  ablate preset=gemma2 position=alibi optimizer.lr=3e-3 model.n_layers=6",
+        "  ablate -m norm_placement=pre,post 'stability=[],[z_loss,qk_norm]' seed=0,1,2",
+        f"  {'ablate --plugin my_idea.py activation=mish':48}your own parts, with any command",
+        f"  {'ablate --cfg job --resolve':48}every key, with its value",
+        f"""  {'eval "$(ablate -sc install=bash)"':48}tab completion (also zsh and fish)""",
+    ]
+    return "\n".join(lines)

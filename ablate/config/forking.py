@@ -1,0 +1,98 @@
+"""A stored run and some overrides, as the job that branches from it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ablate.config.inheriting import Inherited
+from ablate.config.planner import Planner
+from ablate.config.resolvers import usual_decay
+from ablate.errors import UsageError
+from ablate.jobs.fork import Fork
+from ablate.jobs.job import Job
+from ablate.jobs.numerics import why_stale
+from ablate.jobs.opening import stored_spec
+from ablate.jobs.reopening import check_same_data, relocated
+from ablate.jobs.run_spec import RunSpec, label_of
+from ablate.model.cost import parameter_shapes
+from ablate.records.run import RunFolder
+from ablate.spec import flatten, is_built_in, key_of, within
+from ablate.terminal import warn_once
+
+_DECIDE_THE_RUNTIME = ("train.precision", "train.compile", "train.device", "attention", "pattern", "stability")
+
+
+def forked(planner: Planner, folder: RunFolder, step: int, overrides: Sequence[str]) -> Job:
+    record, before = folder.record(), stored_spec(folder, **relocated(folder))
+    if step and step not in folder.checkpoint_steps():
+        kept = ", ".join(map(str, [0, *folder.checkpoint_steps()]))
+        raise UsageError(
+            f"{folder.path} has no checkpoint at step {step}. A fork can start at: {kept}. To get others, fork at 0 "
+            "with train.checkpoint_every=N train.keep_checkpoints=all."
+        )
+    label = f"{record.label} fork at {step}"
+    if label_of(overrides) != "default":
+        label += f" {label_of(overrides)}"
+    inherited = _inheritance(before, label)
+    layers = planner.composer.layers(overrides)
+    asked = {key_of(override) for override in overrides}
+    for file in inherited.asking(layers):
+        asked |= file.chooses
+
+    values = planner.composer.values(overrides, inherited)
+    for group in ("size", "preset"):
+        values[group] = layers.options[group] if group in asked else getattr(before, group)
+    job = planner.job_from(_checked_names(values, before), [*record.overrides, *overrides])
+
+    now, then = dict(flatten(job.spec.dump())), dict(flatten(before.dump()))
+    changed = [key for key in now | then if now.get(key) != then.get(key)]
+    if not any(within(key, ("data", "tokenizer")) for key in changed):
+        check_same_data(folder, job.corpus)
+    if step:
+        _check_goes_on(before, job, record.vocab_size, step)
+    if reasons := why_stale(before, record):
+        warn_once([f"The parent is stale, so the fork may not repeat it exactly: {reasons[0]}."])
+    keeps_runtime = not any(within(key, _DECIDE_THE_RUNTIME) for key in [*changed, *asked])
+    return replace(job, fork=Fork(folder, record, step, keeps_runtime))
+
+
+def _inheritance(parent: RunSpec, label: str) -> Inherited:
+    values = {key: value for key, value in parent.dump().items() if key not in ("size", "preset")}
+    values |= {"label": label, "stale": "retrain", "wandb": values["wandb"] | {"arm": None, "job_type": "fork"}}
+    # Where the parent left these to follow another key, the fork does too.
+    usual = {
+        "optimizer.weight_decay": usual_decay(parent.optimizer.decay),
+        "train.eval_every": max(1, parent.train.steps // 4),
+    }
+    stored = dict(flatten(values))
+    derived = [key for key, value in usual.items() if stored[key] == value]
+    if not is_built_in(parent.optimizer):  # whose class may have its own default
+        derived = [key for key in derived if not within(key, ["optimizer"])]
+    return Inherited(values, parent.preset, derived)
+
+
+def _checked_names(values: dict[str, object], parent: RunSpec) -> dict[str, object]:
+    """A preset can go on top of a parent that has none. The size and the first weights are the parent's."""
+    for key in ("size", "init_from", "preset"):
+        if values[key] != getattr(parent, key) and not (key == "preset" and parent.preset == "none"):
+            raise UsageError(
+                f"{key}={values[key]} would have no effect on a fork, which goes on with its parent's model."
+            )
+    return values
+
+
+def _check_goes_on(before: RunSpec, job: Job, vocab_size: int, step: int) -> None:
+    spec = job.spec
+    if spec.init != before.init:
+        raise UsageError(f"init would have no effect on a fork at step {step}, whose weights are its parent's.")
+    if step >= spec.train.steps:
+        raise UsageError(f"Nothing is left to train after step {step}. Raise train.steps, or fork earlier.")
+    skips_changed = set(spec.train.skip_batches) ^ set(before.train.skip_batches)
+    if past := [skipped for skipped in skips_changed if skipped <= step]:
+        raise UsageError(f"train.skip_batches: step {past[0]} is already behind the checkpoint at {step}.")
+    if spec.optimizer.kind != before.optimizer.kind:
+        raise UsageError(f"The checkpoint holds the state of optimizer={before.optimizer.kind}, and of no other.")
+    theirs, ours = map(parameter_shapes, (before.sized(vocab_size, before.train.seq_len, 0), job.architecture))
+    if changed := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
+        raise UsageError(
+            f"These overrides change the parameters ({changed[0]}), so the checkpoint does not fit. Fork at 0."
+        )

@@ -1,0 +1,110 @@
+"""The config files that some choices select, and how they merge."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ablate.config.bundled import bundled
+from ablate.errors import UsageError
+from ablate.spec import show
+
+Values = dict[str, Any]
+NAMING_GROUPS = ("preset", "size")  # their files set other groups' keys, and their own value is just a name
+_SECTIONS = ("model", "train", "wandb", "hydra")  # which a user's own group may fill
+
+
+@functools.cache
+def own_groups() -> frozenset[str]:
+    return frozenset(path.name for path in bundled("conf").iterdir() if path.is_dir() and path.name != "hydra")
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: str  # such as preset/gemma2
+    package: str  # where its values go; "" is the top
+    values: Values  # already at that place
+    chooses: frozenset[str]  # the groups whose option its defaults list overrides
+
+    @property
+    def group(self) -> str:
+        return self.path.partition("/")[0] if "/" in self.path else ""
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it is an experiment or a primary config, and neither an option nor ablate's config.yaml."""
+        return self.group not in own_groups() and self.path != "config"
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Each of `files` holds only the values that still apply under these choices."""
+
+    files: list[ConfigFile]
+    options: Mapping[str, str | None]  # the choice in each group
+    tricks: list[str]  # the choices in `stability`
+
+    @functools.cached_property
+    def values(self) -> Values:
+        values: Values = {}
+        for file in self.files:
+            values = merged(values, file.values)
+        values.pop("hydra", None)
+        return values | {group: self.options[group] for group in NAMING_GROUPS if self.options.get(group)}
+
+
+def applicable(files: Sequence[ConfigFile], named: Collection[str], implied: Collection[str]) -> list[ConfigFile]:
+    """Drop the fields that a file sets for an option which has been replaced.
+
+    `named` are the groups that overrides choose, and `implied` those that a stored run or model does. Naming a
+    group, in an override or in the user's own file, drops all of a preset's fields for it. Otherwise a file
+    loses only the fields that the new option lacks.
+    """
+    by_user = {*named, *(group for file in files if file.is_users for group in file.chooses)}
+    kept, below = [], Values()
+    for file in files:
+        values = dict(file.values)
+        for group in values.keys() & own_groups() - set(NAMING_GROUPS):
+            is_preset = file.group == "preset"
+            if is_preset and group in by_user:
+                del values[group]
+            elif (is_preset or group in file.chooses) and isinstance(values[group], dict):
+                by_other_file = any(group in other.chooses for other in files if other is not file)
+                if by_other_file or group in implied or group in named:
+                    values[group] = {key: value for key, value in values[group].items() if key in below.get(group, ())}
+        kept.append(ConfigFile(file.path, file.package, values, file.chooses))
+        below = merged(below, values)
+    return kept
+
+
+def check_file(file: ConfigFile, options: Mapping[str, str | None]) -> None:
+    """Refuse the two mistakes that Hydra accepts, and that would leave a file without its effect."""
+    section = file.package.partition(".")[0]
+    if section in NAMING_GROUPS or (section and section not in (*own_groups(), *_SECTIONS) and file.values[section]):
+        raise UsageError(
+            f"{file.path}.yaml puts its keys under `{section}:`, where they mean nothing. "
+            "Make its first line: # @package _global_"
+        )
+    for group, value in file.values.items():
+        if group not in own_groups() or isinstance(value, dict):
+            continue
+        if group in NAMING_GROUPS and (group in (file.group, *file.chooses) or options.get(group, value) == value):
+            continue
+        line = f"[{{override /{group}: {show(value)}}}, _self_]"
+        if not file.group:
+            line = f"[config, {{override {group}: {show(value)}}}, _self_]"
+        raise UsageError(
+            f"{file.path}.yaml sets `{group}: {show(value)}` as a value, which chooses no option. "
+            f"Choose it in the defaults list:\ndefaults: {line}"
+        )
+
+
+def merged(base: Values, top: Values) -> Values:
+    values = dict(base)
+    for key, value in top.items():
+        both_nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        if both_nested:
+            values[key] = merged(base[key], value)
+        elif value != "???" or key not in base:  # as in OmegaConf, a missing value replaces nothing
+            values[key] = value
+    return values

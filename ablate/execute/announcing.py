@@ -1,0 +1,55 @@
+"""What a run says as it starts, and as it ends."""
+
+import logging
+
+from ablate.jobs.job import Job
+from ablate.records.run import RunRecord
+from ablate.terminal import count
+from ablate.tracking.connection import OFFLINE_HINT, needs_hint
+from ablate.training.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+
+def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> None:
+    spec, train = job.spec, job.spec.train
+    parts = [f"{spec.norm_placement.kind}-norm", spec.norm.kind, spec.activation.kind, f"position {spec.position.kind}"]
+    parts += [spec.block.kind, spec.attention.kind, spec.pattern.kind]
+    parts += [name for name, trick in spec.stability if trick is not None]
+    if spec.init_from:
+        parts.append(f"from {spec.init_from}")
+    amount = "drawn afresh" if job.corpus.task else f"{count(len(job.corpus.train))} tokens"
+    lines = {
+        "run": f"{record.label}, resuming after step {record.step}" if record.step else record.label,
+        "model": ", ".join(parts),
+        "size": f"{spec.model.n_layers} layers of width {spec.model.d_model}, {count(record.params)} parameters "
+        f"({count(record.params_non_embedding)} non-embedding)",
+        "data": f"{job.corpus.label.partition('=')[2]}, {amount}, vocabulary {record.vocab_size:,}",
+        "budget": f"{train.steps} steps of {train.batch_size} x {train.seq_len} tokens: {record.epochs:.2g} epochs, "
+        f"{record.tokens_per_param:.3g} tokens per parameter",
+        "runtime": f"{record.ranks} ranks ({train.parallel}) on {runtime}" if record.ranks > 1 else str(runtime),
+        "wandb": OFFLINE_HINT.removeprefix("wandb is ") if needs_hint(spec.wandb) else in_wandb,
+    }
+    log.info("\n".join(f"{title:9}{text}" for title, text in lines.items()))
+    if notice := epochs_notice(job):
+        log.warning(notice)
+
+
+def epochs_notice(job: Job) -> str | None:
+    if job.epochs <= 1:
+        return None
+    return (
+        f"Training takes {job.epochs:.2f} epochs of {job.corpus.label}. Past one epoch text repeats, and a "
+        "comparison starts to measure regularisation. Use more data or fewer train.steps."
+    )
+
+
+def outcome(record: RunRecord) -> str:
+    if record.status == "diverged":
+        how = (
+            f"at step {record.step}" if record.divergence != "unigram" else "(it ended no better than a unigram model)"
+        )
+        return f"Diverged {how}. Its curves are kept, and `ablate diagnose` on its folder says what moved first."
+    bits = "" if record.val_bits_per_byte is None else f", {record.val_bits_per_byte:.4f} bits per byte"
+    accuracy = f", accuracy {record.measures['accuracy']:.3f}" if "accuracy" in record.measures else ""
+    return f"Finished: val loss {record.val_loss:.4f}{bits}{accuracy}."

@@ -1,0 +1,108 @@
+"""The process that trains one job of a pool.
+
+It is forked from the launcher, which has imported everything and touched no GPU. A job on several GPUs
+becomes torchrun, whose ranks run this module on the frozen job.
+"""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from ablate.errors import Interrupted
+from ablate.execute.devices import Seat
+from ablate.execute.run import explain, run
+from ablate.jobs.job import Job
+from ablate.records.run import Cause, RunFolder
+from ablate.tracking import connection
+from ablate.training.signals import STOP_SIGNALS
+
+# How long a worker that was told to stop may take over its step and its checkpoint.
+GRACE_S = 60.0
+
+
+def work(job: Job, seat: Seat, scratch: Path, launcher: int, environment: Mapping[str, str]) -> None:
+    os.setsid()  # Ctrl-C goes to the launcher alone, and this group can be ended as a whole
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, signal.SIG_DFL)
+    _stop_with(launcher)
+    logging.getLogger("ablate").handlers = [logging.NullHandler()]
+    _send_output_to(scratch / "output.log")
+    for inherited in (*connection.OWN_VARIABLES, "RANK", "WORLD_SIZE", "LOCAL_RANK"):
+        os.environ.pop(inherited, None)
+    os.environ |= {"CUDA_VISIBLE_DEVICES": ",".join(seat.gpus), "OMP_NUM_THREADS": str(seat.threads)}
+    os.environ |= environment
+    torch.set_num_threads(seat.threads)
+    if len(seat.gpus) > 1:
+        _become_torchrun(job, len(seat.gpus), scratch)
+    else:
+        _train(lambda: job, scratch)
+
+
+def failure_in(scratch: Path) -> tuple[Cause, str] | None:
+    """What the worker said went wrong."""
+    with suppress(OSError, ValueError):
+        cause, message = json.loads((scratch / "failure.json").read_text())
+        return cause, message
+    return None
+
+
+def _train(job: Callable[[], Job], scratch: Path) -> None:
+    def on_claim(folder: RunFolder) -> None:
+        _send_output_to(folder.log)
+
+    try:
+        run(job(), on_claim)
+    except Interrupted as stop:
+        sys.exit(128 + stop.signum)
+    except Exception as error:
+        # Of several ranks the first to fail knows the cause; the others only lose their peer.
+        with suppress(OSError), (scratch / "failure.json").open("x") as file:
+            json.dump(explain(error), file)
+        if error.__cause__ is None:
+            traceback.print_exc()
+        sys.exit(1)
+    finally:
+        connection.disconnect()  # a forked process runs no exit handlers
+
+
+def _become_torchrun(job: Job, ranks: int, scratch: Path) -> None:
+    from torch.distributed.run import main as torchrun
+
+    (scratch / "job.json").write_text(job.to_json(), encoding="utf-8")
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun([*rendezvous, f"--nproc-per-node={ranks}", "--module", __name__, str(scratch)])
+
+
+def _stop_with(parent: int) -> None:
+    """Leave no orphan, even of a parent that was killed outright."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(GRACE_S)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _send_output_to(path: Path) -> None:
+    with path.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+
+if __name__ == "__main__":
+    _stop_with(os.getppid())
+    logging.getLogger("ablate").addHandler(logging.NullHandler())
+    _train(lambda: Job.from_json(Path(sys.argv[1], "job.json").read_text(encoding="utf-8")), Path(sys.argv[1]))

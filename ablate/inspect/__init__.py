@@ -1,0 +1,1 @@
+"""Looking at an architecture or a run: describe, survey, diagnose and check."""

@@ -1,0 +1,120 @@
+"""`ablate survey`: the design decisions of every preset, and of any other model beside them."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ablate.config.planner import Planner
+from ablate.inspect.describe import ratios
+from ablate.jobs.opening import open_origin
+from ablate.model.architecture import Architecture
+from ablate.model.knobs import knobs
+
+UNDISCLOSED = "undisclosed"
+_RATIOS = ("ffn_ratio", "head_ratio", "aspect_ratio", "vocabulary")
+_NEAR = 1.5  # a figure within this factor of the median goes with the consensus
+
+
+class _Published(NamedTuple):
+    """One model of a preset's family, from its paper or its config."""
+
+    model: str
+    d_model: int
+    n_layers: int
+    heads_width: int
+    ffn_width: int  # of one expert, where it has them
+    vocabulary: int
+    unlike_the_preset: dict[str, str] | None = None
+
+
+_PUBLISHED = {
+    "transformer2017": _Published("Transformer base", 512, 6, 512, 2048, 37000),
+    "gpt2": _Published("GPT-2 124M", 768, 12, 768, 3072, 50257),
+    "t5": _Published("T5 11B", 1024, 24, 16384, 65536, 32128),
+    "gpt3": _Published("GPT-3 175B", 12288, 96, 12288, 49152, 50257),
+    "t5_v1_1": _Published("T5 1.1 XXL", 4096, 24, 4096, 10240, 32128),
+    "gptj": _Published("GPT-J 6B", 4096, 28, 4096, 16384, 50400),
+    "gpt_neox": _Published("GPT-NeoX 20B", 6144, 44, 6144, 24576, 50432),
+    "chinchilla": _Published(
+        "Chinchilla 70B",
+        *(8192, 80, 8192, 32768, 32000),
+        {"position": "transformer_xl", **dict.fromkeys(["activation", "bias", "embeddings"], UNDISCLOSED)},
+    ),
+    "palm": _Published("PaLM 540B", 18432, 118, 12288, 73728, 256000),
+    "opt": _Published("OPT 125M", 768, 12, 768, 3072, 50272),
+    "opt_350m": _Published("OPT 350M", 1024, 24, 1024, 4096, 50272),
+    "bloom": _Published("BLOOM 176B", 14336, 70, 14336, 57344, 250880),
+    "llama1": _Published("LLaMA 7B", 4096, 32, 4096, 11008, 32000),
+    "falcon": _Published("Falcon 7B", 4544, 32, 4544, 18176, 65024),
+    "llama": _Published("Llama 2 7B", 4096, 32, 4096, 11008, 32000),
+    "mistral": _Published("Mistral 7B", 4096, 32, 4096, 14336, 32000),
+    "olmo": _Published("OLMo 7B", 4096, 32, 4096, 11008, 50304),
+    "nemotron": _Published("Nemotron-4 15B", 6144, 32, 6144, 24576, 256000),
+    "cohere": _Published("Command R 35B", 8192, 40, 8192, 22528, 256000),
+    "grok": _Published("Grok-1", 6144, 64, 6144, 32768, 131072),
+    "llama3": _Published("Llama 3 8B", 4096, 32, 4096, 14336, 128256),
+    "qwen2": _Published("Qwen2 7B", 3584, 28, 3584, 18944, 152064),
+    "gemma2": _Published("Gemma 2 2B", 2304, 26, 2048, 9216, 256000),
+    "olmo2": _Published("OLMo 2 7B", 4096, 32, 4096, 11008, 100352),
+    "cohere2": _Published("Command R7B", 4096, 32, 4096, 14336, 256000),
+    "deepseek_v3": _Published("DeepSeek-V3, dense layers", 7168, 61, 16384, 18432, 129280),
+    "gemma3_text": _Published("Gemma 3 27B", 5376, 62, 4096, 21504, 262208),
+    "command_a": _Published("Command A", 12288, 64, 12288, 36864, 256000),
+    "llama4": _Published("Llama 4 Maverick, dense layers", 5120, 48, 5120, 16384, 202048),
+    "qwen3": _Published("Qwen3 8B", 4096, 36, 4096, 12288, 151936),
+    "smollm3": _Published("SmolLM3 3B", 2048, 36, 2048, 11008, 128256),
+    "olmo3": _Published("Olmo 3 7B", 4096, 32, 4096, 11008, 100278),
+    "qwen3_5": _Published("Qwen3.5 9B", 4096, 32, 4096, 12288, 248320),
+    "gemma4_text": _Published("Gemma 4 31B", 5376, 60, 8192, 21504, 262144),
+}
+
+
+def survey(planner: Planner, models: Sequence[str]) -> dict[str, Any]:
+    added = [_of_model(name, open_origin(name).architecture) for name in models]
+    own = sorted(set(planner.composer.groups()["preset"]) - {"none", *_PUBLISHED})
+    presets = [_of_preset(planner, name) for name in [*_PUBLISHED, *own]]
+    consensus = {key: _consensus([row[key] for row in presets]) for key in presets[0] if key not in ("name", "model")}
+    for row in presets + added:
+        row["departs"] = [key for key, usual in consensus.items() if _departs(row[key], usual)]
+    return {"presets": presets, "models": added, "consensus": consensus}
+
+
+def _of_preset(planner: Planner, name: str) -> dict[str, Any]:
+    spec = planner.spec([f"preset={name}", "size=124m"])  # deep enough for every pattern
+    row = {"name": name, "model": "", **_decisions(spec.sized(2, spec.train.seq_len, 0))}
+    if (published := _PUBLISHED.get(name)) is None:
+        return row | dict.fromkeys(_RATIOS, UNDISCLOSED)
+    figures = ratios(*published[1:5]) | {"vocabulary": published.vocabulary}
+    return row | {"model": published.model} | figures | (published.unlike_the_preset or {})
+
+
+def _of_model(name: str, architecture: Architecture) -> dict[str, Any]:
+    shape, k = architecture.model, knobs(architecture)
+    figures = ratios(shape.d_model, shape.n_layers, shape.n_heads * shape.head_width, k["FFN width"])
+    return {"name": name, "model": "", **_decisions(architecture), **figures, "vocabulary": architecture.vocab_size}
+
+
+def _decisions(architecture: Architecture) -> dict[str, str]:
+    k = knobs(architecture)
+    tricks = [trick for trick in ("qk_norm", "attn_softcap", "logit_softcap") if k[f"stability.{trick}"]]
+    bias = "+".join(k["model.bias"]).replace("qkv+attn_out+ffn", "all")
+    return {
+        **{key: k[key] for key in ("norm_placement", "norm", "activation", "position", "block", "attention")},
+        "pattern": k["pattern"],
+        "stability": "+".join(tricks) or "none",
+        "bias": bias or "none",
+        "embeddings": "tied" if k["model.tie_embeddings"] else "untied",
+    }
+
+
+def _consensus(values: list[Any]) -> Any:
+    """The commonest choice, or the median figure."""
+    known = [value for value in values if value != UNDISCLOSED]
+    return Counter(known).most_common(1)[0][0] if isinstance(known[0], str) else statistics.median_low(known)
+
+
+def _departs(value: Any, usual: Any) -> bool:
+    if isinstance(value, str):
+        return value not in (usual, UNDISCLOSED)
+    return not 1 / _NEAR <= value / usual <= _NEAR

@@ -1,0 +1,139 @@
+"""A job: a run's spec together with its data, its first weights and its plug-ins. It goes to and from JSON."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ablate import plugins
+from ablate.data.corpus import Corpus, prepare
+from ablate.errors import UsageError
+from ablate.jobs.fork import Fork
+from ablate.jobs.numerics import versions_for
+from ablate.jobs.opening import open_origin
+from ablate.jobs.origin import Origin
+from ablate.jobs.run_spec import RunSpec
+from ablate.model.architecture import Architecture
+from ablate.plugins import Plugin
+from ablate.records.files import Stored
+from ablate.records.numerics import code_of
+from ablate.records.run import RunFolder
+from ablate.records.sweep_folder import SweepFolder
+from ablate.spec import digest
+
+
+class _FrozenFork(Stored):
+    folder: Path
+    step: int
+    keeps_runtime: bool
+
+
+class _FrozenJob(Stored):
+    """A job as JSON. The data and the weights are named, and `hash` shows that they are still the same."""
+
+    spec: dict[str, Any]
+    overrides: tuple[str, ...]
+    label: str
+    plugins: list[Plugin]
+    loads_origin: bool
+    fork: _FrozenFork | None
+    vocab_size: int | None
+    sweep: Path | None
+    hash: str
+    code: str
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: RunSpec
+    corpus: Corpus
+    overrides: tuple[str, ...]  # what the user asked for, which is recorded and never parsed again
+    label: str
+    origin: Origin | None = None  # what `init_from` names
+    fork: Fork | None = None
+    vocab_size: int | None = None  # the model's, where it is larger than the tokenizer's
+    sweep: SweepFolder | None = None  # whose runs agree on one precision
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        vocab_size = self.vocab_size or self.corpus.vocab_size
+        return self.spec.sized(vocab_size, self.spec.train.seq_len, self.corpus.separator)
+
+    @functools.cached_property
+    def hash(self) -> str:
+        identity = self.spec.identity()
+        if self.plugins:
+            identity["plugins"] = sorted(plugin.hash for plugin in self.plugins)
+        if self.origin:
+            identity["weights"] = self.origin.hash
+        if self.fork:  # which is often made only to look more closely, so here what is recorded counts
+            recorded = self.spec.train.model_dump(include={"probe_every", "checkpoint_every", "keep_checkpoints"})
+            identity["parent"] = self.fork.parent.model_dump(exclude={"folder"}) | recorded
+        return digest(identity, self.corpus.hash)[:12]
+
+    @functools.cached_property
+    def numerics(self) -> dict[str, int]:
+        return versions_for(self.spec)
+
+    @property
+    def code(self) -> str:
+        return code_of(self.numerics)
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return plugins.used_by(dict(self.spec).values())
+
+    @property
+    def epochs(self) -> float:
+        return 0.0 if self.corpus.task else self.spec.train.tokens / len(self.corpus.train)
+
+    def in_sweep(self, sweep: SweepFolder, *, label: str, group: str, arm: str, stage: str) -> "Job":
+        """A copy with a sweep's names. A label, arm or job type that the user has set stays."""
+        wandb = self.spec.wandb
+        names = {"group": group[:120], "arm": wandb.arm or arm, "job_type": wandb.job_type or stage}
+        label = self.spec.label or label
+        spec = self.spec.model_copy(update={"label": label, "wandb": wandb.model_copy(update=names)})
+        return replace(self, spec=spec, label=label, sweep=sweep)
+
+    def to_json(self) -> str:
+        fork = None
+        if self.fork:
+            parent = self.fork.folder.path.absolute()
+            fork = _FrozenFork(folder=parent, step=self.fork.step, keeps_runtime=self.fork.keeps_runtime)
+        return _FrozenJob(
+            spec=self.spec.dump(),
+            overrides=self.overrides,
+            label=self.label,
+            plugins=plugins.loaded(),
+            loads_origin=self.origin is not None,
+            fork=fork,
+            vocab_size=self.vocab_size,
+            sweep=self.sweep.path if self.sweep else None,
+            hash=self.hash,
+            code=self.code,
+        ).model_dump_json()
+
+    @classmethod
+    def from_json(cls, text: str) -> "Job":
+        """The job that `to_json` wrote. This runs its plug-ins, so it is only for what a launcher hands over."""
+        frozen = _FrozenJob.model_validate_json(text)
+        for plugin in frozen.plugins:
+            plugins.activate(plugin)
+        spec = RunSpec.parse(frozen.spec)
+        fork = None
+        if frozen.fork:
+            parent = RunFolder(frozen.fork.folder)
+            fork = Fork(parent, parent.record(), frozen.fork.step, frozen.fork.keeps_runtime)
+        job = cls(
+            spec=spec,
+            corpus=prepare(spec.data, spec.tokenizer),
+            overrides=frozen.overrides,
+            label=frozen.label,
+            origin=open_origin(str(spec.init_from)) if frozen.loads_origin else None,
+            fork=fork,
+            vocab_size=frozen.vocab_size,
+            sweep=SweepFolder(frozen.sweep) if frozen.sweep else None,
+        )
+        if (job.hash, job.code) != (frozen.hash, frozen.code):
+            raise UsageError("The data or ablate's numerics changed after this run was planned. Run the command again.")
+        return job

@@ -1,0 +1,66 @@
+"""A version for each part that can change a result, so that mending one makes stale only the runs that use it.
+
+A part is an option (`activation=relu`), what the options of a group share (`activation`), an attention kernel
+(`kernel=flex`), or one of `EVERY_RUN`. A change of rounding alone is no change. tests/release/pins.json holds
+what each option computes, and the tests fail if that moves while no version does.
+"""
+
+from collections.abc import Iterator
+
+from ablate.jobs.run_spec import RunSpec
+from ablate.records.numerics import Versions
+from ablate.records.run import RunRecord
+from ablate.spec import Option, is_built_in
+
+EVERY_RUN = ("seeds", "batches", "transformer", "loss", "step", "evaluation")
+
+# For each part, what each version after the first computes differently. Users read this as the reason for a
+# stale run. To raise a version, append to the part's entry. An entry is never shortened.
+CHANGES: dict[str, tuple[str, ...]] = {}
+
+
+def version_of(part: str) -> int:
+    return 1 + len(CHANGES.get(part, ()))
+
+
+def versions_for(spec: RunSpec) -> dict[str, int]:
+    """Today's version of each part that the run may use. Its kernel is chosen only where it is trained."""
+    changed_kernels = [part for part in CHANGES if part.startswith("kernel=")]
+    return {part: version_of(part) for part in [*_parts_of(spec), *changed_kernels]}
+
+
+def why_stale(spec: RunSpec, record: RunRecord) -> list[str]:
+    """The reasons that today's code would not repeat a stored run. A fresh run has none."""
+    reasons = [f"it was resumed under other numerics after step {old.until_step}" for old in record.earlier_numerics]
+    return reasons + changes_since(spec, record)
+
+
+def changes_since(spec: RunSpec, record: RunRecord) -> list[str]:
+    """How today's numerics differ from those that a run's latest steps were trained with."""
+    if not record.has_known_numerics and not record.earlier_numerics:
+        return [f"code {record.code}, which is of no release, made it"]
+    parts = [*_parts_of(spec), f"kernel={record.kernel}"]
+    return [reason for part in parts for reason in _changes_of(part, record.numerics)]
+
+
+def _changes_of(part: str, stored: Versions) -> list[str]:
+    then = stored.get(part, 1)
+    if then > version_of(part):
+        return [f"a later ablate made it, with version {then} of {part}"]
+    return [f"{part} has changed: {change}" for change in CHANGES.get(part, ())[then - 1 :]]
+
+
+def _parts_of(spec: RunSpec) -> Iterator[str]:
+    yield from EVERY_RUN
+    for group, option in spec:
+        if isinstance(option, Option):
+            yield group
+            # An option also runs the code of those that it is built on. A plug-in's own code is in the run's hash.
+            for cls in type(option).__mro__:
+                if is_built_in(cls) and "kind" in vars(cls):
+                    yield f"{group}={vars(cls)['kind']}"
+    yield from (f"stability={name}" for name, trick in spec.stability if trick is not None)
+    if spec.model.mask_documents:
+        yield "model.mask_documents"
+    if spec.init_from:
+        yield "init_from"

@@ -1,0 +1,104 @@
+"""Opening what `init_from` and the commands name: a run, an imported model, or one of transformers'."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ablate import plugins
+from ablate.data.codecs import Codec
+from ablate.data.tokenizers import Bytes, Pretrained, Tokenizer
+from ablate.errors import UsageError
+from ablate.hf.importing import Published
+from ablate.jobs.origin import Origin
+from ablate.jobs.run_spec import RunSpec
+from ablate.model.architecture import Architecture
+from ablate.paths import user_path
+from ablate.records.files import Damaged, staged
+from ablate.records.model import ModelFolder, ModelRecord
+from ablate.records.run import RunFolder
+from ablate.spec import GROUPS
+from ablate.terminal import warn_once
+
+
+def open_origin(name: str | os.PathLike[str]) -> Origin:
+    path = user_path(name).absolute()
+    if RunFolder(path).exists():
+        return _of_run(str(name), RunFolder(path))
+    if (folder := ModelFolder(path)).exists():
+        architecture, stored = Architecture.parse(folder.record().architecture), folder.weights
+        return Origin(str(name), architecture, lambda: [stored], lambda: _read(stored), lambda: _at(folder.tokenizer))
+    return published_origin(Published(str(name)))
+
+
+def published_origin(model: Published) -> Origin:
+    def tokenizer() -> Tokenizer | None:
+        return _at(model.file("tokenizer.json"))
+
+    return Origin(model.name, model.architecture, lambda: model.shards, model.weights, tokenizer)
+
+
+def codec_of(origin: Origin) -> Codec | None:
+    tokenizer = origin.tokenizer()
+    return tokenizer.build(None, Path()) if tokenizer else None  # it names a file, so no cache is touched
+
+
+def import_model(model: Published, target: Path) -> None:
+    if target.exists() and not ModelFolder(target).exists():
+        raise UsageError(f"{target} exists, and is no imported model. Choose another folder.")
+    tokenizer, weights = model.file("tokenizer.json"), model.weights()
+    with staged(target) as draft:
+        draft.mkdir()
+        folder = ModelFolder(draft)
+        save_file(weights, folder.weights, {"format": "pt"})
+        if tokenizer:
+            folder.tokenizer.write_bytes(tokenizer.read_bytes())
+        family, architecture = model.config["model_type"], model.architecture.dump()
+        folder.write_record(ModelRecord(source=model.name, family=family, architecture=architecture))
+
+
+def stored_spec(folder: RunFolder, **changes: Any) -> RunSpec:
+    """A run's config. The plug-ins that it used must have been loaded by the user."""
+    config, copies = folder.config(), folder.record().plugins
+    for group, value in config.items():
+        if copies and group in GROUPS and isinstance(value, dict) and value.get("kind") not in GROUPS[group]:
+            flags = " ".join(f"--plugin {folder.plugins / name}" for name in copies)
+            raise UsageError(
+                f"{folder.path} uses {group}={value.get('kind')} from a plug-in, and opening a run executes no code. "
+                f"If you trust the copy that it holds, add {flags}, or in Python call ablate.load_plugin on it."
+            )
+    spec = RunSpec.parse(config | changes)
+    used = plugins.used_by(dict(spec).values())
+    if changed := [plugin.path for plugin in used if plugin.hash not in copies.values()]:
+        warn_once([f"{changed[0]} differs from the copy that trained the run, which is in {folder.plugins}."])
+    return spec
+
+
+def _of_run(name: str, folder: RunFolder) -> Origin:
+    record, final = folder.record(), folder.final_weights
+    spec = stored_spec(folder)
+
+    def files() -> list[Path]:
+        if record.status != "finished":
+            raise UsageError(f"{name} has no final weights: its status is {record.status}.")
+        return [final]
+
+    def tokenizer() -> Tokenizer | None:
+        return Bytes() if record.tokenizer_hash == "bytes" else _at(folder.tokenizer)
+
+    architecture = spec.sized(record.vocab_size, spec.train.seq_len, record.separator)
+    return Origin(name, architecture, files, lambda: _read(*files()), tokenizer, is_run=True)
+
+
+def _at(file: Path | None) -> Tokenizer | None:
+    return Pretrained(name=str(file)) if file and file.is_file() else None
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (SafetensorError, FileNotFoundError) as error:
+        raise Damaged(f"{path} cannot be loaded: {error}") from None

@@ -1,0 +1,72 @@
+"""A stored run as a job again: to measure it, or to read its batches."""
+
+from ablate.data.batches import training_batch
+from ablate.data.corpus import Corpus, prepare
+from ablate.data.sources import Source
+from ablate.data.surprise import is_unusual
+from ablate.data.tasks import Batch
+from ablate.data.tokenizers import Tokenizer
+from ablate.errors import UsageError
+from ablate.jobs.job import Job
+from ablate.jobs.opening import stored_spec
+from ablate.jobs.settings import Training
+from ablate.records.files import output_root
+from ablate.records.run import RunFolder
+from ablate.spec import Spec
+
+
+class Reading(Spec):
+    """As much of a run's config as its batches follow from, which no plug-in touches."""
+
+    data: Source
+    tokenizer: Tokenizer
+    train: Training
+    seed: int
+
+
+def reading_of(folder: RunFolder) -> tuple[Reading, Corpus]:
+    config = folder.config() | relocated(folder)
+    reading = Reading.parse({key: config.get(key) for key in Reading.model_fields})
+    corpus = prepare(reading.data, reading.tokenizer)
+    check_same_data(folder, corpus)
+    return reading, corpus
+
+
+class Batches:
+    """A stored run's batches, made again from its data."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._reading, self._corpus = reading_of(folder)
+
+    def at(self, step: int) -> Batch:
+        seed, train = self._reading.seed, self._reading.train
+        return training_batch(self._corpus, seed, train.batch_of(step), train.batch_size, train.seq_len)
+
+    def is_unusual(self, step: int) -> bool:
+        return is_unusual(self.at, step, self._corpus.vocab_size)
+
+    def text(self, step: int) -> list[str]:
+        """Each row as text, or as ids where the tokenizer is not known."""
+        codec = self._corpus.codec
+        return [codec.show(row) if codec else " ".join(map(str, row)) for row in self.at(step)[0].tolist()]
+
+
+def reopened(folder: RunFolder) -> Job:
+    record, spec = folder.record(), stored_spec(folder, **relocated(folder))
+    return Job(spec, reading_of(folder)[1], tuple(record.overrides), record.label, vocab_size=record.vocab_size)
+
+
+def relocated(folder: RunFolder) -> dict[str, object]:
+    """The output folder as it is now, wherever the command that made it was run from."""
+    config, root = folder.config(), output_root(folder.path, "runs")
+    if not (root / "runs").is_dir():
+        return {}
+    data = dict(config.get("data", {}))
+    if data.get("cache_dir") == f"{config.get('output_dir')}/cache":
+        data["cache_dir"] = str(root / "cache")
+    return {"output_dir": str(root), "data": data}
+
+
+def check_same_data(folder: RunFolder, corpus: Corpus) -> None:
+    if corpus.hash != folder.record().data_hash:
+        raise UsageError(f"{corpus.label} is no longer the data that {folder.path} was trained on.")

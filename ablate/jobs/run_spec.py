@@ -1,0 +1,99 @@
+"""A whole run's spec, and which of its keys decide the result."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+import ablate.data.tasks  # noqa: F401  (it joins its group as it is imported)
+from ablate.data.sources import Source
+from ablate.data.tokenizers import Tokenizer
+from ablate.jobs.settings import Training, Wandb
+from ablate.model.architecture import Design
+from ablate.model.patterns import Custom, check_window_fits
+from ablate.optim.optimizers import Optimizer
+from ablate.optim.schedules import Schedule
+from ablate.paths import user_path
+from ablate.spec import Option, flatten, key_of, within
+
+# Keys, and groups of keys, that leave the result of training as it is.
+BOOKKEEPING = (
+    "output_dir",
+    "label",
+    "stale",
+    "measure",
+    "wandb",
+    "data.cache_dir",
+    "train.micro_batch_size",
+    "train.eval_every",
+    "train.probe_every",
+    "train.device",
+    "train.cuda_graphs",
+    "train.parallel",
+    "train.activation_checkpointing",
+    "train.checkpoint_every",
+    "train.checkpoint_minutes",
+    "train.keep_checkpoints",
+)
+# `size` and `preset` only name other keys' values, and the data and first weights enter by their hashes.
+_NOT_IDENTITY = (*BOOKKEEPING, "size", "preset", "data", "tokenizer", "init_from")
+# Every stored hash names this group, although it has a neutral option.
+_ALWAYS_NAMED = ("ffn",)
+
+
+class RunSpec(Design):
+    optimizer: Optimizer
+    schedule: Schedule
+    data: Source
+    tokenizer: Tokenizer
+    train: Training
+    wandb: Wandb
+    size: str
+    preset: str
+    seed: int = Field(ge=0, lt=2**63)
+    output_dir: str = Field(min_length=1)
+    label: str | None = None
+    stale: Literal["retrain", "reuse"] = "retrain"
+    init_from: str | None = Field(default=None, min_length=1)
+    measure: tuple[Literal["long_context", "decode"], ...] = ()
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.schedule.warmup_steps(self.train.steps) > self.train.steps:
+            raise ValueError(
+                f"schedule.warmup={self.schedule.warmup:g} is longer than train.steps={self.train.steps}, "
+                "so the rate would never reach optimizer.lr. A warmup below 1 is a fraction of the run."
+            )
+        if self.train.parallel == "fsdp" and self.optimizer.kind == "muon":
+            raise ValueError(
+                "train.parallel=fsdp shards each matrix, and optimizer=muon then gives other results than "
+                "on one device. Use train.parallel=ddp."
+            )
+        if isinstance(self.pattern, Custom) and self.pattern.window and not self.init_from:
+            check_window_fits("window", self.pattern.window, self.train.seq_len)
+        self.sized(2, self.train.seq_len, 0)
+        return self
+
+    @property
+    def root(self) -> Path:
+        return user_path(self.output_dir).absolute()
+
+    def identity(self) -> dict[str, Any]:
+        """What decides the result besides the data, without the fields and groups that are at their neutral value."""
+        values = dict(flatten(self.dump(neutral=False)))
+        # A trick whose fields are all neutral is still switched on.
+        values |= {f"stability.{name}": True for name, trick in self.stability if trick is not None}
+        left_out = [*_NOT_IDENTITY, *self._neutral_groups()]
+        return {key: value for key, value in values.items() if not within(key, left_out)}
+
+    def _neutral_groups(self) -> list[str]:
+        fields = type(self).model_fields
+        groups = [(name, value) for name, value in self if isinstance(value, Option) and name not in _ALWAYS_NAMED]
+        return [name for name, option in groups if option == fields[name].default]
+
+
+def label_of(overrides: Iterable[str]) -> str:
+    """A run's name, made of the overrides that decide its result."""
+    telling = (override for override in overrides if not within(key_of(override), BOOKKEEPING))
+    return " ".join(override.replace("'", "") for override in telling) or "default"

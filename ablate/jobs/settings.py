@@ -1,0 +1,75 @@
+"""The `train.*` and `wandb.*` keys."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ablate.errors import UsageError
+from ablate.spec import Spec
+
+DEVICES = r"auto|cpu|cuda(:\d+)?"
+
+
+class Training(Spec):
+    steps: int = Field(ge=1)
+    batch_size: int = Field(ge=1)
+    micro_batch_size: int | None = Field(default=None, ge=1)
+    seq_len: int = Field(ge=2, le=2**20)
+    grad_clip: float | None = Field(default=1.0, gt=0)
+    eval_every: int | None = Field(default=None, ge=1)
+    probe_every: int | None = Field(default=10, ge=1)
+    skip_batches: tuple[Annotated[int, Field(ge=1)], ...] = ()
+    device: str = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: Literal["auto"] | bool = "auto"
+    cuda_graphs: Literal["auto"] | bool = "auto"
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    activation_checkpointing: bool = False
+    checkpoint_every: int | None = Field(default=None, ge=1)
+    checkpoint_minutes: float | None = Field(default=None, gt=0)
+    keep_checkpoints: Annotated[int, Field(ge=0)] | Literal["all"] = 0
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(DEVICES, device):
+            raise ValueError("should be auto, cpu, cuda or cuda:N")
+        return device
+
+    @model_validator(mode="after")
+    def _skips_its_own_steps(self) -> Self:
+        if max(self.skip_batches, default=0) > self.steps:
+            raise ValueError(f"train.skip_batches has {max(self.skip_batches)}, past train.steps={self.steps}.")
+        return self
+
+    def batch_of(self, step: int) -> int:
+        """A skipped batch gives way to one from past the run's end, so every other step keeps its own."""
+        return self.steps + 1 + self.skip_batches.index(step) if step in self.skip_batches else step
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.batch_size * self.seq_len
+
+    def check_ranks(self, ranks: int) -> None:
+        if self.batch_size % ranks:
+            raise UsageError(f"train.batch_size={self.batch_size} does not divide among {ranks} ranks.")
+
+    def micro_batch(self, ranks: int) -> int:
+        return min(self.micro_batch_size or self.batch_size, self.batch_size // ranks)
+
+
+class Wandb(Spec):
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    project: str = "ablate"
+    entity: str | None = None
+    group: str | None = Field(default=None, max_length=128)
+    arm: str | None = None
+    job_type: str | None = Field(default=None, max_length=64)
+
+    @field_validator("project")
+    @classmethod
+    def _allowed_project(cls, project: str) -> str:
+        if not re.fullmatch(r"[^/\\#?%:]{1,128}", project):
+            raise ValueError("wandb allows 1 to 128 characters, and none of / \\ # ? % :")
+        return project

@@ -1,0 +1,1 @@
+"""What is measured besides the loss. Each measure declares its needs and its metrics."""

@@ -1,0 +1,105 @@
+"""The measures that are taken of a finished run, and go to its folder."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import load_file
+
+from ablate.jobs.job import Job
+from ablate.measures import long_context
+from ablate.measures.decode_speed import time_decoding
+from ablate.model.architecture import Architecture
+from ablate.model.kernels.choice import hardware_of
+from ablate.model.transformer import Transformer
+from ablate.records.run import Curve, RunFolder, RunRecord, finite
+from ablate.training.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+
+Curves = dict[str, Curve]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """An option of `measure=`."""
+
+    metrics: tuple[str, ...]  # what it adds to the record's `measures`
+    check: Callable[[Job], None]  # refuses, before any training, a job that lacks what it needs
+    take: Callable[[Job, Runtime, RunFolder, RunRecord], Curves]
+
+
+def _check_long_context(job: Job) -> None:
+    long_context.check_enough_text(job.corpus, job.architecture, long_context.TIMES)
+
+
+def _take_long_context(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> Curves:
+    return {"none": evaluate_long(job, runtime, folder, record, long_context.TIMES, "none")}
+
+
+def _take_decoding(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> Curves:
+    train = job.spec.train
+    model = for_decoding(_trained(job.architecture, runtime, folder, train.seq_len), runtime)
+    speed = time_decoding(model, train.micro_batch(1), train.seq_len)
+    record.measures |= {metric: getattr(speed, metric) for metric in MEASURES["decode"].metrics}
+    folder.write_record(record)
+    return {}
+
+
+MEASURES = {
+    "long_context": Measure(("long_context_loss",), _check_long_context, _take_long_context),
+    "decode": Measure(("decode_tokens_per_s", "prefill_tokens_per_s"), lambda job: None, _take_decoding),
+}
+
+
+def measure_giving(metric: str) -> str | None:
+    """What `measure=` must hold for a run to have this metric."""
+    return next((name for name, measure in MEASURES.items() if metric in measure.metrics), None)
+
+
+def unmeasured(job: Job, record: RunRecord) -> list[str]:
+    """The measures that the job asks for and its finished run lacks."""
+    if record.status != "finished":
+        return []
+    return [name for name in dict.fromkeys(job.spec.measure) if MEASURES[name].metrics[0] not in record.measures]
+
+
+def take_measures(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> Curves:
+    curves: Curves = {}
+    for name in unmeasured(job, record):
+        log.info(f"Measuring {name.replace('_', ' ')}.")
+        curves |= MEASURES[name].take(job, runtime, folder, record)
+    return curves
+
+
+def evaluate_long(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord, times: int, rope: str) -> Curve:
+    architecture = long_context.rescaled(job.architecture, rope, times)
+    model = _trained(architecture, runtime, folder, long_context.reach(architecture, times))
+    with runtime.autocast():
+        curve = long_context.evaluate(model, job.corpus, times)
+    curve.y = [finite(value) for value in curve.y]
+    evaluations = folder.evaluations()
+    evaluations.curves[curve_name(rope, times)] = curve
+    folder.write_evaluations(evaluations)
+    if (rope, times) == ("none", long_context.TIMES):
+        record.measures["long_context_loss"] = finite(curve.beyond)
+        folder.write_record(record)
+    return curve
+
+
+def curve_name(rope: str, times: int) -> str:
+    return rope if times == long_context.TIMES else f"{rope}_{times}x"
+
+
+def for_decoding(model: Transformer, runtime: Runtime) -> Transformer:
+    """With its weights in the precision, as a model is served. Autocast would convert them for every token."""
+    return model.to(runtime.device, torch.bfloat16 if runtime.precision == "bf16" else torch.float32).eval()
+
+
+def _trained(architecture: Architecture, runtime: Runtime, folder: RunFolder, length: int) -> Transformer:
+    hardware = hardware_of(runtime.device, bf16=runtime.precision == "bf16")
+    model = Transformer(architecture, architecture.kernel(hardware, wanted="auto", length=length))
+    model.load_state_dict(load_file(folder.final_weights))
+    return model.to(runtime.device).eval()

@@ -1,0 +1,220 @@
+"""One sweep's folder: what was asked, and which runs answer it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from ablate.errors import UsageError
+from ablate.records.files import Stored, locked, output_root, remove, remove_drafts, slug
+from ablate.records.store import Found, Store
+
+Stage = Literal["tune", "confirm", "stress"]
+PLOTS = (
+    "forest",
+    "ladder",
+    "loss",
+    "difference",
+    "grad_norm",
+    "rates",
+    "logit_by_rate",
+    "max_logit",
+    "log_z",
+    "accuracy",
+    "by_position",
+    "kv_bytes",
+)
+
+
+class Arm(BaseModel):
+    name: str
+    rung: str = ""  # of a ladder; each rung has its own baseline
+    baseline: bool
+    overrides: list[str]
+    factors: dict[str, str] = {}  # in a factorial, the level of each factor
+    matched: list[str] = []  # the overrides that matching added
+    remainder: float | None = None  # the relative difference that it left
+    seeds: list[int]  # to confirm on, paired by position with the baseline's
+    grid: list[float] = []  # the rates first tried, if it is tuned
+
+    @property
+    def label(self) -> str:
+        return labelled(self.name, self.rung)
+
+
+class Interaction(BaseModel):
+    name: str
+    rung: str
+    weights: dict[str, int]  # by arm
+
+
+class Entry(BaseModel):
+    """A run that the sweep wants. Its folder is found by identity, since other sweeps may share it."""
+
+    hash: str
+    code: str
+    label: str
+    overrides: list[str]
+    seed: int
+    lr: float
+    arm: str
+    rung: str
+    stage: Stage
+    folder: str | None = None  # its name, once it is known
+    stale: list[str] = []  # why the run is stale, where stale=reuse accepted it
+    error: str | None = None  # why it was refused before it had a folder
+
+
+class SweepRecord(Stored):
+    """sweep.json. docs/formats.md describes each key."""
+
+    name: str
+    question: str
+    command: str = ""
+    design: str
+    match: str = "none"
+    metric: str | None = None  # None: the validation loss
+    margin: float | None = None  # None: the metric's own
+    tune_extensions: int | None = None  # None: not recorded
+    arms: list[Arm]
+    interactions: list[Interaction] = Field(default_factory=list)
+    runs: list[Entry] = Field(default_factory=list)
+    earlier_seed_counts: list[int] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _with_factors(self) -> Self:
+        """Release fcb79f9 stored a factorial's levels only as each arm's overrides."""
+        for arm in self.arms:
+            if self.design == "factorial" and not arm.factors:
+                arm.factors = factors_of(arm.overrides)
+        return self
+
+    @property
+    def seed_count(self) -> int:
+        return max((len(arm.seeds) for arm in self.arms), default=0)
+
+
+class Precision(Stored):
+    """precision.json: what `train.precision=auto` means for every run of the sweep."""
+
+    precision: str
+
+
+class Published(Stored):
+    """wandb.json: what stands for the sweep in wandb, so that a rerun updates it."""
+
+    project: str
+    entity: str | None
+    summary_id: str
+    view_url: str | None = None
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    path: Path
+
+    @classmethod
+    def named(cls, root: Path, name: str) -> "SweepFolder":
+        return cls(root / "sweeps" / slug(name, 100))
+
+    @property
+    def store(self) -> Store:
+        return Store(output_root(self.path, "sweeps"))
+
+    def exists(self) -> bool:
+        return (self.path / "sweep.json").is_file()
+
+    def record(self) -> SweepRecord:
+        return SweepRecord.read(self.path / "sweep.json")
+
+    def write_record(self, record: SweepRecord) -> None:
+        record.write(self.path / "sweep.json")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep the folder's files for this process alone, and clear what a killed writer left."""
+        with locked(self.path / ".writing"):
+            remove_drafts(self.path)
+            yield
+
+    @property
+    def live_mark(self) -> Path:
+        """The file that each command holds `in_use` while it trains this sweep."""
+        return self.path / ".live"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.json"
+
+    def precision(self) -> str | None:
+        path = self.path / "precision.json"
+        return Precision.read(path).precision if path.exists() else None
+
+    def agree_on_precision(self, proposed: str) -> str:
+        """The sweep's precision, which is the first one that anyone proposed."""
+        with self.writing():
+            if agreed := self.precision():
+                return agreed
+            Precision(precision=proposed).write(self.path / "precision.json")
+            return proposed
+
+    def published(self) -> Published | None:
+        return Published.read(self.path / "wandb.json") if (self.path / "wandb.json").exists() else None
+
+    def write_published(self, published: Published) -> None:
+        published.write(self.path / "wandb.json")
+
+    def plot(self, name: str) -> Path:
+        return self.path / f"{name}.png"
+
+    def plots(self) -> list[Path]:
+        return [self.plot(name) for name in PLOTS if self.plot(name).exists()]
+
+    def discard(self) -> None:
+        remove(self.path)
+
+    def runs(self, record: SweepRecord) -> list[tuple[Entry, Found | None]]:
+        store = self.store
+        return [(entry, store.find(entry.hash, entry.code, entry.folder)) for entry in record.runs]
+
+
+def labelled(name: str, rung: str) -> str:
+    return f"{name} at {rung}" if rung else name
+
+
+def factors_of(levels: Iterable[str]) -> dict[str, str]:
+    """Overrides of the form FACTOR=LEVEL, as a mapping."""
+    return {factor: level for factor, _, level in (override.partition("=") for override in levels)}
+
+
+def sweeps_in(root: Path) -> list[SweepFolder]:
+    """The sweeps of an output folder, oldest first."""
+    records = sorted(root.glob("sweeps/*/sweep.json"), key=lambda path: path.stat().st_mtime)
+    return [SweepFolder(path.parent) for path in records]
+
+
+def readable_sweeps(root: Path) -> Iterator[tuple[SweepFolder, SweepRecord]]:
+    """The same with their records, for a caller to whom no one sweep matters."""
+    for folder in sweeps_in(root):
+        with suppress(UsageError):
+            yield folder, folder.record()
+
+
+def sweep_at(path: Path) -> SweepFolder:
+    """The sweep in this folder, or the latest in this output folder."""
+    if SweepFolder(path).exists():
+        return SweepFolder(path)
+    if not (sweeps := sweeps_in(path)):
+        missing = "holds no sweep" if path.is_dir() else "does not exist"
+        raise UsageError(f"{path} {missing}. Name a folder in OUTPUT_DIR/sweeps/, or OUTPUT_DIR for the latest.")
+    return sweeps[-1]
+
+
+def output_folder(path: Path) -> Store:
+    if not (path / "runs").is_dir() and not (path / "sweeps").is_dir():
+        missing = "holds no runs" if path.is_dir() else "does not exist"
+        raise UsageError(f"{path} {missing}. Name an output folder, a sweep's folder or a run's folder.")
+    return Store(path)

@@ -1,0 +1,1 @@
+"""Questions that take many runs: sweep files, multiruns, matching and the protocol."""

@@ -1,0 +1,171 @@
+"""Sweep files: reading one as the text that its author meant, and checking its keys."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from ablate.analysis.metrics import METRICS
+from ablate.config.bundled import bundled
+from ablate.errors import UsageError, suggest
+from ablate.paths import user_path
+from ablate.plugins import load_plugin
+from ablate.spec import Spec, flatten, show
+
+MOST_BYTES = 1_000_000
+MOST_NESTING = 8
+MOST_VALUES = 100_000
+DESIGNS = ("arms", "one_factor", "factorial", "leave_one_out", "noise_floor")
+# The keys that the command line may replace.
+SETTINGS = ("seeds", "tune", "tune_extensions", "match", "margin", "baseline", "metric", "stress")
+_STRESS_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)  # Wortsman et al. 2023
+
+_QUOTES = 'A list override needs quotes in YAML: ["stability=[z_loss,qk_norm]"]'
+
+
+def _overrides(value: object) -> object:
+    if value in ("", "null", "~"):
+        return ()
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    for mapping in (item for item in items if isinstance(item, dict)):
+        meant = json.dumps([f"{key}={show(setting)}" for key, setting in flatten(mapping)], ensure_ascii=False)
+        raise ValueError(f"should be a list of overrides, and not `key: value`. Write {meant}")
+    return tuple(items)
+
+
+Overrides = Annotated[tuple[str, ...], BeforeValidator(_overrides)]
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
+Levels = Annotated[tuple[Annotated[str, BeforeValidator(show)], ...], Field(min_length=1)]
+Rate = Annotated[float, Field(gt=0)]
+
+
+class SweepFile(Spec):
+    model_config = ConfigDict(strict=False)  # every value arrives as text
+
+    format: int = Field(default=1, ge=1, le=1)
+    question: str | None = Field(default=None, max_length=2000)
+    base: Overrides = ()
+    baseline: str | None = None
+    arms: dict[Name, Overrides] | None = None
+    one_factor: dict[str, Levels] | None = None
+    factorial: dict[str, Levels] | None = None
+    leave_one_out: dict[Name, Overrides] | None = None
+    noise_floor: int | None = Field(default=None, ge=1, le=1000)
+    ladder: dict[Name, Levels] | None = Field(default=None, min_length=1)
+    match: Literal["params", "flops", "none"] = "params"
+    tune: Literal["auto", "none"] | dict[Literal["optimizer.lr"], tuple[Rate, ...]] = "auto"
+    tune_extensions: int = Field(default=3, ge=0, le=20)
+    seeds: int = Field(default=5, ge=1, le=9999)
+    margin: float | None = Field(default=None, ge=0)
+    metric: str | None = None
+    stress: bool | tuple[Rate, ...] = False
+    plugins: Overrides = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tunes_the_rate(cls, values: Any) -> Any:
+        tune = values.get("tune", "auto")
+        if tune not in ("auto", "none") and not (isinstance(tune, dict) and list(tune) == ["optimizer.lr"]):
+            raise ValueError("tune: should be auto, none or {optimizer.lr: [RATES]}. Only the rate can be tuned.")
+        return values
+
+    @model_validator(mode="after")
+    def _one_design(self) -> Self:
+        if len(given := [name for name in DESIGNS if getattr(self, name) is not None]) != 1:
+            found = f"It has {' and '.join(given)}" if given else "It has none"
+            raise ValueError(f"a sweep needs exactly one of {', '.join(DESIGNS)}. {found}.")
+        if self.metric not in (None, *METRICS):
+            raise ValueError(f"metric: {self.metric!r} is unknown. {suggest(self.metric, METRICS)}")
+        if self.metric == "sensitivity" and not self.stress:
+            raise ValueError("metric: sensitivity takes every rate on every seed, so it needs stress: true.")
+        if self.stress and self.metric not in (None, "sensitivity"):
+            raise ValueError(f"stress: is judged by sensitivity. To judge {self.metric} at one rate, add stress=false.")
+        if self.stress and {"tune", "tune_extensions"} & self.model_fields_set:
+            raise ValueError(
+                "stress: trains at every rate, so tune would be ignored. Give the rates as stress: [RATES]."
+            )
+        if self.grid is not None and len(self.grid) < 2:
+            raise ValueError("tune: needs at least two different rates. For one, put it in base with tune: none.")
+        return self
+
+    @property
+    def design(self) -> str:
+        return next(name for name in DESIGNS if getattr(self, name) is not None)
+
+    @property
+    def grid(self) -> list[float] | None:
+        if self.stress:
+            return sorted(set(_STRESS_RATES if self.stress is True else self.stress))
+        return sorted(set(self.tune["optimizer.lr"])) if isinstance(self.tune, dict) else None
+
+
+def find(name: str) -> Path:
+    """A path if it is one, or else one of the sweeps that ship with ablate."""
+    shipped = {path.stem: path for path in bundled("sweeps").glob("*.yaml")}
+    if (path := user_path(name)).is_file():
+        return path
+    if name in shipped:
+        return shipped[name]
+    raise UsageError(f"{name} is neither a file nor a sweep that ships with ablate. {suggest(name, shipped)}")
+
+
+def read(path: Path, settings: Sequence[str]) -> SweepFile:
+    """`settings` replace the file's keys, each as KEY=YAML."""
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise UsageError(f"it has {path.stat().st_size:,} bytes, and the limit is {MOST_BYTES:,}.")
+        values = _load(path.read_bytes())
+        if not isinstance(values, dict):
+            raise UsageError("it should hold keys, such as `arms:`.")
+        for key, _, text in (setting.partition("=") for setting in settings):
+            values[key] = _load(text.encode())
+        return SweepFile.parse(values)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def load_plugins(path: Path, file: SweepFile) -> None:
+    """They are named from the sweep file's own folder."""
+    for name in file.plugins:
+        load_plugin(path.parent / user_path(name))
+
+
+def _load(source: bytes) -> Any:
+    """Every scalar stays text, since YAML would make a boolean of an arm called `no`."""
+    try:
+        depth = 0
+        for event in yaml.parse(source):  # composing recurses, so the depth is checked first
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MOST_NESTING:
+                raise UsageError(f"it is nested more than {MOST_NESTING} deep.")
+        return _plain(yaml.compose(source, yaml.BaseLoader), "", 0, [MOST_VALUES])
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        text = source.decode(errors="replace").splitlines()[line : line + 1]
+        hint = f"\n{_QUOTES}" if any("=[" in part or "${" in part for part in text) else ""
+        raise UsageError(f"line {line + 1}: {error.problem}: {''.join(text).strip()[:200]}{hint}") from None
+    except yaml.YAMLError as error:
+        raise UsageError(f"it is not UTF-8 text: {str(error).splitlines()[0]}") from None
+
+
+def _plain(node: yaml.Node | None, key: str, depth: int, room: list[int]) -> Any:
+    room[0] -= 1
+    if room[0] < 0 or depth > MOST_NESTING:  # aliases can make a small file vast, or endless
+        raise UsageError(f"it expands to more than {MOST_VALUES:,} values, or more than {MOST_NESTING} deep.")
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, key, depth + 1, room) for item in node.value]
+    if not isinstance(node, yaml.MappingNode):
+        return node and node.value
+    values = {}
+    for name, value in node.value:
+        if not isinstance(name, yaml.ScalarNode):
+            raise UsageError(f"line {name.start_mark.line + 1}: a name should be text. Put it in quotes.")
+        if name.value in values:
+            raise UsageError(f"line {name.start_mark.line + 1}: {key}{name.value} is repeated.")
+        values[name.value] = _plain(value, f"{key}{name.value}.", depth + 1, room)
+    return values

@@ -1,0 +1,66 @@
+"""Which folder a sweep lives in. A folder holds one question, and is never taken for another."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ablate.records.files import in_use, is_in_use, locked
+from ablate.records.sweep_folder import SweepFolder, SweepRecord, readable_sweeps
+from ablate.spec import digest
+
+log = logging.getLogger(__name__)
+
+IsSameQuestion = Callable[[SweepRecord], bool]
+_LONGEST_STEM = 80  # of a name that takes a suffix
+
+
+def find_home(root: Path, sweep: SweepRecord, is_same_question: IsSameQuestion) -> tuple[SweepFolder, str]:
+    """The folder of this question with as many seeds or fewer, or else a free one. With it comes the sweep's name."""
+    stem, fitting = sweep.name[:_LONGEST_STEM], []
+    for folder, stored in readable_sweeps(root):
+        is_named_alike = stored.name == sweep.name or stored.name.rpartition("-")[0] in (stem, sweep.name)
+        # Another command may be training it, and would then lose its record.
+        can_grow = stored.seed_count < sweep.seed_count and not is_in_use(folder.live_mark)
+        if is_named_alike and (stored.seed_count == sweep.seed_count or can_grow) and is_same_question(stored):
+            fitting.append((stored.seed_count, folder, stored.name))
+    if fitting:
+        return max(fitting, key=lambda fit: fit[0])[1:]
+    asked = sweep.model_dump(mode="json", exclude={"command", "runs"}), [entry.hash for entry in sweep.runs]
+    names = itertools.chain([sweep.name], (f"{stem}-{digest(asked, attempt)[:6]}" for attempt in itertools.count()))
+    name = next(name for name in names if _is_free(SweepFolder.named(root, name)))
+    return SweepFolder.named(root, name), name
+
+
+def _is_free(folder: SweepFolder) -> bool:
+    return not folder.exists() and not folder.report.exists()
+
+
+@contextmanager
+def claimed_home(root: Path, sweep: SweepRecord, is_same_question: IsSameQuestion) -> Iterator[SweepFolder]:
+    """Take the folder, and rename the sweep after it. `sweep.runs` holds its first runs, for others to know it by."""
+    with ExitStack() as stack:
+        with locked(root / ".locks" / "sweeps"):
+            usual = SweepFolder.named(root, sweep.name)
+            folder, sweep.name = find_home(root, sweep, is_same_question)
+            if not folder.exists():
+                folder.write_record(sweep)
+            stack.enter_context(in_use(folder.live_mark))
+        if folder != usual:
+            log.info(f"{usual.path} holds another question, other settings or more seeds, so this is {sweep.name}.")
+        yield folder
+
+
+def earlier_seed_counts(root: Path, sweep: SweepRecord) -> list[int]:
+    """The seeds at which a report, in any folder, has already compared runs that this sweep adds seeds to."""
+    ours, counts = _judged_runs(sweep), set[int]()
+    for folder, stored in readable_sweeps(root):
+        theirs = _judged_runs(stored)
+        if folder.report.exists() and len(stored.arms) > 1 and theirs and theirs <= ours:
+            counts |= {stored.seed_count, *stored.earlier_seed_counts}
+    return sorted(count for count in counts if 1 < count < sweep.seed_count)
+
+
+def _judged_runs(sweep: SweepRecord) -> set[str]:
+    return {entry.hash for entry in sweep.runs if entry.stage != "tune"}

@@ -1,0 +1,108 @@
+"""A sweep in wandb: a summary run with its verdicts and plots, and a saved view of its runs."""
+
+import logging
+import secrets
+from contextlib import suppress
+from typing import Any
+
+from ablate.analysis.arms import choose_metric, gather
+from ablate.analysis.findings import Findings
+from ablate.jobs.settings import Wandb
+from ablate.records.sweep_folder import Published, SweepFolder
+from ablate.report import tables
+from ablate.tracking.connection import start_wandb
+
+log = logging.getLogger(__name__)
+
+_PANELS = {
+    "val/loss": "Validation loss",
+    "train/loss": "Training loss",
+    "train/grad_norm": "Gradient norm before clipping",
+    "train/lr": "Learning rate",
+    "probe/max_logit": "Largest attention logit",
+    "probe/log_z": "Mean log Z",
+    "perf/tokens_per_s": "Tokens per second",
+}
+
+
+def publish(folder: SweepFolder, findings: Findings, settings: Wandb) -> None:
+    """A rerun updates both in place. The report on disk is whole without them, so a failure only warns."""
+    import wandb
+
+    before = folder.published()
+    same_project = before and (before.project, before.entity) == (settings.project, settings.entity)
+    fresh = Published(project=settings.project, entity=settings.entity, summary_id=secrets.token_hex(8))
+    published = before if before and same_project else fresh
+    name = findings.name[:120]
+    run = start_wandb(
+        settings, folder.path, id=published.summary_id, name=f"{name} summary", group=name, job_type="summary"
+    )
+    if run is None:
+        return
+    with folder.writing():
+        folder.write_published(published)
+    if not run.offline:
+        save_view(folder)
+    verdicts = tables.verdicts(findings)
+    try:
+        run.summary.update({"question": findings.question, "answer": findings.answer})
+        plots = {f"plots/{path.stem}": wandb.Image(str(path)) for path in folder.plots()}
+        run.log({"verdicts": wandb.Table(columns=list(verdicts.columns), data=verdicts.rows), **plots})
+        run.finish()
+    except Exception as error:
+        log.warning(f"The wandb summary run failed ({error}).")
+
+
+def save_view(folder: SweepFolder) -> None:
+    """Needs the server, so after offline runs `ablate sync` does it."""
+    if (published := folder.published()) is None:
+        return
+    try:
+        import wandb
+        import wandb_workspaces.workspaces as ws
+
+        wandb.setup(wandb.Settings(silent=True))
+        name, entity = f"ablate: {folder.path.name}", published.entity or wandb.Api().default_entity
+        view = ws.Workspace(entity=str(entity), project=published.project, name=name)
+        if published.view_url:
+            with suppress(ValueError):  # someone has deleted it
+                view = ws.Workspace.from_url(published.view_url)
+        view.sections, view.runset_settings, view.settings = _contents(folder)
+        published.view_url = view.save().url
+    except Exception as error:
+        log.warning(f"The wandb view could not be saved ({error}). `ablate sync` tries again.")
+        return
+    with folder.writing():
+        folder.write_published(published)
+    log.info(f"wandb view: {published.view_url}")
+
+
+def _contents(folder: SweepFolder) -> tuple[list[Any], Any, Any]:
+    import wandb_workspaces.reports.v2 as wr
+    import wandb_workspaces.workspaces as ws
+
+    sweep = folder.record()
+    runs = folder.runs(sweep)
+    arms = gather(sweep, runs, choose_metric(runs))
+    # By id and not by group, since a run that an earlier sweep trained is in that sweep's group.
+    shown = {record.wandb_id: (own.arm.label, record.wandb_arm) for own in arms for record in own.records}
+    # Such a run also carries that sweep's name for its arm. `variant` is its overrides, whoever trained it.
+    by = "arm" if all(ours == logged for ours, logged in shown.values()) else "variant"
+    panels = [
+        wr.LinePlot(
+            title=title,
+            x="tokens",
+            y=[key],
+            log_y=key in ("train/grad_norm", "probe/max_logit"),
+            groupby=wr.Config(by),
+            groupby_aggfunc="mean",
+            groupby_rangefunc="minmax",
+            max_runs_to_show=len(shown),
+        )
+        for key, title in _PANELS.items()
+    ]
+    return (
+        [ws.Section(name="Mean and range over seeds", panels=panels, is_open=True)],
+        ws.RunsetSettings(filters=[ws.Metric("ID").isin(list(shown))], groupby=[ws.Config(by)]),
+        ws.WorkspaceSettings(x_axis="tokens", max_runs=max(10, len(shown))),
+    )

@@ -1,0 +1,183 @@
+"""The training loop: a generator of step metrics, which everything else observes."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ablate.data.batches import training_batch, validation_set
+from ablate.data.tasks import IGNORE, Batch
+from ablate.errors import UsageError
+from ablate.jobs.job import Job
+from ablate.model.kernels.base import Kernel
+from ablate.model.transformer import Transformer
+from ablate.records.run import Row
+from ablate.spec import derive_seed
+from ablate.training.loss import Objective
+from ablate.training.ranks import Ranks, accumulating, whole
+from ablate.training.replay import Replay
+from ablate.training.runtime import Runtime
+
+Signals = dict[str, Tensor]
+
+
+class Probe(Protocol):
+    """Takes signals from within some steps, and leaves the training as it is."""
+
+    def is_due(self, step: int) -> bool: ...
+
+    def before_step(self, trainer: "Trainer") -> Signals: ...
+
+    def around_update(self, model: Transformer, signals: Signals) -> AbstractContextManager[None]:
+        """Adds to `signals` what the gradients and the update show."""
+
+
+class Trainer:
+    def __init__(self, job: Job, runtime: Runtime, ranks: Ranks, probe: Probe) -> None:
+        self.probe = probe
+        self.spec, self.corpus, self.runtime, self.ranks = job.spec, job.corpus, runtime, ranks
+        train = job.spec.train
+        self.model = Transformer(job.architecture, runtime.kernel, job.spec.seed)
+        if job.origin:
+            job.origin.load_into(self.model)
+        for module in self.model.modules():
+            if isinstance(module, Kernel):
+                module.prepare(train.seq_len, runtime.device)
+        self.model.recompute_blocks = train.activation_checkpointing
+        self._bare_objective = objective = Objective(self.model)
+        if runtime.compile:
+            objective.compile_parts()
+        self.objective = ranks.distribute(
+            objective, self.model.blocks, train.parallel, runtime.device, not job.architecture.built_in
+        )
+        self.optimizers = job.spec.optimizer._built(self.model)
+        self._check_optimizers()
+        for group in self.groups:
+            group["settings"] = {key: value for key, value in group.items() if key != "params"}
+        self.micro_batch = train.micro_batch(ranks.size)
+        # A GPU's metrics are read one step late, so that it always has the next step queued.
+        self.lag = int(runtime.device.type == "cuda")
+        self._replay: Replay | None = None
+        self._reported: list[str] = []
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _check_optimizers(self) -> None:
+        held = Counter(parameter for group in self.groups for parameter in group["params"])
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and held[parameter] != 1:
+                raise UsageError(
+                    f"optimizer={self.spec.optimizer.kind} holds {name} {held[parameter]} times, not once."
+                )
+
+    def steps(self, first: int, needs_model_at: Callable[[int], bool] = lambda step: False) -> Iterator[Row]:
+        """`needs_model_at` is asked after each step. Only where it says so is the model as that step left it."""
+        train, queued, clock = self.spec.train, deque[Callable[[], Row]](), time.perf_counter()
+        for step in range(first, train.steps + 1):
+            queued.append(self._begin(step))
+            in_flight = 0 if needs_model_at(step) or step == train.steps else self.lag
+            while len(queued) > in_flight:
+                row = queued.popleft()()
+                yield row | {"perf/tokens_per_s": train.batch_size * train.seq_len / (time.perf_counter() - clock)}
+                clock = time.perf_counter()
+
+    def _begin(self, step: int) -> Callable[[], Row]:
+        """Queue a step, and return the function that waits for its metrics."""
+        train = self.spec.train
+        lr = self.spec.optimizer.lr * self.spec.schedule.factor(step, train.steps)
+        probing = self.probe.is_due(step)
+        signals = self.probe.before_step(self) if probing else {}
+        # Dropout follows the step too, so a checkpoint needs no generator state.
+        torch.manual_seed(derive_seed(self.spec.seed, "dropout", step, self.ranks.rank))
+        batch = training_batch(self.corpus, self.spec.seed, train.batch_of(step), train.batch_size, train.seq_len)
+        loss, *reported = self.backward(batch)
+        with self.probe.around_update(self.model, signals) if probing else nullcontext():
+            found = {"train/loss": loss, "train/grad_norm": self.update(lr)}
+        found |= dict(zip(self._reported, reported, strict=True)) | signals
+        values = torch.stack(list(found.values())).to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream().record_event() if self.runtime.device.type == "cuda" else None
+
+        def read() -> Row:
+            if arrived is not None:
+                arrived.synchronize()
+            numbers = dict(zip(found, values.tolist(), strict=True))
+            return {"step": step, "tokens": step * batch[0].size, "train/lr": lr, **numbers}
+
+        return read
+
+    @contextmanager
+    def eval_mode(self, *, eager: bool) -> Iterator[None]:
+        """Run the model as it is, with no dropout and no gradients."""
+        stance = torch.compiler.set_stance("force_eager") if eager and self.runtime.compile else nullcontext()
+        self.objective.eval()
+        with torch.no_grad(), self.runtime.autocast(), stance:
+            yield
+        self.objective.train()
+
+    def backward(self, batch: Batch) -> Tensor:
+        """Accumulate the gradient of the batch's mean loss, and return that loss and what plug-ins report."""
+        scored, parts = int((batch[1] != IGNORE).sum()), self._my_share(batch)
+
+        def of_part(tokens: Tensor, targets: Tensor) -> Tensor:
+            with self.runtime.autocast():
+                objective, nats = self.objective(tokens, targets)
+            (objective * (self.ranks.size / scored)).backward()  # the ranks' gradients get averaged
+            self._reported = list(self._bare_objective.reported)
+            return torch.stack([nats, *self._bare_objective.reported.values()])
+
+        if self.runtime.cuda_graphs:
+            self._replay = self._replay or Replay(of_part, self.model, *parts[0])
+            return self._replay(*parts[0]) / scored
+        total = torch.zeros((), device=self.runtime.device)
+        for index, part in enumerate(parts, start=1):
+            with accumulating(self.objective, last=index == len(parts)):
+                total = total + of_part(*part)
+        return self.ranks.sum(total) / scored
+
+    def update(self, lr: float) -> Tensor:
+        """Clip and step. Returns the gradient norm before clipping."""
+        parameters = list(self.model.parameters())
+        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+        if self.spec.train.grad_clip is not None:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.spec.train.grad_clip, norm, foreach=True)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * (group["settings"]["lr"] / self.spec.optimizer.lr)
+            optimizer.step()
+            if self._replay is None:
+                optimizer.zero_grad()
+        return whole(norm)
+
+    def evaluate(self) -> Row:
+        tokens, targets = validation_set(self.corpus, self.spec.train.seq_len)
+        # Whole batches only, so that every rank makes the same calls on the same shapes.
+        padding = ((0, -len(tokens) % (self.micro_batch * self.ranks.size)), (0, 0))
+        padded = np.pad(tokens, padding), np.pad(targets, padding, constant_values=IGNORE)
+        totals = torch.zeros(2, dtype=torch.float64, device=self.runtime.device)
+        # On a CPU a second compilation would take longer than the evaluations do.
+        with self.eval_mode(eager=self.runtime.device.type == "cpu"):
+            for inputs, wanted in self._my_share(padded):
+                totals[0] += self.objective(inputs, wanted)[1]
+                if self.corpus.task:
+                    totals[1] += (self.objective(inputs, None)[0].argmax(-1) == wanted).sum()
+        (nats, right), scored = self.ranks.sum(totals).tolist(), int((targets != IGNORE).sum())
+        return {
+            **({"val/accuracy": right / scored} if self.corpus.task else {}),
+            "val/loss": nats / scored,
+            "val/bits_per_byte": nats / math.log(2) / self.corpus.val_bytes if self.corpus.val_bytes else None,
+        }
+
+    def _my_share(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        """This rank's rows, in micro-batches on its device."""
+        device, stacked = self.runtime.device, np.stack(batch)
+        mine = torch.from_numpy(np.ascontiguousarray(np.split(stacked, self.ranks.size, axis=1)[self.ranks.rank]))
+        tokens, targets = (mine.pin_memory() if device.type == "cuda" else mine).to(device, non_blocking=True)
+        return list(zip(tokens.split(self.micro_batch), targets.split(self.micro_batch), strict=True))

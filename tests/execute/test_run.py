@@ -1,0 +1,128 @@
+"""One run, through the command."""
+
+import math
+import os
+import pty
+import subprocess
+
+import pytest
+import torch
+import torch.nn.functional as F
+import yaml
+from support import ABLATE, curves, job_for, metrics, only_run, record, shell
+
+import ablate as library
+from ablate.config.application import open_application
+from ablate.data.batches import validation_set
+from ablate.execute.hydra_task import HydraTask
+from ablate.training import runtime
+from ablate.training.ranks import Ranks
+
+
+def test_the_run_folder(ablate, quick, out):
+    result = ablate(*quick, "preset=gemma2", "position=alibi", "train.eval_every=5", "train.precision=fp32")
+    assert result.code == 0, result.text
+    for word in ("epochs", "tokens per parameter", "cpu", "fp32", "dense attention", "eager", "step 3/8", "grad norm"):
+        assert word in result.text
+    assert "\x1b" not in result.text
+    folder = only_run(out)
+    run, rows = record(folder), metrics(folder)
+    assert (run["format"], run["status"], run["seed"], run["kernel"]) == (1, "finished", 0, "dense")
+    assert "position=alibi" in run["overrides"]
+    assert [(row["step"], row["tokens"]) for row in rows] == [(step, step * 256) for step in range(1, 9)]
+    assert [row["step"] for row in rows if "val/loss" in row] == [5, 8]
+    assert all({"train/loss", "train/grad_norm", "train/lr", "perf/tokens_per_s"} <= set(row) for row in rows)
+    assert run["val_bits_per_byte"] == pytest.approx(rows[-1]["val/loss"] / math.log(2))
+    assert yaml.safe_load((folder / "config.yaml").read_text())["position"] == {"kind": "alibi"}
+    assert "Finished" in (folder / "train.log").read_text()
+    assert [path.name for path in (folder / "checkpoints").iterdir()] == ["final.safetensors"]
+
+    inputs, targets = map(torch.from_numpy, validation_set(job_for(*quick).corpus, 32))
+    reloaded = F.cross_entropy(library.load(folder)(inputs).flatten(0, 1), targets.flatten())
+    assert reloaded.item() == pytest.approx(run["val_loss"], rel=1e-5)
+
+
+def test_the_task_returns_the_validation_loss(quick, out):
+    with open_application(None, None, quick) as application:
+        returned = application.hydra.run("config", HydraTask(application.loader), quick).return_value
+    assert returned == record(only_run(out))["val_loss"]
+
+
+@pytest.mark.parametrize("compiled", ["false", "true"])
+def test_the_same_command_gives_the_same_bits(compiled, quick, tmp_path):
+    overrides = [*quick, f"train.compile={compiled}", "model.dropout=0.1", "position=t5_relative"]
+    for name in "ab":
+        result = shell(*overrides, f"output_dir={tmp_path / name}", env=os.environ | {"OMP_NUM_THREADS": "2"})
+        assert result.code == 0, result.text
+    assert record(only_run(tmp_path / "a"))["compile"] == (compiled == "true")
+    assert curves(only_run(tmp_path / "a")) == curves(only_run(tmp_path / "b"))
+
+
+def test_divergence_is_a_result(ablate, quick, out):
+    overrides = [*quick, "optimizer.lr=1e12", "schedule.warmup=0", "train.checkpoint_every=1"]
+    assert ablate(*overrides).code == 0
+    folder = only_run(out)
+    run, rows = record(folder), metrics(folder)
+    assert (run["status"], run["val_loss"], run["step"]) == ("diverged", None, len(rows))
+    assert rows[0]["train/loss"] > 0
+    assert None in rows[-1].values()
+    assert (folder / "checkpoints" / f"step-{run['first_sign_of_divergence'] - 1:08d}").is_dir()
+    assert "Already diverged" in ablate(*overrides).text
+    with pytest.raises(library.UsageError, match="diverged"):
+        library.load(folder)
+
+
+def test_more_than_one_epoch_warns(ablate, quick, tmp_path):
+    assert "Past one epoch" not in ablate(*quick).text
+    (tmp_path / "small.txt").write_text("0123456789" * 100)
+    assert "2.15 epochs" in ablate(*quick, f"data.path={tmp_path}/small.txt").text
+
+
+def test_a_terminal_gets_a_live_bar(quick):
+    leader, follower = pty.openpty()
+    process = subprocess.Popen([*ABLATE, *quick, "train.steps=40"], stdout=follower, env=os.environ | {"TERM": "xterm"})
+    os.close(follower)
+    with os.fdopen(leader, "rb", buffering=0) as screen:
+        shown = b""
+        with pytest.raises(OSError, match="Input/output"):  # how a pseudo-terminal ends
+            while True:
+                shown += screen.read(4096)
+    assert process.wait() == 0
+    assert all(word in shown.decode() for word in ("━", "grad norm", "tokens/s", "left", "\x1b[2K"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "compiler", "bf16", "expected"),
+    [
+        ([], "g++", False, ("fp32", False)),
+        (["train.steps=100000"], "sh", True, ("bf16", True)),
+        (["train.steps=100000"], "no-such-compiler", False, ("fp32", False)),
+    ],
+)
+def test_auto_on_a_cpu(overrides, compiler, bf16, expected, quick, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(runtime, "has_bf16", lambda device: bf16)
+    chosen = runtime.choose_runtime(job_for(*quick, *overrides), torch.device("cpu"), Ranks())
+    assert (chosen.precision, chosen.compile) == expected
+
+
+def test_auto_on_a_gpu(quick, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(runtime, "_compile_obstacle", lambda cuda: "")
+    device = runtime.choose_device("auto", Ranks(rank=3, size=4, local_rank=1))
+    chosen = runtime.choose_runtime(job_for(*quick), device, Ranks())
+    assert (str(device), chosen.precision, chosen.compile, chosen.kernel) == ("cuda:1", "bf16", True, "sdpa")
+    assert chosen.cuda_graphs
+    assert not runtime.choose_runtime(job_for(*quick, "train.micro_batch_size=2"), device, Ranks()).cuda_graphs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("preset", ["none", "gemma2", "gpt2"])
+def test_the_fast_path_on_a_gpu_agrees_with_the_cpu(preset, ablate, quick, tmp_path):
+    for device in ("cpu", "cuda"):
+        assert ablate(*quick, f"preset={preset}", f"train.device={device}", f"output_dir={tmp_path / device}").code == 0
+    cpu, cuda = (record(only_run(tmp_path / device)) for device in ("cpu", "cuda"))
+    assert cuda["compile"]
+    assert cuda["val_loss"] == pytest.approx(cpu["val_loss"], abs=0.05)

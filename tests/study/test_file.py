@@ -1,0 +1,211 @@
+"""Reading, refusing, laying out and matching sweep files. Nothing here trains."""
+
+import json
+
+import pytest
+from support import ROOT
+
+import ablate as library
+
+TWO = "arms:\n  a: []\n  b: [norm=layernorm]\n"
+
+
+@pytest.fixture
+def dry(ablate, quick, tmp_path, monkeypatch):
+    monkeypatch.setattr("ablate.study.preview.matrix_rate", lambda runtime, width: 1e11)
+
+    def run(content, *arguments):
+        path = tmp_path / "my sweep é.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        result = ablate("sweep", path, *quick, *arguments, "--dry-run", "--json")
+        result.plan = json.loads(result.out) if result.code == 0 else None
+        result.arms = result.plan and {arm["label"]: arm for arm in result.plan["arms"]}
+        return result
+
+    return run
+
+
+def test_only_arms_is_required(dry, out):
+    result = dry(TWO)
+    assert [(name, arm["baseline"], arm["seeds"]) for name, arm in result.arms.items()] == [
+        ("a", True, [0, 1, 2, 3, 4]),
+        ("b", False, [0, 1, 2, 3, 4]),
+    ]
+    assert result.arms["b"]["grid"] == [2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2]
+    assert result.arms["b"]["difference"] == ["norm=layernorm", "norm.eps=1e-05"]
+    assert (result.plan["runs"], result.plan["done"]) == (20, 0)
+    assert result.plan["seconds"] > 0
+    assert result.plan["disk_bytes"] > 20 * 4 * result.arms["a"]["params"]
+    assert not list(out.glob("runs")) + list(out.glob("sweeps"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_as_people_write_it(encoding, dry):
+    text = "baseline: no\r\narms:\r\n  1.0: norm=layernorm\r\n  no:\r\n  1.10:\r\n    - stability=[z_loss,qk_norm]\r\n"
+    result = dry((text + "tune: {optimizer.lr: [4e-3, 1e-3, 0.002]}\r\nseeds: 3").encode(encoding))
+    assert list(result.arms) == ["no", "1.0", "1.10"]
+    assert result.arms["no"]["grid"] == [1e-3, 2e-3, 4e-3]
+
+
+def test_the_command_line_replaces_the_files_settings_and_base(dry):
+    result = dry(TWO + "base: [model.n_layers=1]\nseeds: 9", "seeds=2", "tune=none", "baseline=b", "model.n_layers=4")
+    assert (list(result.arms), result.plan["runs"]) == (["b", "a"], 4)
+    assert result.arms["a"]["params"] == sum(p.numel() for p in library.build_model(["size=micro"]).parameters())
+
+
+BOMB = "a: &a [x,x,x,x,x,x,x,x,x,x]\n" + "".join(
+    f"{b}: &{b} [{','.join(['*' + a] * 10)}]\n" for a, b in zip("abcde", "bcdef", strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (TWO + "seedz: 3", ["seedz", "Did you mean seeds?"]),
+        (TWO + "seeds: many", ["seeds=many"]),
+        (TWO + "match: size", ["match=size", "'flops'"]),
+        (TWO + "  a: [norm=nonparametric]", ["line 4", "arms.a is repeated"]),
+        (TWO + "baseline: c", ["baseline", "'c' is no arm"]),
+        (TWO + "  c: [norm=rmsnorm]", ["a and c have one config"]),
+        (TWO + "  c: [seed=2]", ["a and c have one config"]),
+        (TWO + "  c: [stability=[z_loss,qk_norm]]", ["line 4", '["stability=[z_loss,qk_norm]"]']),
+        (TWO + "  c: [nrom=layernorm]", ["arms.c", "Did you mean norm?"]),
+        (TWO + "  c: ['norm=layernorm,rmsnorm']", ["arms.c", "several values"]),
+        (TWO + "  c: [optimizer.lr=1e-3]", ["arms.c", "tune: none"]),
+        (TWO + "  c: [train.steps=9]", ["arms.c", "train.steps=8 on the command line would be ignored"]),
+        (TWO + "  c: [data.val_fraction=0.3]", ["arms.c", "other validation text"]),
+        (TWO + "  c: [model.n_layers=6]", ["arms.c", "size differs", "match: none"]),
+        (TWO + "  c: [model.head_dim=64]", ["arms.c", "no FFN width", "match: none"]),
+        (TWO + "tune: {optimizer.weight_decay: [0, 1]}", ["tune", "Only the rate"]),
+        (TWO + "tune: {optimizer.lr: [1e-3, 0]}", ["tune", "greater than 0"]),
+        (TWO + "tune: {optimizer.lr: [1e-3]}", ["tune", "two different"]),
+        (TWO + "noise_floor: 1", ["exactly one of"]),
+        (TWO + "format: 2", ["format"]),
+        ("arms:\n  a: []", ["at least two arms"]),
+        ("question: why", ["exactly one of"]),
+        ("", ["should hold keys"]),
+        ("leave_one_out: {a: [stability=z_loss], b: [stability=qk_norm]}", ["+stability="]),
+        ("arms: " + "[" * 5000 + "]" * 5000, ["nested more than 8"]),
+        ("arms: &a {b: *a}", ["more than 8 deep"]),
+        (BOMB, ["100,000 values"]),
+        (TWO + "#" * 1_000_000, ["limit is 1,000,000"]),
+        ("noise_floor: 900\nseeds: 900", ["limit is 100,000"]),
+        ("question: café\n".encode("cp1252") + TWO.encode(), ["not UTF-8"]),
+        ("arms: !!python/object/apply:os.getcwd []", ["arms"]),
+    ],
+    ids=lambda value: value[-1] if isinstance(value, list) else "",
+)
+def test_refused_naming_the_file_and_key(content, words, dry):
+    result = dry(content)
+    assert result.code == 2, result.text
+    assert all(word in result.text for word in ["my sweep é.yaml", *words]), result.text
+
+
+@pytest.mark.parametrize(
+    ("content", "arms"),
+    [
+        (
+            "one_factor: {activation: [swiglu, relu], stability: [[z_loss, qk_norm]]}",
+            {
+                "baseline": [],
+                "activation=relu": ["activation=relu"],
+                "stability=[z_loss,qk_norm]": ["stability=[z_loss,qk_norm]"],
+            },
+        ),
+        (
+            "leave_one_out: {z: '+stability=[z_loss]', qk: '+stability=[qk_norm]'}",
+            {
+                "recipe": ["+stability=[z_loss]", "+stability=[qk_norm]"],
+                "without z": ["+stability=[qk_norm]"],
+                "without qk": ["+stability=[z_loss]"],
+            },
+        ),
+        ("noise_floor: 2", {"baseline": [], "copy 1": ["seed=5"], "copy 2": ["seed=10"]}),
+        (
+            TWO + "ladder: {model.n_layers: [1, 2]}",
+            {
+                f"{arm} at model.n_layers={n}": own
+                for n in (1, 2)
+                for arm, own in (("a", []), ("b", ["norm=layernorm"]))
+            },
+        ),
+    ],
+)
+def test_designs(content, arms, dry):
+    result = dry(content)
+    assert result.code == 0, result.text
+    assert {name: arm["overrides"] for name, arm in result.arms.items()} == arms
+
+
+def non_embedding(overrides):
+    model = library.build_model(["size=tiny", *overrides])
+    return sum(
+        p.numel() for name, p in model.named_parameters() if not name.startswith(("embedding", "head", "schemes"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "solved_for"),
+    [
+        ("attention=mqa", "model.ffn_ratio"),
+        ("preset=gpt2", None),
+        ("activation=relu", None),
+        ("model.head_dim=16", "model.ffn_ratio"),
+        ("model.n_layers=8, model.d_model=96", "model.ffn_ratio"),
+        ("model.ffn_ratio=1", "model.d_model"),
+        ("model.ffn_ratio=8", "model.d_model"),
+        ("preset=gemma2", "model.d_model"),
+    ],
+)
+def test_matching_parameters(change, solved_for, dry):
+    arm = dry(f"arms: {{a: [], b: [{change}]}}", "size=tiny").arms["b"]
+    remainder = non_embedding(arm["overrides"] + arm["matched"]) / non_embedding([]) - 1
+    assert abs(remainder) <= 0.005
+    assert arm["remainder"] == pytest.approx(remainder)
+    keys = [override.partition("=")[0] for override in arm["matched"]]
+    assert solved_for in keys if solved_for else "model.d_model" not in keys
+    assert not ("model.d_model" in keys and "model.ffn_ratio" in keys)
+
+
+def test_matching_flops_gives_a_window_a_wider_ffn(dry):
+    arms = dry("match: flops\narms: {a: [], b: [pattern=sliding]}", "size=tiny").arms
+    assert arms["b"]["flops_per_token"] == pytest.approx(arms["a"]["flops_per_token"], rel=0.005)
+    assert arms["b"]["params"] > 1.03 * arms["a"]["params"]
+
+
+@pytest.mark.parametrize("size", ["tiny", "124m"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml")))
+def test_every_shipped_sweep_plans(name, size, ablate, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("ablate.study.preview.matrix_rate", lambda runtime, width: 1e11)
+    result = ablate(
+        "sweep", name, f"size={size}", f"output_dir={tmp_path_factory.getbasetemp() / 'shipped'}", "--dry-run"
+    )
+    assert result.code == 0, result.text
+    assert "runs, of which 0 are done" in result.text
+
+
+def test_a_multiple_follows_the_command_line_and_the_rung(dry):
+    text = "match: none\nladder: {same: [model.n_layers*=1], deep: [model.n_layers*=1.5]}\n"
+    arms = dry(f"{text}arms: {{a: [], b: [model.n_layers*=2, model.ffn_ratio*=0.3]}}", "model.n_layers=2").arms
+    assert arms["b at same"]["difference"] == ["model.n_layers=4", "model.ffn_ratio=1.2"]
+    assert arms["b at deep"]["difference"] == ["model.n_layers=6", "model.ffn_ratio=1.2"]
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("model.head_dim*=2", "not set"),
+        ("model.bias*=2", "no number"),
+        ("model.n_layers*=two", "should be a number"),
+        ("optimizer.lr*=2", "tuning would ignore it"),
+    ],
+)
+def test_a_multiple_of_what_has_none_is_refused(override, words, dry):
+    result = dry(f"arms: {{a: [], b: [{override}]}}")
+    assert (result.code, words in result.text) == (2, True), result.text
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("metrc=log_z", "metric"), ("sedes=2", "seeds"), ("lable=x", "label")])
+def test_a_mistyped_key_gets_a_suggestion(typed, meant, dry):
+    result = dry(TWO, typed)
+    assert (result.code, meant in result.text, "struct" in result.text) == (2, True, False), result.text
