@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
 from ablate.config import overrides
-from ablate.config.editing import edited
+from ablate.config.editing import as_config, edited, resolved
 from ablate.config.inheriting import Inherited, from_origin
 from ablate.config.layers import Layers, Values
 from ablate.config.library import Library
@@ -60,11 +60,9 @@ class Composer:
     def values(self, lines: Sequence[str], inherited: Inherited | None = None) -> Values:
         """One job's resolved config, as plain values."""
         with self._composing(lines):
-            return cast(
-                Values, OmegaConf.to_container(self.config(lines, inherited), resolve=True, throw_on_missing=True)
-            )
+            return resolved(self.unresolved(lines, inherited))
 
-    def config(self, lines: Sequence[str], inherited: Inherited | None = None) -> DictConfig:
+    def unresolved(self, lines: Sequence[str], inherited: Inherited | None = None) -> Values:
         """The same, with its interpolations as they were written."""
         parsed = [override for override in self.parse(lines) if not override.is_hydra_override()]
         edits = [override for override in parsed if not self._is_choice(override)]
@@ -76,7 +74,7 @@ class Composer:
             self._check_keys(edits, values)
             return edited(values, edits)
 
-    def shared_config(self, lines: Sequence[str]) -> DictConfig:
+    def shared_values(self, lines: Sequence[str]) -> Values:
         """What all runs of a multirun have in common, for a launcher's settings to refer to."""
         fixed = [override for override in self.parse(lines) if not override.is_sweep_override()]
         with self._composing():
@@ -115,7 +113,7 @@ class Composer:
         edits = [override for override in parsed if override.key_or_group == "init_from"]
         if not edits and not layers.values.get("init_from"):
             return None
-        if (name := edited(layers.values, edits).init_from) is None:
+        if (name := as_config(edited(layers.values, edits)).init_from) is None:
             return None
         asked = [override.key_or_group for override in parsed]
         for file in (file for file in layers.files if file.is_users):

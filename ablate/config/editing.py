@@ -1,29 +1,81 @@
-"""Applying the overrides that set or delete a key."""
+"""Applying the overrides that set or delete a key, and resolving interpolations."""
 
+import functools
+import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, OverrideType
 from omegaconf import DictConfig, OmegaConf
 
 from ablate.config.layers import Values
 from ablate.errors import UsageError
-from ablate.spec import GROUPS, Spec, show
+from ablate.spec import GROUPS, Spec, flatten, show
 
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
 
 
-def edited(values: Values, edits: Sequence[Override]) -> DictConfig:
+def edited(values: Values, edits: Sequence[Override]) -> Values:
+    """The values after these overrides, with their interpolations as they were written."""
+    for edit in edits:
+        values = _after_plain_edit(values, edit) or _after_any_edit(values, edit)
+    return values
+
+
+def resolved(values: Values) -> Values:
+    """OmegaConf is slow to hold values, so it gets only the keys that interpolations are in or could name."""
+    leaves = [(key, str(value)) for key, value in flatten(values)]
+    open_leaves = {key: text for key, text in leaves if "${" in text or "???" in text}
+    text = " ".join(open_leaves.values())
+    holders = {key.partition(".")[0] for key in open_leaves}
+    has_computed_name = "{${" in text
+    needed = {key: value for key, value in values.items() if key in holders or key in text or has_computed_name}
+    if any(resolver in text for resolver in ("oc.", "hydra:", "now:")):  # these look beyond the values
+        return values | _resolve(needed)
+    return values | json.loads(_resolve_once(json.dumps(needed, default=str)))
+
+
+def as_config(values: Values) -> DictConfig:
     config = OmegaConf.create(values)
     OmegaConf.set_struct(config, True)
-    for edit in edits:
-        if edit.is_delete():
-            _turn_off(config, edit)
-        else:
-            ConfigLoaderImpl._apply_overrides_to_config([edit], config)
     return config
+
+
+def _resolve(values: Values) -> Values:
+    return cast(Values, OmegaConf.to_container(as_config(values), resolve=True, throw_on_missing=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _resolve_once(values: str) -> str:
+    return json.dumps(_resolve(json.loads(values)))
+
+
+def _after_plain_edit(values: Values, edit: Override) -> Values | None:
+    """KEY=VALUE where both the old and the new value are no mappings. For anything else, None."""
+    *parents, leaf = edit.key_or_group.split(".")
+    if edit.type != OverrideType.CHANGE or edit.package or isinstance(edit.value(), dict):
+        return None
+    top = holder = dict(values)
+    for name in parents:
+        if not isinstance(holder.get(name), dict):
+            return None
+        holder[name] = dict(holder[name])
+        holder = holder[name]
+    if leaf not in holder or isinstance(holder[leaf], dict):
+        return None
+    holder[leaf] = edit.value()
+    return top
+
+
+def _after_any_edit(values: Values, edit: Override) -> Values:
+    config = as_config(values)
+    if edit.is_delete():
+        _turn_off(config, edit)
+    else:
+        ConfigLoaderImpl._apply_overrides_to_config([edit], config)
+    return cast(Values, OmegaConf.to_container(config))
 
 
 def _turn_off(config: DictConfig, deletion: Override) -> None:

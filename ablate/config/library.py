@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
+from hydra._internal import defaults_list as hydra_lists
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
-from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.default_element import GroupDefault, ResultDefault
+from hydra.core.default_element import GroupDefault, InputDefault, ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.plugins.config_source import ConfigResult
@@ -93,9 +93,7 @@ class Library(ConfigLoaderImpl):
         return config
 
     def _select(self, choices: Sequence[Override], implied: Sequence[Override]) -> Layers:
-        listed = create_defaults_list(
-            self.repository, self.config_name, self._for_hydra([*implied, *choices]), True, skip_missing=False
-        )
+        listed = _defaults_list(self.repository, self.config_name, self._for_hydra([*implied, *choices]))
         defaults = [default for default in listed.defaults if not str(default.config_path).startswith("hydra/")]
         options, files = listed.overrides.known_choices, [self._file(default) for default in defaults]
         for file in files:
@@ -144,6 +142,21 @@ class Library(ConfigLoaderImpl):
             chooses = frozenset(str(line.group).removeprefix("/") for line in overriding)
             self._files[key] = ConfigFile(path, default.package or "", values, chooses)
         return self._files[key]
+
+
+def _defaults_list(repository: Repository, config_name: str, choices: list[Override]) -> hydra_lists.DefaultsList:
+    """Hydra builds a table of choices for each file's list, which takes most of its time. Only `${...}` needs it."""
+    build_table, no_table = hydra_lists._create_interpolation_map, OmegaConf.create()
+
+    def build_if_needed(overrides: Any, defaults_list: list[InputDefault], self_added: bool) -> DictConfig:
+        is_needed = any(entry.is_interpolation() for entry in defaults_list)
+        return build_table(overrides, defaults_list, self_added) if is_needed else no_table
+
+    hydra_lists._create_interpolation_map = build_if_needed
+    try:
+        return hydra_lists.create_defaults_list(repository, config_name, choices, True, skip_missing=False)
+    finally:
+        hydra_lists._create_interpolation_map = build_table
 
 
 def _tricks_after(tricks: list[str], choice: Override) -> list[str]:

@@ -9,6 +9,7 @@ from omegaconf import DictConfig, open_dict
 
 from ablate import plugins
 from ablate.config.composer import Composer
+from ablate.config.editing import as_config
 from ablate.config.overrides import parse, quoted
 
 JOB_FILE = "job_file"  # the key under which a launcher's config names a frozen job
@@ -46,7 +47,8 @@ class Loader(ConfigLoaderImpl):
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
         is_one_run = run_mode == RunMode.RUN
-        config = self.composer.config(overrides) if is_one_run else self.composer.shared_config(overrides)
+        values = self.composer.unresolved(overrides) if is_one_run else self.composer.shared_values(overrides)
+        config = as_config(values)
         with open_dict(config):
             config.hydra = self.composer.hydra_settings(overrides).hydra
         hydra, style = config.hydra, config.hydra.job.config.override_dirname

@@ -148,7 +148,7 @@ def _spellings(architecture: Architecture, family: str) -> Config:
         ("final_logit_softcapping",): k["stability.logit_softcap"],
         ("attn_logit_softcapping",): k["stability.attn_softcap"] if family == "gemma2" else None,
         ("use_qk_norm",): k["stability.qk_norm"] == "each_head",
-        ("layer_types",): [local if it else "full_attention" for it in is_local],
+        ("layer_types",): [local if is_windowed else "full_attention" for is_windowed in is_local],
         ("no_rope_layers",): [int(letter.isupper() and k["position"] != "none") for letter in layers],
         # Some families make a windowed mask that no layer then uses, and need a size for it.
         ("sliding_window",): window
