@@ -43,11 +43,11 @@ def load_plugin(path: str | os.PathLike[str]) -> None:
     source = local_modules.read_source(file)
     importlib.invalidate_caches()
     _import_own_options()
-    imported_before = set(sys.modules)
+    imported_before = set(sys.modules) - {module.name for other in _loaded for module in other.modules}
     plugin = Plugin(str(file), source, local_modules.imported_by(file, source))
     activate(plugin)
     # Reading the source cannot find a module whose name or folder is computed. Running it has shown those.
-    unforeseen = set(sys.modules) - imported_before - {module.name for module in plugin.modules}
+    unforeseen = set(sys.modules) - imported_before - {module.name for other in _loaded for module in other.modules}
     if computed := list(local_modules.already_imported(unforeseen)):
         for module in computed:
             del sys.modules[module.name]

@@ -6,6 +6,8 @@ import pytest
 import torch
 from support import cli, start_mock_wandb
 
+from ablate import plugins
+
 torch.set_num_threads(1)
 gc.set_threshold(50_000)  # walking torch's and transformers' objects again and again takes a tenth of the suite's time
 
@@ -82,3 +84,15 @@ def quick(micro, out):
 def ablate(capsys):
     """The command, in this process: returns its exit code and everything that it printed."""
     return lambda *arguments: cli(capsys, *arguments)
+
+
+@pytest.fixture
+def no_plugins():
+    """Unloads every plug-in after the test, or when it is called."""
+
+    def unload_all():
+        for plugin in plugins.loaded():
+            plugins.unload(plugin)
+
+    yield unload_all
+    unload_all()

@@ -8,7 +8,6 @@ import torch
 from support import ROOT, curves, job_for, metrics, only_run, record, run_folders, shell, tokens, trainer_for
 
 import ablate as library
-from ablate import plugins
 from ablate.model.cost import cost
 from ablate.testing import check
 
@@ -22,14 +21,7 @@ class Mish(ablate.Activation, kind="mish"):
 """
 
 
-@pytest.fixture(autouse=True)
-def forget():
-    def all_of_them():
-        for plugin in plugins.loaded():
-            plugins.unload(plugin)
-
-    yield all_of_them
-    all_of_them()
+pytestmark = pytest.mark.usefixtures("no_plugins")
 
 
 @pytest.fixture
@@ -151,12 +143,12 @@ def test_identity_follows_the_source_of_just_the_plugins_in_use(tmp_path, quick)
     assert hashes[0] == hashes[1] != hashes[2]
 
 
-def test_opening_a_run_never_executes_its_copy(ablate, quick, out, tmp_path, forget):
+def test_opening_a_run_never_executes_its_copy(ablate, quick, out, tmp_path, no_plugins):
     (tmp_path / "idea.py").write_text(source := f"{MISH}open({str(tmp_path / 'ran')!r}, 'w').close()\n")
     ablate("--plugin", tmp_path / "idea.py", *quick, "activation=mish")
     (copy,) = (run := only_run(out)).glob("plugins/*.py")
     assert copy.read_text() == source
-    forget()
+    no_plugins()
     (tmp_path / "ran").unlink()
     for command in (
         ["sample", run],

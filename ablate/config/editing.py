@@ -34,7 +34,7 @@ def resolved(values: Values) -> Values:
     needed = {key: value for key, value in values.items() if key in holders or key in text or has_computed_name}
     if any(resolver in text for resolver in ("oc.", "hydra:", "now:")):  # these look beyond the values
         return values | _resolve(needed)
-    return values | json.loads(_resolve_once(json.dumps(needed, default=str)))
+    return values | cast(Values, json.loads(_resolve_once(json.dumps(needed, default=str))))
 
 
 def as_config(values: Values) -> DictConfig:

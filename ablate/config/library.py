@@ -1,7 +1,8 @@
 """The config files on the search path, and which of them some choices select."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 from hydra._internal import defaults_list as hydra_lists
@@ -62,7 +63,12 @@ class Library(ConfigLoaderImpl):
         """The search path is whole from the start."""
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
-        return copy.deepcopy(super()._load_single_config(default, repo))  # Hydra's merging changes what it is given
+        """Only a file's settings for Hydra, and a copy of those, since Hydra's merging changes what it is given."""
+        if str(default.config_path).startswith("hydra/"):
+            return copy.deepcopy(super()._load_single_config(default, repo))
+        values = self._file(default).values
+        settings = OmegaConf.create({"hydra": values["hydra"]} if "hydra" in values else {})
+        return ConfigResult("file", str(default.config_path), settings, {})
 
     def groups(self) -> dict[str, list[str]]:
         names = self.repository.get_group_options("", ObjectType.GROUP)
@@ -88,12 +94,15 @@ class Library(ConfigLoaderImpl):
         settings = [override for override in parsed if override.is_hydra_override()]
         self.validate_sweep_overrides_legal(settings, RunMode.MULTIRUN, from_shell=True)
         lines = [str(override.input_line) for override in [*self._for_hydra(choices), *settings]]
-        config = ConfigLoaderImpl.load_configuration(self, self.config_name, lines, RunMode.MULTIRUN)
+        with _quick_defaults_lists():
+            config = ConfigLoaderImpl.load_configuration(self, self.config_name, lines, RunMode.MULTIRUN)
         config.hydra.overrides.task = [override.input_line for override in parsed if not override.is_hydra_override()]
         return config
 
     def _select(self, choices: Sequence[Override], implied: Sequence[Override]) -> Layers:
-        listed = _defaults_list(self.repository, self.config_name, self._for_hydra([*implied, *choices]))
+        for_hydra = self._for_hydra([*implied, *choices])
+        with _quick_defaults_lists():
+            listed = hydra_lists.create_defaults_list(self.repository, self.config_name, for_hydra, True, False)
         defaults = [default for default in listed.defaults if not str(default.config_path).startswith("hydra/")]
         options, files = listed.overrides.known_choices, [self._file(default) for default in defaults]
         for file in files:
@@ -144,7 +153,8 @@ class Library(ConfigLoaderImpl):
         return self._files[key]
 
 
-def _defaults_list(repository: Repository, config_name: str, choices: list[Override]) -> hydra_lists.DefaultsList:
+@contextmanager
+def _quick_defaults_lists() -> Iterator[None]:
     """Hydra builds a table of choices for each file's list, which takes most of its time. Only `${...}` needs it."""
     build_table, no_table = hydra_lists._create_interpolation_map, OmegaConf.create()
 
@@ -154,7 +164,7 @@ def _defaults_list(repository: Repository, config_name: str, choices: list[Overr
 
     hydra_lists._create_interpolation_map = build_if_needed
     try:
-        return hydra_lists.create_defaults_list(repository, config_name, choices, True, skip_missing=False)
+        yield
     finally:
         hydra_lists._create_interpolation_map = build_table
 

@@ -90,8 +90,9 @@ def axes(overrides: Sequence[Override]) -> list[list[str]]:
     """For each override of a multirun, its values as overrides of their own. KEY=VALUE replaces an earlier one."""
     found: list[list[str]] = []
     for override in overrides:
-        if override.type == OverrideType.CHANGE:
-            found = [axis for axis in found if not axis[0].startswith(f"{override.get_key_element()}=")]
+        if override.type == OverrideType.CHANGE and not isinstance(override.value(), dict):
+            same_key = f"{override.get_key_element()}="
+            found = [axis for axis in found if not axis[0].startswith(same_key) or axis[0].startswith(same_key + "{")]
         found.append(values_of(override))
     check_run_count(math.prod(map(len, found)))
     return found

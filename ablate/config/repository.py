@@ -56,7 +56,7 @@ class Repository(ConfigRepository):
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)
         self.sources = [
-            _Folder(source.provider, source.full_path()) if isinstance(source, FileConfigSource) else source
+            _Folder(source.provider, source.full_path()) if source.scheme() == "file" else source
             for source in self.sources
         ]
 

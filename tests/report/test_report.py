@@ -87,6 +87,7 @@ def test_it_is_rebuilt_without_torch_while_runs_are_going(folder, tmp_path):
     going, queued = list(moved.glob("runs/base_at_train.steps-20_seed-*"))[:2]
     shutil.rmtree(queued)
     record = json.loads((going / "run.json").read_text())
+    (moved / "sweeps/names/report.json").unlink()  # as before the sweep's end
     (going / "run.json").write_text(json.dumps(record | {"status": "running", "val_loss": None}))
     (going / "metrics.jsonl").write_text((going / "metrics.jsonl").read_text()[:1000])
     result = shell("report", moved / "sweeps" / "names", command=patched("import sys; sys.modules['torch'] = None"))

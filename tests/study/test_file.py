@@ -69,6 +69,8 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x,x]\n" + "".join(
         (TWO + "  c: [norm=rmsnorm]", ["a and c have one config"]),
         (TWO + "  c: [seed=2]", ["a and c have one config"]),
         (TWO + "  c: [stability=[z_loss,qk_norm]]", ["line 4", '["stability=[z_loss,qk_norm]"]']),
+        (TWO + "  c: {activation: relu, model: {n_layers: 2}}", ["arms.c", '["activation=relu", "model.n_layers=2"]']),
+        (TWO + "base: [norm: layernorm]", ["base", '["norm=layernorm"]']),
         (TWO + "  c: [nrom=layernorm]", ["arms.c", "Did you mean norm?"]),
         (TWO + "  c: ['norm=layernorm,rmsnorm']", ["arms.c", "several values"]),
         (TWO + "  c: [optimizer.lr=1e-3]", ["arms.c", "tune: none"]),
