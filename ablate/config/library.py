@@ -44,6 +44,10 @@ class Library(ConfigLoaderImpl):
         self._layers: dict[tuple[object, ...], Layers] = {}
         self._extend_search_path(lines)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A launcher may send it to a process that has not loaded the plug-ins, whose classes key the cache."""
+        return self.__dict__ | {"_layers": {}}
+
     def _extend_search_path(self, lines: Sequence[str]) -> None:
         """By `hydra.searchpath`, from the overrides or else from the primary config."""
         primary = self.repository.load_config(self.config_name)

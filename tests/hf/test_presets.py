@@ -9,6 +9,7 @@ from support import options, randomize, tokens
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ablate as library
+from ablate.config import editing
 from ablate.hf.exporting import as_family
 from ablate.hf.families import FAMILIES
 from ablate.hf.importing import architecture_of
@@ -81,6 +82,7 @@ def test_t5_presets_are_t5s_decoder(name, ffn):
 
 
 def test_a_long_pattern_is_shortened_with_a_notice(ablate, monkeypatch):
+    editing._resolve_once.cache_clear()
     monkeypatch.setattr("ablate.terminal._said", set())
     result = ablate("describe", "preset=gemma3_text", "--json")
     assert "5:1 pattern does not fit in 4 layers, so it is 3:1" in result.text

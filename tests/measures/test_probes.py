@@ -29,7 +29,7 @@ def test_the_signals_are_what_transformers_model_shows(quick, tmp_path):
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", attn_implementation="eager")
     before = [it.detach().clone() for it in trainer.model.blocks[2].parameters() if it.ndim == 2]
     row = next(trainer.steps(1))
-    seen = theirs(trainer._probe_tokens, output_attentions=True, output_hidden_states=True)
+    seen = theirs(trainer.probe._tokens, output_attentions=True, output_hidden_states=True)
     assert row["probe/log_z"] == pytest.approx(seen.logits.logsumexp(-1).mean().item(), rel=1e-5)
     assert row["residual_rms/layer_2"] == pytest.approx(seen.hidden_states[3].square().mean().sqrt().item(), rel=1e-5)
     entropy = torch.special.entr(seen.attentions[2]).sum(-1).mean().item()
@@ -49,7 +49,7 @@ def test_the_largest_logit_is_taken_before_the_cap_and_only_over_visible_keys(qu
     trainer = trainer_for(*quick, *caps, "position=none", "pattern=sliding", "pattern.window=1", "train.precision=fp32")
     model = trainer.model
     with torch.no_grad():
-        x = model.blocks[0].mixer_input(model.embedding(trainer._probe_tokens))
+        x = model.blocks[0].mixer_input(model.embedding(trainer.probe._tokens))
         own = (model.blocks[0].mixer.q(x) * model.blocks[0].mixer.k(x)).view(-1, 16).sum(-1) / 4
     row = next(trainer.steps(1))
     assert row["max_logit/layer_0"] == pytest.approx(own.max().item(), rel=1e-5)

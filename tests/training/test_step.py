@@ -174,7 +174,7 @@ def test_reading_metrics_a_step_late_changes_nothing(quick):
         trainer.lag = lag
         return [
             (row["step"], row["train/loss"], trainer.evaluate() if row["step"] in (3, 4, 8) else None)
-            for row in trainer.steps(1, settles=lambda step: step in (3, 4))
+            for row in trainer.steps(1, needs_model_at=lambda step: step in (3, 4))
         ]
 
     assert rows(lag=1) == rows(lag=0)
