@@ -74,6 +74,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "testing":
+        return importlib.import_module("ablate.testing")
     for home, names in _HOMES.items():
         if name in names:
             if home.startswith("model."):  # all of ablate's own options, before the caller adds one

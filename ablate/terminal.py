@@ -3,11 +3,10 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
-from rich.text import Text
 
 # No markup, so that users' text stays text.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -71,9 +70,17 @@ def printable(text: str) -> str:
 
 
 def duration(seconds: float) -> str:
+    """A time as a person would say it."""
+    for unit, length, least in (("year", 365.25 * 86400, 2), ("month", 30.44 * 86400, 3), ("day", 86400, 2)):
+        if (number := seconds / length) >= least:
+            return f"{float(f'{number:.2g}'):,.10g} {unit}s"
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
-    return f"{hours}h{minute:02d}m" if hours else f"{minute}m{second:02d}s" if minute else f"{second}s"
+    if hours:
+        return f"{hours} h {minute} min" if minute and hours < 10 else f"{round(seconds / 3600)} h"
+    if minute:
+        return f"{minute} min {second} s" if second and minute < 10 else f"{round(seconds / 60)} min"
+    return f"{second} s"
 
 
 def counted(number: int, noun: str) -> str:
@@ -86,21 +93,6 @@ def count(number: float) -> str:
         if abs(number) >= size * 0.9995:
             return f"{number / size:.3g}{suffix}"
     return f"{number:.3g}"
-
-
-def table(columns: Mapping[str, Sequence[str | Text]], numeric: Sequence[bool]) -> Text:
-    """Aligned lines, which never wrap or shorten a cell. Numeric columns are flush right."""
-    rows = [[Text(name, "bold") for name in columns]]
-    rows += [[Text.assemble(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
-    widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
-    lines = Text(no_wrap=True)
-    for row in rows:
-        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            gap = " " * (width - cell.cell_len)
-            lines.append("  " if index else "\n" if lines else "")
-            lines.append_text(Text(gap) + cell if numeric[index] else cell + gap)
-        lines.rstrip()
-    return lines
 
 
 def print_json(values: object) -> None:

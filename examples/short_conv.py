@@ -21,6 +21,8 @@ class ShortConv(ablate.MultiHead, kind="short_conv"):
 
 
 class ConvThenAttend(ablate.Branch):
+    wraps = "attention"  # so that the attention starts from the same weights as the baseline's
+
     def __init__(self, channels: int, width: int, attention: nn.Module) -> None:
         super().__init__()
         self.conv = nn.Conv1d(channels, channels, width, groups=channels, bias=False)

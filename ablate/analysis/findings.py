@@ -1,13 +1,13 @@
 """report.json: everything that a sweep found, with the figure of every run that it rests on."""
 
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from ablate.analysis.tuning import Tuning
 from ablate.analysis.verdict import Verdict
 from ablate.records.files import Stored
-from ablate.records.sweep_folder import factors_of, labelled
+from ablate.records.sweep_folder import Ending, factors_of, labelled
 
 LimitKind = Literal[
     "scale",
@@ -22,6 +22,8 @@ LimitKind = Literal[
     "mixed_code",
     "mixed_precision",
     "timing",
+    "stopped",
+    "screening",
 ]
 
 
@@ -30,16 +32,20 @@ class RunFigure(BaseModel):
     status: str
     value: float | None
     folder: str | None
+    lr: float | None = None
 
 
 class ArmFindings(BaseModel):
     name: str
     rung: str
+    condition: str = ""
     baseline: bool
     overrides: list[str]
     factors: dict[str, str] = {}
     matched: list[str]
     remainder: float | None
+    paired_share: float | None = None
+    screened_out: bool = False
     lr: float | None
     tuning: Tuning | None
     runs: list[RunFigure]
@@ -61,7 +67,7 @@ class ArmFindings(BaseModel):
 
 
 class Effect(BaseModel):
-    """An arm against its baseline, or an interaction between factors."""
+    """An arm against its baseline, at one rung or over all of them, or an interaction between factors."""
 
     arm: str
     rung: str
@@ -75,6 +81,9 @@ class Effect(BaseModel):
     seeds_needed: int | None
     differences: list[float | None]  # one for each seed
     at_baseline_rate: float | None = None  # the difference on the tuning seed, had the arm not been tuned
+    confidence: float | None = None  # of its interval; None: the report's
+    tuning_error: float | None = None  # the standard error that tuning adds
+    looks: list[tuple[int, float, float]] = []  # the seeds and the interval at each look
 
     @property
     def label(self) -> str:
@@ -85,11 +94,30 @@ class Trend(BaseModel):
     """How an arm's effect changes along a ladder, per tenfold of `against`."""
 
     arm: str
+    condition: str = ""
     against: str
     x: list[float]
     rungs: list[str]
     slope: float | None
     interval: tuple[float, float] | None
+
+
+class Disagreement(BaseModel):
+    """The two rungs or conditions between which an arm's effect differs most clearly."""
+
+    arm: str
+    rungs: tuple[str, str]
+    difference: float  # the effect at the first, minus that at the second
+    interval: tuple[float, float]
+
+
+class Verdicts(NamedTuple):
+    comparisons: list[Effect]
+    interactions: list[Effect]
+    pooled: list[Effect]
+    disagreements: list[Disagreement]
+    margin: float
+    confidence: float
 
 
 class Findings(Stored):
@@ -104,12 +132,17 @@ class Findings(Stored):
     higher_is_better: bool = False
     loss_unit: str = "nats per token"
     margin: float
-    confidence: float  # of each interval, after the correction
+    confidence: float  # of the strictest interval, after the correction
+    rule: int = 1
+    sequential: bool = False
+    ending: Ending | None = None
     match: str
     complete: bool
     arms: list[ArmFindings]
     comparisons: list[Effect]
     interactions: list[Effect]
+    pooled: list[Effect] = Field(default_factory=list)
+    disagreements: list[Disagreement] = Field(default_factory=list)
     trends: list[Trend]
     limits: list[str]
     limit_kinds: list[LimitKind] = Field(default_factory=list)  # one for each of `limits`
@@ -123,7 +156,13 @@ class Findings(Stored):
         return self
 
     @property
+    def folders(self) -> set[str]:
+        """The runs that its verdicts rest on."""
+        return {run.folder for arm in self.arms for run in arm.runs if run.folder}
+
+    @property
     def results(self) -> int:
         """How many runs with a result it rests on."""
-        tuning = sum(point.runs for arm in self.arms if arm.tuning for point in arm.tuning.points)
+        tunings = [arm.tuning for arm in self.arms if arm.tuning]
+        tuning = sum(own.runs or sum(point.runs for point in own.points) for own in tunings)
         return tuning + sum(run.status in ("finished", "diverged") for arm in self.arms for run in arm.runs)

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from scipy import special
-
 from ablate.analysis.arms import ArmRuns
 from ablate.analysis.findings import LimitKind
+from ablate.analysis.fits import RATE
 from ablate.analysis.metrics import LOSSES, METRICS
+from ablate.analysis.proportions import share_interval
 from ablate.analysis.wording import listed
 from ablate.records.run import RunRecord
 from ablate.records.sweep_folder import SweepRecord
@@ -27,6 +27,7 @@ def limits(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> list[L
     return [
         *_scale(records),
         *_tuning(sweep, arms, margin),
+        *_course(sweep),
         *_matching(sweep, arms),
         *_seeds(sweep, arms),
         *_mixed_code(sweep, records),
@@ -73,21 +74,52 @@ def _tuning(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> Itera
             "Not tuned: no arm had its learning rate searched, so a verdict may only show which arm the rate suits.",
         )
         return
-    yield Limit(
-        "tuning",
-        "Only the learning rate was tuned, against the same validation text"
-        + (", on a seed that the verdicts leave out" if any(runs.arm.seeds for runs in tuned) else "")
-        + ". Warmup, weight decay, batch size and init were not.",
-    )
+    keys = [key for runs in tuned if runs.arm.search for key in runs.arm.search.keys]
+    what = listed(list(dict.fromkeys(key.key for key in keys)), most=20) if keys else "the learning rate"
+    seeds = ", on seeds that the verdicts leave out" if any(runs.arm.seeds for runs in tuned) else ""
+    yield Limit("tuning", f"Tuning covered only {what}, against the same validation text{seeds}.")
+    if keys and RATE not in {key.key for key in keys}:
+        yield Limit(
+            "not_tuned", "The learning rate was not tuned, so a verdict may only show which arm the rate suits."
+        )
+    yield from _at_the_end_of_a_range(tuned)
     if sweep.metric not in (None, *LOSSES):
-        yield Limit("tuning", f"The rates were chosen for the validation loss, and not for {sweep.metric}.")
-    coarse = [runs for runs in tuned if runs.tuning and (runs.tuning.finer_grid_gain or 0) > margin / 2]
-    if coarse:
-        gain = max(runs.tuning.finer_grid_gain or 0 for runs in coarse if runs.tuning)
-        names = listed([runs.arm.label for runs in coarse])
         yield Limit(
             "tuning",
-            f"A rate between the grid's points might gain {names} up to {gain:.3f}, by a parabola through the best.",
+            f"Tuning was for the validation loss and not for {sweep.metric}, whose intervals leave out its error.",
+        )
+    gains = {runs.arm.label: runs.tuning.finer_grid_gain or 0 for runs in tuned if runs.tuning and sweep.rule == 1}
+    if coarse := [label for label, gain in gains.items() if gain > margin / 2]:
+        gain = f"{listed(coarse)} up to {max(gains.values()):.3f}"
+        yield Limit("tuning", f"A rate between the grid's points might gain {gain}, by a parabola through the best.")
+
+
+def _at_the_end_of_a_range(tuned: Sequence[ArmRuns]) -> Iterator[Limit]:
+    for runs in tuned:
+        for key in runs.arm.search.keys if runs.arm.search else []:
+            value = runs.tuning.setting.get(key.key) if runs.tuning else None
+            if key.key != RATE and value and value in (key.low, key.high):
+                end = f"{key.key}={value:g}, at the end of its range"
+                yield Limit(
+                    "not_tuned", f"The best setting of {runs.arm.label} has {end}. A wider range may gain more."
+                )
+
+
+def _course(sweep: SweepRecord) -> Iterator[Limit]:
+    if sweep.screened_out:
+        yield Limit(
+            "screening",
+            f"Screening kept {sweep.screen} of {len(sweep.screening)} arms. It rests on few runs, so an arm that it "
+            "left out may be as good as one that it kept.",
+        )
+    if sweep.ending == "budget":
+        yield Limit(
+            "stopped", "The budget ended this sweep. With a larger one, the same command goes on and stays valid."
+        )
+    elif sweep.ending == "seeds" and sweep.sequential:
+        yield Limit(
+            "stopped",
+            f"It stopped at {sweep.seed_count} seeds. With a larger max_seeds, the command goes on and stays valid.",
         )
 
 
@@ -107,6 +139,8 @@ def _matching(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
             f"{how}: the arms differ from the baseline by up to {gap('params_non_embedding'):.2%} in non-embedding "
             f"parameters, and {gap('flops_per_token'):.2%} in FLOPs per token.",
         )
+    if sweep.match == "params" and gap("flops_per_token") > 0.05:
+        yield Limit("matching", "To compare the arms at equal compute instead, use match: flops.")
     if gap("tokens"):
         yield Limit("unequal_text", "The arms were trained on different numbers of tokens.")
     if any(ours.tokenizer_hash != theirs.tokenizer_hash for ours, theirs in pairs):
@@ -114,9 +148,9 @@ def _matching(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
 
 
 def _seeds(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
-    n = min(len(runs.arm.seeds) for runs in arms)
-    if n > 1:
-        bound = float(special.betaincinv(1, n, 0.975))  # Clopper and Pearson's upper bound for 0 of n
+    n = min((len(runs.confirming) for runs in arms if runs.confirming), default=0)
+    if n > 1 and not any(record.status == "diverged" for runs in arms for record in runs.records):
+        bound = share_interval(0, n)[1]
         yield Limit(
             "divergence_rate", f"{n} seeds that all finish still allow a true divergence rate of up to {bound:.0%}."
         )
@@ -127,7 +161,7 @@ def _seeds(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
         yield Limit(
             "seeds_added",
             f"This sweep was run before with {earlier} seeds. Adding seeds because of what a report showed makes "
-            "false findings more likely than the intervals say; confirm on new seeds.",
+            "false findings more likely than the intervals say. Confirm on new seeds, or start with seeds: auto.",
         )
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ablate.records.measures import Need
 from ablate.records.run import RunRecord
 
+_SOLVED = 0.9  # the accuracy from which a task counts as solved
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -18,11 +20,18 @@ class Metric:
     log: bool = False  # judged by its log10, since it spans orders of magnitude
     exact: bool = False  # the same on every seed
     timed: bool = False
+    is_share: bool = False  # from 0 to 1
+    all_or_nothing: bool = False  # 0 or 1
     needs: tuple[Need, ...] = ()
     absent: str = ""  # why a finished run may have no value
 
     def of(self, record: RunRecord) -> float | None:
         """A run's value, which is None after a divergence."""
+        if self.name == "diverged":
+            return float(record.status == "diverged") if record.done else None
+        if self.name == "solved":
+            accuracy = METRICS["accuracy"].of(record)
+            return None if accuracy is None else float(accuracy >= _SOLVED)
         value = getattr(record, self.name) if self.name in RunRecord.model_fields else record.measures.get(self.name)
         if value is None or record.status != "finished":
             return None
@@ -40,7 +49,7 @@ def _spike_score(name: str, title: str) -> Metric:
 
 
 def _cap_activity(name: str, title: str, unit: str, cap: Need) -> Metric:
-    return Metric(name, title, unit, 0.01, needs=(cap, "probes"), absent="it has no such cap")
+    return Metric(name, title, unit, 0.01, is_share=True, needs=(cap, "probes"), absent="it has no such cap")
 
 
 def _speed(name: str, title: str) -> Metric:
@@ -63,9 +72,22 @@ _ALL = [
         "share of answers",
         0.02,
         higher_is_better=True,
+        is_share=True,
         needs=("task",),
         absent="its data is no task",
     ),
+    Metric(
+        "solved",
+        "How often the task is solved",
+        "share of runs",
+        0.2,
+        higher_is_better=True,
+        is_share=True,
+        all_or_nothing=True,
+        needs=("task",),
+        absent="its data is no task",
+    ),
+    Metric("diverged", "How often training diverges", "share of runs", 0.2, is_share=True, all_or_nothing=True),
     Metric(
         "long_context_loss",
         "Loss from 1 to 8 times the training length",
@@ -77,7 +99,15 @@ _ALL = [
     Metric("sensitivity", "Sensitivity to the learning rate", "nats per token", 0.01),
     _spike_score("loss_spike_score", "The loss's spike score"),
     _spike_score("grad_spike_score", "The gradient norm's spike score"),
-    Metric("clip_rate", "The clip rate", "share of steps", 0.02, needs=("clipping",), absent="it does not clip"),
+    Metric(
+        "clip_rate",
+        "The clip rate",
+        "share of steps",
+        0.02,
+        is_share=True,
+        needs=("clipping",),
+        absent="it does not clip",
+    ),
     _probed("max_attention_logit", "The largest attention logit", "log10", log=True),
     _probed("attention_entropy", "The lowest layer's attention entropy", "nats", higher_is_better=True),
     _probed("log_z", "The final distance of mean log Z from 0", "nats"),

@@ -24,23 +24,18 @@ class Tuning(BaseModel):
     points: list[Point]  # by rising rate
     grid: list[float]  # the rates that all arms share, which the sensitivity is taken over
     complete: bool
-    best: float | None
+    best: float | None  # the rate that is chosen, which may lie between the points
     edge: Literal["low", "high"] | None
     sensitivity: float | None = None
     finer_grid_gain: float | None = None
     last_stable_rate: float | None = None  # with no divergence at it or below it
     first_unstable_rate: float | None = None
+    setting: dict[str, float] = {}  # the latest value of each key that is tuned
+    runs: int | None = None  # with the refinements, which `points` leaves out
+    fitted: list[tuple[float, float]] = []  # the curve through the points near the best, as rates and losses
 
     def loss_at(self, lr: float | None) -> float | None:
         return next((point.loss for point in self.points if point.lr == lr), None)
-
-    def next_rate(self) -> float | None:
-        """One step past the edge that holds the best rate, as long as the grid's own step there."""
-        rates = [point.lr for point in self.points]
-        if not self.complete or self.edge is None or len(rates) < 2:
-            return None
-        last, before = rates[:2] if self.edge == "low" else rates[:-3:-1]
-        return float(f"{last * last / before:.4g}")
 
 
 def tune(runs: Mapping[float, Sequence[RunRecord | None]], grid: Sequence[float], metric: str) -> Tuning:

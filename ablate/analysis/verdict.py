@@ -9,17 +9,19 @@ import numpy as np
 from scipy import special
 
 from ablate.errors import UsageError
+from ablate.terminal import counted
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive", "unstable", "withheld"]
 
 ALPHA = 0.05
 _POWER = 0.8
 _MOST_SEEDS = 100_000
+_MOST_WORTH_NAMING = 200
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`difference` is the variant's mean less the baseline's. `reason` says what the verdict alone does not."""
+    """`difference` is the variant's mean minus the baseline's. `reason` says what the verdict alone does not."""
 
     verdict: Verdict
     difference: float | None = None
@@ -104,6 +106,23 @@ def seeds_needed(effect: float, alpha: float, at_least: int = 2) -> int | None:
         middle = (low + high) // 2
         low, high = (low, middle) if enough(middle) else (middle + 1, high)
     return low
+
+
+def smallest_effect(level: float, seeds: int) -> float:
+    """The effect that this many seeds find four times in five, in standard deviations of a paired difference."""
+    return float(special.nctdtrinc(seeds - 1, 1 - _POWER, critical_t(level, seeds - 1))) / math.sqrt(seeds)
+
+
+def seeds_to_settle(mean: float, sd: float, margin: float, level: float, seeds: int) -> tuple[int | None, str]:
+    """The seeds that would give a verdict four times in five if the difference is what it seems, and that in words."""
+    distance = max(abs(mean), margin - abs(mean))  # to zero for a winner, or to the margin for `equivalent`
+    critical, power = -float(special.ndtri(level / 2)), float(special.ndtri(_POWER))
+    # Guenther's approximation to the t test's sample size.
+    needed = ((critical + power) * sd / distance) ** 2 + critical**2 / 2 if distance else math.inf
+    if needed > _MOST_WORTH_NAMING:
+        return None, f"settling it would take over {_MOST_WORTH_NAMING} seeds"
+    more = max(1, math.ceil(needed) - seeds)
+    return seeds + more, f"about {counted(more, 'more seed')} should settle it"
 
 
 def _losses(values: Iterable[float | None]) -> np.ndarray:

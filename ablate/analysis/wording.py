@@ -1,87 +1,154 @@
-"""The answer to a sweep's question, in a sentence."""
+"""The answer to a sweep's question, in a few sentences."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from ablate.analysis.findings import ArmFindings, Effect, Trend
+import numpy as np
 
-_PHRASES = {
-    "better": ("is better than {}", "are each better than {}"),
-    "worse": ("is worse than {}", "are each worse than {}"),
-    "equivalent": ("is equivalent to {}", "are each equivalent to {}"),
-    "unstable": ("against {} has runs that diverged", "against {} have runs that diverged"),
-    "inconclusive": ("cannot be told from {} yet", "cannot be told from {} yet"),
-    "withheld": ("gets no verdict against {}", "get no verdict against {}"),
-}
+from ablate.analysis.findings import ArmFindings, Effect, Findings
+from ablate.analysis.metrics import LOSSES
+
 INTERACTIONS = {
     "better": "do better together than their separate effects add up to",
     "worse": "do worse together than their separate effects add up to",
     "equivalent": "simply add up",
 }
+_ORDER = ("better", "worse", "equivalent", "unstable", "inconclusive", "withheld")
+_MOST_SENTENCES = 8
 
 
-def answer(
-    arms: Sequence[ArmFindings], comparisons: Sequence[Effect], interactions: Sequence[Effect], unit: str
-) -> str:
-    if not comparisons:
-        return _alone(arms[0], unit)
-    baseline = comparisons[0].baseline
-    if len(comparisons) == 1:
-        (only,) = comparisons
-        sentence = f"{only.label} {_PHRASES[only.verdict][0].format(baseline)}"
-        if only.interval and only.verdict != "withheld":
-            sentence += f": {signed(only.difference)} {unit} (interval {span(only.interval)})"
-        return sentence + (f"; {only.reason}." if only.verdict in ("unstable", "inconclusive", "withheld") else ".")
-    clauses = [f"{e.label} {INTERACTIONS[e.verdict]}" for e in interactions if e.verdict in INTERACTIONS]
-    if interactions and all(interaction.verdict == "inconclusive" for interaction in interactions):
-        clauses = ["It cannot be told yet whether the factors interact"]
-    sentences = []
-    for rung, effects in _by_rung(comparisons).items():
-        verdicts = "; ".join(_verdicts(effects, _changes(arms) if interactions else {}))
-        sentences.append(f"At {rung}, {verdicts}" if rung else verdicts)
-    lead = ["; ".join(clauses)] if clauses else []
-    return (". " if comparisons[0].rung else "; ").join([*lead, *sentences]) + "."
+def answer(findings: Findings) -> str:
+    """Each arm's sentence leads with how large its effect is, and says what that means."""
+    if not findings.comparisons:
+        text = _alone(findings.arms[0], findings.unit)
+    else:
+        writer = _Writer(findings)
+        text = " ".join([*writer.interactions(), *writer.arms(), *writer.trends()])
+    return text if findings.metric in LOSSES else f"{findings.title}: {text}"
 
 
-def along_ladder(trends: Sequence[Trend], comparisons: Sequence[Effect], higher_is_better: bool) -> str:
-    """Slopes are outside the verdicts' correction, so only that of an arm that already won or lost is named."""
-    verdicts = _verdicts_by_arm(comparisons)
-    moved: dict[str, list[str]] = defaultdict(list)
-    for trend in trends:
-        own = verdicts[trend.arm]
-        # A slope that leaves out the rung at which an arm diverged would flatter it.
-        if trend.interval and len(trend.rungs) == len(own) and {"better", "worse"} & set(own):
-            low, high = trend.interval
-            if low > 0 or high < 0:
-                moved["gain" if (low > 0) == higher_is_better else "lose"].append(trend.arm)
-    if not moved:
-        return ""
-    clauses = (f"{listed(names)} {verb if names[1:] else f'{verb}s'} ground" for verb, names in moved.items())
-    return f" With more {'tokens' if trends[0].against == 'tokens' else 'parameters'}, {'; '.join(clauses)}."
+class _Writer:
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+        self._unit = f" {findings.unit}"
+        self._changes = _changes(findings.arms) if findings.interactions else {}
+        self._baseline = "the baseline" if self._changes else findings.comparisons[0].baseline
+        self._by_arm: dict[str, list[Effect]] = defaultdict(list)
+        for effect in findings.comparisons:
+            self._by_arm[effect.arm].append(effect)
+
+    def interactions(self) -> Iterator[str]:
+        effects = self.findings.interactions
+        for effect in effects:
+            if effect.verdict in ("better", "worse"):
+                yield f"{effect.label} {INTERACTIONS[effect.verdict]}, by {self._amount(effect)}."
+            elif effect.verdict == "equivalent":
+                yield f"{effect.label} {INTERACTIONS[effect.verdict]}."
+        if effects and all(effect.verdict == "inconclusive" for effect in effects):
+            yield "No interaction between the factors is clear."
+
+    def arms(self) -> Iterator[str]:
+        pooled = {effect.arm: effect for effect in self.findings.pooled}
+        leading = {arm: pooled.get(arm) or min(own, key=_rank) for arm, own in self._by_arm.items()}
+        judged = sorted((arm for arm in leading if self._was_tried(arm)), key=lambda arm: _rank(leading[arm]))
+        for arm in judged[:_MOST_SENTENCES]:
+            effects = self._by_arm[arm]
+            if len(effects) == 1:
+                yield f"{self._clause(effects[0], with_interval=len(judged) == 1)}."
+            elif arm in pooled:
+                yield from self._over_conditions(pooled[arm], effects)
+            else:
+                yield f"{self._rung_by_rung(effects)}."
+        if rest := judged[_MOST_SENTENCES:]:
+            counts = {verdict: sum(leading[arm].verdict == verdict for arm in rest) for verdict in _ORDER}
+            yield f"The other arms: {', '.join(f'{count} {verdict}' for verdict, count in counts.items() if count)}."
+        if left_out := [arm for arm in leading if arm not in judged]:
+            yield f"Screening left out {listed(left_out)}."
+
+    def trends(self) -> Iterator[str]:
+        """Slopes are outside the verdicts' correction, so only that of an arm that already won or lost is named."""
+        moved: dict[tuple[str, str], list[str]] = defaultdict(list)
+        conditions = {trend.condition for trend in self.findings.trends}
+        for trend in self.findings.trends:
+            own = self._by_arm[trend.arm]
+            # A slope that leaves out the rung at which an arm diverged would flatter it.
+            is_whole = len(trend.rungs) * len(conditions) == len(own)
+            if trend.interval and is_whole and any(effect.verdict in ("better", "worse") for effect in own):
+                low, high = trend.interval
+                if low > 0 or high < 0:
+                    verb = "gain" if (low > 0) == self.findings.higher_is_better else "lose"
+                    name = f"{trend.arm} under {trend.condition}" if trend.condition else trend.arm
+                    moved["tokens" if trend.against == "tokens" else "parameters", verb].append(name)
+        for (growing, verb), names in moved.items():
+            yield f"With more {growing}, {listed(names)} {verb if len(names) > 1 else f'{verb}s'} ground."
+
+    def _was_tried(self, arm: str) -> bool:
+        return not any(own.screened_out for own in self.findings.arms if own.name == arm)
+
+    def _clause(self, effect: Effect, *, with_interval: bool = False) -> str:
+        name, against = self._name(effect), self._baseline
+        if effect.verdict in ("better", "worse"):
+            clause = f"{name} is {effect.verdict} than {against} by {self._amount(effect)}"
+            if with_interval and effect.interval:
+                low, high = sorted(map(abs, effect.interval))
+                clause += f" (interval {size(low)} to {size(high)})"
+            return clause + (", and some of the worse one's runs diverged" if None in effect.differences else "")
+        if effect.verdict == "equivalent":
+            return f"{name} is equivalent to {against}, within {self._with_unit(self.findings.margin)}"
+        if effect.verdict == "unstable":
+            return f"{name} against {against} is unstable: {effect.reason}"
+        if effect.verdict == "withheld":
+            return f"{name} gets no verdict against {against}: {effect.reason}"
+        differences = [value for value in effect.differences if value is not None]
+        if len(differences) > 2 and (min(differences) > 0 or max(differences) < 0):
+            side = "better" if (differences[0] > 0) == self.findings.higher_is_better else "worse"
+            least, most = min(map(abs, differences)), max(map(abs, differences))
+            seeds = f"on {len(differences)} of {len(differences)} seeds"
+            return (
+                f"{name} is {side} than {against} {seeds}, by {size(least)} to {self._with_unit(most)}; {effect.reason}"
+            )
+        return f"{name} shows no clear difference from {against}, at {self._signed(effect)}; {effect.reason}"
+
+    def _over_conditions(self, pooled: Effect, effects: Sequence[Effect]) -> Iterator[str]:
+        kind = "conditions" if any(arm.condition for arm in self.findings.arms) else "rungs"
+        yield f"Over the {len(effects)} {kind}, {self._clause(pooled)}."
+        if any(own.arm == pooled.arm for own in self.findings.disagreements):
+            yield f"The {kind} disagree: {self._rung_by_rung(effects)}."
+        elif pooled.verdict in ("unstable", "withheld"):
+            yield f"One by one, {self._rung_by_rung(effects)}."
+
+    def _rung_by_rung(self, effects: Sequence[Effect]) -> str:
+        name, verdicts = self._name(effects[0]), {effect.verdict for effect in effects}
+        if verdicts in ({"better"}, {"worse"}) and not self.findings.disagreements:
+            sizes = [abs(effect.difference or 0) for effect in effects]
+            amount = f"{size(min(sizes))} to {self._with_unit(max(sizes))}"
+            return f"{name} is {effects[0].verdict} than {self._baseline} at every rung, by {amount}"
+        return f"against {self._baseline}, {name} is {', '.join(map(self._at_a_rung, effects))}"
+
+    def _at_a_rung(self, effect: Effect) -> str:
+        if effect.verdict in ("better", "worse"):
+            return f"{effect.verdict} by {self._amount(effect)} at {effect.rung}"
+        if effect.verdict == "inconclusive":
+            return f"unclear ({self._signed(effect)}) at {effect.rung}"
+        return f"{'without a verdict' if effect.verdict == 'withheld' else effect.verdict} at {effect.rung}"
+
+    def _name(self, effect: Effect) -> str:
+        return listed([self._changes.get(effect.arm, effect.arm)])
+
+    def _amount(self, effect: Effect) -> str:
+        return self._with_unit(abs(effect.difference or 0))
+
+    def _signed(self, effect: Effect) -> str:
+        return f"{'-' if (effect.difference or 0) < 0 else '+'}{self._amount(effect)}"
+
+    def _with_unit(self, value: float) -> str:
+        """The unit is named with the first figure alone."""
+        text, self._unit = f"{size(value)}{self._unit}", ""
+        return text
 
 
-def _verdicts_by_arm(comparisons: Sequence[Effect]) -> dict[str, list[str]]:
-    verdicts: dict[str, list[str]] = defaultdict(list)
-    for effect in comparisons:
-        verdicts[effect.arm].append(effect.verdict)
-    return verdicts
-
-
-def _by_rung(comparisons: Sequence[Effect]) -> dict[str, list[Effect]]:
-    """Arms that fare alike all along a ladder come first."""
-    alike = {arm for arm, own in _verdicts_by_arm(comparisons).items() if len(own) > 1 and len(set(own)) == 1}
-    groups: dict[str, list[Effect]] = defaultdict(list)
-    for effect in sorted(comparisons, key=lambda effect: effect.arm not in alike):
-        groups["every rung" if effect.arm in alike else effect.rung].append(effect)
-    return groups
-
-
-def _verdicts(effects: Sequence[Effect], changes: Mapping[str, str]) -> Iterator[str]:
-    against = "the baseline" if changes else effects[0].baseline
-    for verdict, phrases in _PHRASES.items():
-        named = (changes.get(effect.arm, effect.arm) for effect in effects if effect.verdict == verdict)
-        if names := list(dict.fromkeys(named)):
-            yield f"{listed(names)} {phrases[len(names) > 1].format(against)}"
+def _rank(effect: Effect) -> tuple[int, float]:
+    return _ORDER.index(effect.verdict), -abs(effect.difference or 0)
 
 
 def _changes(arms: Sequence[ArmFindings]) -> dict[str, str]:
@@ -95,10 +162,16 @@ def _changes(arms: Sequence[ArmFindings]) -> dict[str, str]:
     }
 
 
+def size(value: float) -> str:
+    """Two significant digits, written out."""
+    return f"{value:,.0f}" if value >= 10 else np.format_float_positional(value, 2, fractional=False, trim="-")
+
+
 def _alone(arm: ArmFindings, unit: str) -> str:
     if arm.tuning and arm.tuning.best:
         edge = ", which is on the edge of the grid" if arm.tuning.edge else ""
-        return f"There is one arm, so nothing to compare. Its lowest loss is at a rate of {arm.tuning.best:g}{edge}."
+        best = f"Its lowest loss is at a learning rate of {arm.tuning.best:g}{edge}."
+        return f"There is one arm, so nothing to compare. {best}"
     spread = f", with a standard deviation of {arm.sd:.4f} over {len(arm.runs)} seeds" if arm.sd is not None else ""
     result = f" It reaches {arm.mean:.4f} {unit}{spread}." if arm.mean is not None else ""
     return f"There is one arm, so nothing to compare.{result}"

@@ -30,6 +30,11 @@ def parser_for(
     return parser
 
 
+def add_dry_run_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="show the plan and its cost, and train nothing")
+    parser.add_argument("--devices", type=int, metavar="N", help="with --dry-run, give the time on N devices")
+
+
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config-dir", "-cd", help="a folder with your own presets, sizes and experiments")
     parser.add_argument("--config-name", "-cn", help="your own primary config, in that folder")

@@ -2,7 +2,8 @@ from typing import Any
 
 from ablate.cli.arguments import parser_for, planned
 from ablate.errors import UsageError
-from ablate.terminal import console, count, print_json, table
+from ablate.tables import table
+from ablate.terminal import console, count, print_json
 
 
 def main(arguments: list[str]) -> None:

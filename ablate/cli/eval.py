@@ -2,7 +2,8 @@ from ablate.cli.arguments import parser_for
 from ablate.errors import UsageError
 from ablate.records.files import staged
 from ablate.records.run import RunFolder
-from ablate.terminal import console, print_json, table
+from ablate.tables import table
+from ablate.terminal import console, print_json
 
 
 def main(arguments: list[str]) -> None:

@@ -1,6 +1,7 @@
 from ablate.cli.arguments import parser_for, path, planned
 from ablate.records.files import staged
-from ablate.terminal import console, print_json, table
+from ablate.tables import table
+from ablate.terminal import console, print_json
 
 
 def main(arguments: list[str]) -> None:

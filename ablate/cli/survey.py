@@ -3,7 +3,8 @@ from typing import Any
 from rich.text import Text
 
 from ablate.cli.arguments import parser_for
-from ablate.terminal import console, print_json, table
+from ablate.tables import table
+from ablate.terminal import console, print_json
 
 _LEGEND = (
     "* marks a choice that is not the commonest, or a figure more than 1.5 times from the median.\n"

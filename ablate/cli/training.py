@@ -6,6 +6,7 @@ import textwrap
 from contextlib import suppress
 
 from ablate.cli import COMMANDS
+from ablate.cli.arguments import add_dry_run_flags
 from ablate.config.application import Application, argument_parser, open_application
 from ablate.config.composer import Composer
 from ablate.config.overrides import quote_text
@@ -19,6 +20,8 @@ def main(arguments: list[str], command: str) -> None:
         print(f"ablate {__version__}")
         return
     parser = argument_parser()
+    add_dry_run_flags(parser)
+    parser.add_argument("--json", action="store_true", help="with --dry-run, print JSON")
     args = parser.parse_intermixed_args(arguments)
     for flag in ("config_path", "experimental_rerun"):
         if getattr(args, flag):
@@ -43,6 +46,9 @@ def _run(application: Application, args: argparse.Namespace, command: str) -> No
     application.composer.parse(overrides)
     if args.multirun + args.run + bool(args.cfg) + bool(args.info) > 1:
         raise UsageError("Give only one of --run, --multirun, --cfg and --info.")
+    is_multirun = args.multirun or (not (args.cfg or args.info) and application.asks_for_multirun)
+    if (args.dry_run or args.json or args.devices is not None) and not is_multirun:
+        raise UsageError("--dry-run, --devices and --json go with -m. For one run's cost: ablate describe")
     if args.info:
         hydra.show_info(args.info, name, overrides)
     elif args.cfg:
@@ -50,12 +56,12 @@ def _run(application: Application, args: argparse.Namespace, command: str) -> No
         hydra.show_cfg(name, overrides, args.cfg, args.package, args.resolve)
     elif args.resolve or args.package:
         raise UsageError("--resolve and --package go with --cfg job.")
-    elif args.multirun or application.asks_for_multirun:
-        from ablate.study.commands import multirun
+    elif is_multirun:
+        from ablate.study.commands import DryRun, multirun
 
         if args.run:
             raise UsageError("--run goes against hydra.mode=MULTIRUN. For one run, give hydra.mode=RUN.")
-        multirun(application, command)
+        multirun(application, command, DryRun.asked(args.dry_run, args.json, args.devices))
     else:
         application.run_once(HydraTask(application.loader))
 
@@ -77,7 +83,7 @@ def _help(composer: Composer) -> str:
         "Find out whether a transformer architecture change really helps.\n",
         "Commands:",
         f"  {'ablate OVERRIDES':32}train one run",
-        f"  {'ablate -m OVERRIDES':32}train every combination of comma-separated values",
+        f"  {'ablate -m OVERRIDES':32}train every combination of comma-separated values; --dry-run shows the plan",
         *(f"  {f'ablate {name} ' + text.split(': ')[0]:32}{text.split(': ')[1]}" for name, text in COMMANDS.items()),
         "\nGroups, with the default first:",
     ]

@@ -39,6 +39,7 @@ class _FrozenJob(Stored):
     fork: _FrozenFork | None
     vocab_size: int | None
     sweep: Path | None
+    runs_alike: int
     hash: str
     code: str
 
@@ -53,6 +54,7 @@ class Job:
     fork: Fork | None = None
     vocab_size: int | None = None  # the model's, where it is larger than the tokenizer's
     sweep: SweepFolder | None = None  # whose runs agree on one precision
+    runs_alike: int = 1  # how many runs of its sweep share its compiled graphs
 
     @functools.cached_property
     def architecture(self) -> Architecture:
@@ -109,6 +111,7 @@ class Job:
             fork=fork,
             vocab_size=self.vocab_size,
             sweep=self.sweep.path if self.sweep else None,
+            runs_alike=self.runs_alike,
             hash=self.hash,
             code=self.code,
         ).model_dump_json()
@@ -133,6 +136,7 @@ class Job:
             fork=fork,
             vocab_size=frozen.vocab_size,
             sweep=SweepFolder(frozen.sweep) if frozen.sweep else None,
+            runs_alike=frozen.runs_alike,
         )
         if (job.hash, job.code) != (frozen.hash, frozen.code):
             raise UsageError("The data or ablate's numerics changed after this run was planned. Run the command again.")

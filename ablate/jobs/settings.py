@@ -47,6 +47,14 @@ class Training(Spec):
         """A skipped batch gives way to one from past the run's end, so every other step keeps its own."""
         return self.steps + 1 + self.skip_batches.index(step) if step in self.skip_batches else step
 
+    def evaluates_at(self, step: int) -> bool:
+        """Evaluating at each quarter, the fourth is the last step, also where the steps do not divide by four."""
+        every = self.eval_every
+        if step == self.steps or every is None:
+            return step == self.steps
+        is_fourth_quarter = every == self.steps // 4 and step == 4 * every and self.steps - step < every
+        return step % every == 0 and not is_fourth_quarter
+
     @property
     def tokens(self) -> int:
         return self.steps * self.batch_size * self.seq_len

@@ -1,19 +1,32 @@
 """Initial weights. Each is drawn from its own stream, named by the seed and the parameter's name."""
 
+import itertools
+import math
 from abc import abstractmethod
+from typing import ClassVar
 
 import torch
 from pydantic import Field
 from torch import Generator, Tensor, nn
 
-from ablate.model.parameters import Role, with_roles
+from ablate.model.parameters import Role, seed_names, with_roles
 from ablate.model.shape import Shape
 from ablate.spec import Option, derive_seed
 
+_TILE = 128
+
 
 class Init(Option, group="init"):
+    """With `by_position`, a weight also depends on its row and column and not on its matrix's shape.
+
+    Matrices of one name and different shapes then start alike where they overlap.
+    """
+
+    is_uniform: ClassVar[bool] = False  # whether its matrices are uniform, and not normal
+    by_position: bool = False
+
     @abstractmethod
-    def fill_matrix(self, weight: Tensor, role: Role, shape: Shape, generator: Generator) -> None: ...
+    def matrix_std(self, weight: Tensor, role: Role, shape: Shape) -> float: ...
 
     def table_std(self, role: Role, shape: Shape) -> float:
         """Embeddings enter the stream at unit scale, unless the table is also the head and is not scaled.
@@ -25,21 +38,40 @@ class Init(Option, group="init"):
 
     @torch.no_grad()
     def apply(self, model: nn.Module, shape: Shape, seed: int) -> None:
-        for name, parameter, role in with_roles(model):
-            generator = Generator().manual_seed(derive_seed(seed, name))
+        names = seed_names(model)
+        for own_name, parameter, role in with_roles(model):
+            name = names[own_name]
             if role in (Role.TOKENS, Role.POSITIONS):
-                parameter.normal_(0, self.table_std(role, shape), generator=generator)
+                self._fill(parameter, self.table_std(role, shape), (seed, name), uniform=False)
             elif role is Role.SCORES:
-                parameter.normal_(0, shape.d_model**-0.5, generator=generator)  # as T5 does
+                self._fill(parameter, shape.d_model**-0.5, (seed, name), uniform=False)  # as T5 does
             elif role not in (Role.OWN, Role.OWN_DECAYED):
-                self.fill_matrix(parameter, role, shape, generator)
+                self._fill(parameter, self.matrix_std(parameter, role, shape), (seed, name), uniform=self.is_uniform)
+
+    def _fill(self, weight: Tensor, std: float, stream: tuple[int, str], *, uniform: bool) -> None:
+        if not self.by_position:
+            _draw(weight, std, derive_seed(*stream), uniform=uniform)
+            return
+        tile = weight.new_empty(_TILE, _TILE)
+        for row, column in itertools.product(*(range(0, length, _TILE) for length in weight.shape)):
+            part = weight[row : row + _TILE, column : column + _TILE]
+            _draw(tile, std, derive_seed(*stream, row, column), uniform=uniform)
+            part.copy_(tile[: part.shape[0], : part.shape[1]])
+
+
+def _draw(weight: Tensor, std: float, seed: int, *, uniform: bool) -> None:
+    generator = Generator().manual_seed(seed)
+    if uniform:
+        weight.uniform_(-math.sqrt(3) * std, math.sqrt(3) * std, generator=generator)
+    else:
+        weight.normal_(0, std, generator=generator)
 
 
 class FanIn(Init, kind="fan_in"):
     """Matrices N(0, 1 / fan_in). LeCun et al. 1998."""
 
-    def fill_matrix(self, weight: Tensor, role: Role, shape: Shape, generator: Generator) -> None:
-        weight.normal_(0, weight.shape[1] ** -0.5, generator=generator)
+    def matrix_std(self, weight: Tensor, role: Role, shape: Shape) -> float:
+        return float(weight.shape[1] ** -0.5)
 
 
 class GPT2(Init, kind="gpt2"):
@@ -50,13 +82,15 @@ class GPT2(Init, kind="gpt2"):
     def table_std(self, role: Role, shape: Shape) -> float:
         return self.std
 
-    def fill_matrix(self, weight: Tensor, role: Role, shape: Shape, generator: Generator) -> None:
+    def matrix_std(self, weight: Tensor, role: Role, shape: Shape) -> float:
         shrink = (2 * shape.n_layers) ** -0.5 if role is Role.RESIDUAL else 1.0
-        weight.normal_(0, self.std * shrink, generator=generator)
+        return self.std * shrink
 
 
 class Xavier(Init, kind="xavier"):
     """Matrices uniform with variance 2 / (fan_in + fan_out). Glorot and Bengio 2010."""
 
-    def fill_matrix(self, weight: Tensor, role: Role, shape: Shape, generator: Generator) -> None:
-        nn.init.xavier_uniform_(weight, generator=generator)
+    is_uniform = True
+
+    def matrix_std(self, weight: Tensor, role: Role, shape: Shape) -> float:
+        return math.sqrt(2 / sum(weight.shape))

@@ -52,6 +52,25 @@ def with_roles(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, Role]]:
             yield f"{owner}.{leaf}" if owner else leaf, parameter, role
 
 
+def seed_names(model: nn.Module) -> dict[str, str]:
+    """The name that seeds each parameter. That is its own, without the name of any child that a module `wraps`."""
+    wrapped = set()
+    for owner, module in model.named_modules():
+        if (child := getattr(module, "wraps", None)) is not None:
+            if child not in (children := dict(module.named_children())):
+                raise UsageError(f"{type(module).__name__}.wraps names {child!r}. {suggest(child, children)}")
+            wrapped.add(f"{owner}.{child}")
+    names: dict[str, str] = {}
+    owners: dict[str, str] = {}
+    for name, _, _ in with_roles(model):
+        parts = name.split(".")
+        kept = [part for depth, part in enumerate(parts, 1) if not wrapped or ".".join(parts[:depth]) not in wrapped]
+        names[name] = ".".join(kept)
+        if (other := owners.setdefault(names[name], name)) != name:
+            raise UsageError(f"{other} and {name} would start from the same values. Rename the wrapper's own.")
+    return names
+
+
 def decay_choices(model: nn.Module) -> dict[nn.Parameter, bool]:
     """What modules say of their own parameters, as `weight_decay = {"conv.weight": False}`."""
     choices = {}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -12,7 +12,8 @@ from ablate.errors import UsageError
 from ablate.records.files import Stored, locked, output_root, remove, remove_drafts, slug
 from ablate.records.store import Found, Store
 
-Stage = Literal["tune", "confirm", "stress"]
+Stage = Literal["tune", "screen", "confirm", "stress"]
+Ending = Literal["decided", "seeds", "budget"]  # every verdict is in, or the seeds or the budget ran out
 PLOTS = (
     "forest",
     "ladder",
@@ -29,9 +30,28 @@ PLOTS = (
 )
 
 
+class TunedKey(BaseModel):
+    key: str
+    low: float
+    high: float
+    is_logarithmic: bool
+    is_whole: bool
+
+
+class SearchPlan(BaseModel):
+    """How an arm is tuned."""
+
+    follows_baseline: bool  # whether its learning rate starts from the baseline's best
+    has_own_grid: bool = False
+    keys: list[TunedKey] = []  # empty where the learning rate alone is tuned, from the arm's `grid`
+
+
 class Arm(BaseModel):
     name: str
-    rung: str = ""  # of a ladder; each rung has its own baseline
+    rung: str = ""  # its ladder's rung and its condition, as one name; each has its own baseline
+    ladder_rung: str = ""
+    condition: str = ""
+    hash: str = ""  # of its run at its first seed and its configured values
     baseline: bool
     overrides: list[str]
     factors: dict[str, str] = {}  # in a factorial, the level of each factor
@@ -39,6 +59,8 @@ class Arm(BaseModel):
     remainder: float | None = None  # the relative difference that it left
     seeds: list[int]  # to confirm on, paired by position with the baseline's
     grid: list[float] = []  # the rates first tried, if it is tuned
+    search: SearchPlan | None = None
+    paired_share: float | None = None  # of its weights, that start as the baseline's do
 
     @property
     def label(self) -> str:
@@ -60,6 +82,7 @@ class Entry(BaseModel):
     overrides: list[str]
     seed: int
     lr: float
+    setting: dict[str, float] = {}  # the value of each key that is tuned
     arm: str
     rung: str
     stage: Stage
@@ -71,6 +94,8 @@ class Entry(BaseModel):
 class SweepRecord(Stored):
     """sweep.json. docs/formats.md describes each key."""
 
+    latest_format: ClassVar[int] = 2
+
     name: str
     question: str
     command: str = ""
@@ -78,7 +103,18 @@ class SweepRecord(Stored):
     match: str = "none"
     metric: str | None = None  # None: the validation loss
     margin: float | None = None  # None: the metric's own
+    rule: Literal[1, 2] = 1  # of tuning and judging; 1 is that of release fcb79f9, and 2 needs format 2
+    loss: str = "val_loss"  # the metric that losses are judged in
+    sequential: bool = False  # whether seeds are added until a verdict; each arm's `seeds` are then the most
     tune_extensions: int | None = None  # None: not recorded
+    tune_budget: int | None = None
+    screen: int | None = None
+    most_runs: int | None = None
+    most_seconds: float | None = None
+    seconds: float = 0.0  # spent on training so far, over all commands
+    trained_runs: int = 0  # in that time
+    screening: dict[str, float | None] = Field(default_factory=dict)  # each arm's score, best first
+    ending: Ending | None = None
     arms: list[Arm]
     interactions: list[Interaction] = Field(default_factory=list)
     runs: list[Entry] = Field(default_factory=list)
@@ -91,6 +127,15 @@ class SweepRecord(Stored):
             if self.design == "factorial" and not arm.factors:
                 arm.factors = factors_of(arm.overrides)
         return self
+
+    @property
+    def has_searches(self) -> bool:
+        """Whether the protocol chose its settings and seeds as it went, and did not take them from a fixed grid."""
+        return self.rule > 1 and self.design != "multirun" and self.metric != "sensitivity"
+
+    @property
+    def screened_out(self) -> list[str]:
+        return list(self.screening)[self.screen :]
 
     @property
     def seed_count(self) -> int:

@@ -4,11 +4,15 @@ import math
 from collections.abc import Iterator
 from itertools import chain
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.markers import CARETUP
 
 from ablate.analysis.curves import Curves
 from ablate.analysis.findings import ArmFindings, Findings
+from ablate.analysis.tuning import Tuning
+from ablate.records.sweep_folder import labelled
 from ablate.report.measure_plots import measure_figures
 from ablate.report.panels import (
     MOST_PANELS,
@@ -28,6 +32,7 @@ from ablate.report.panels import (
 from ablate.terminal import count
 
 _VERDICT_COLOURS = {"better": "#0072B2", "worse": "#D55E00", "equivalent": "#009E73", "unstable": "#CC79A7"}
+_MOST_RISE_SHOWN = 0.15  # above an arm's best loss
 
 
 def draw_all(findings: Findings, curves: CurvesOf) -> dict[str, bytes]:
@@ -70,13 +75,16 @@ def _figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str, Figure
             yield "difference", panels_of(findings, difference, "tokens", f"minus the baseline, {unit}", zoom=True)
         yield "grad_norm", panels_of(findings, gradient, "tokens", "gradient norm before clipping")
     if any(arm.tuning and arm.tuning.points for arm in findings.arms):
-        yield "rates", panels_of(findings, _rates, "peak learning rate", f"final loss, {unit}")
+        yield "rates", _rates_figure(findings)
     if any(trend.x for trend in findings.trends):
         yield "ladder", _ladder(findings)
 
 
 def _forest(findings: Findings) -> Figure:
-    effects = [*findings.comparisons, *findings.interactions][: 2 * MOST_PANELS]
+    pooled = [effect.model_copy(update={"arm": f"{effect.arm}, pooled"}) for effect in findings.pooled]
+    left_out = {arm.name for arm in findings.arms if arm.screened_out}
+    judged = [effect for effect in findings.comparisons if effect.arm not in left_out]
+    effects = [*judged, *findings.interactions, *(effect for effect in pooled if effect.seeds)][: 2 * MOST_PANELS]
     figure = Figure((WIDTH, 1.1 + 0.42 * len(effects)))
     axes = figure.subplots()
     axes.axvspan(-findings.margin, findings.margin, color="#dcdcdc", linewidth=0, zorder=0)
@@ -101,15 +109,50 @@ def _forest(findings: Findings) -> Figure:
     return figure
 
 
-def _rates(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
-    points = arm.tuning.points if arm.tuning else []
-    # At or above its initial loss a run has learned nothing, and its exact loss would flatten the others.
-    lost = [p.lr for p in points if p.loss is None or p.loss >= (p.initial_loss or math.inf)]
-    axes.plot([p.lr for p in points], [math.nan if p.lr in lost else p.loss or 0 for p in points], **style)
-    axes.plot(lost, [0.97] * len(lost), "x", color=style["color"], markersize=8, **at_top(axes))
-    if arm.tuning and arm.tuning.best and arm.tuning.best not in lost:
-        best = arm.tuning.loss_at(arm.tuning.best) or 0
-        axes.plot(arm.tuning.best, best, "o", color=style["color"], markersize=11, fillstyle="none")
+def _rates_figure(findings: Findings) -> Figure:
+    """Rates far from the best decide nothing, and their losses would flatten the ones that do."""
+    views = {}
+    for rung in {arm.rung for arm in findings.arms if findings.metric != "sensitivity"}:
+        tunings = [arm.tuning for arm in findings.arms if arm.rung == rung and arm.tuning]
+        if near := [loss for tuning in tunings for loss in _near_the_best(tuning)]:
+            room = max(0.1 * (max(near) - min(near)), 0.002)
+            views[rung] = min(near) - room, max(near) + room
+
+    def draw(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
+        if arm.tuning and arm.tuning.points:
+            _rates(axes, arm.tuning, style, views.get(arm.rung))
+
+    return panels_of(findings, draw, "peak learning rate", f"final loss, {findings.loss_unit}")
+
+
+def _near_the_best(tuning: Tuning) -> list[float]:
+    """The lowest loss, the fitted curve's, and those of the best point's neighbours unless they are far above."""
+    losses = [math.inf if point.loss is None else point.loss for point in tuning.points]
+    if not losses or math.isinf(lowest := min(losses)):
+        return []
+    index = losses.index(lowest)
+    neighbours = [min(loss, lowest + _MOST_RISE_SHOWN) for loss in losses[max(0, index - 1) : index + 2]]
+    return [*neighbours, min((loss for _, loss in tuning.fitted), default=lowest)]
+
+
+def _rates(axes: Axes, tuning: Tuning, style: Style, view: tuple[float, float] | None) -> None:
+    points, colour = tuning.points, style["color"]
+    # At or above its initial loss a run has learned nothing.
+    lost = [point.lr for point in points if point.loss is None or point.loss >= (point.initial_loss or math.inf)]
+    losses = [math.nan if point.lr in lost else point.loss or 0 for point in points]
+    axes.plot([point.lr for point in points], losses, **{**style, **({"linestyle": ""} if tuning.fitted else {})})
+    axes.plot(lost, [0.97] * len(lost), "x", color=colour, markersize=8, **at_top(axes))
+    chosen = tuning.loss_at(tuning.best)
+    if tuning.fitted and tuning.best:
+        rates, fitted = zip(*tuning.fitted, strict=True)
+        axes.plot(rates, fitted, **{**style, "marker": ""})
+        chosen = float(np.interp(tuning.best, rates, fitted))
+    if tuning.best and chosen and tuning.best not in lost:
+        axes.plot(tuning.best, chosen, "o", color=colour, markersize=11, fillstyle="none")
+    if view:
+        above = [point.lr for point, loss in zip(points, losses, strict=True) if loss > view[1]]
+        axes.plot(above, [0.97] * len(above), marker=CARETUP, linestyle="", color=colour, ms=7, **at_top(axes))
+        axes.set_ylim(*view)
     log_scale(axes, "x")
 
 
@@ -124,7 +167,7 @@ def _ladder(findings: Findings) -> Figure:
         axes.plot(trend.x, [effect.difference or 0 for effect in rungs], **STYLES[0])
         for x, effect in zip(trend.x, rungs, strict=True):
             axes.plot([x, x], effect.interval or (), color=STYLES[0]["color"], marker="_", markersize=8)
-        axes.set_title(short(trend.arm, 30))
+        axes.set_title(short(labelled(trend.arm, trend.condition), 30))
         axes.set_xscale("log")
         axes.set_xticks(trend.x, [count(x) for x in trend.x])
         axes.minorticks_off()

@@ -8,7 +8,8 @@ from typing import Any
 from rich.text import Text
 
 from ablate.records.listing import Listed
-from ablate.terminal import count, duration, table
+from ablate.tables import table
+from ablate.terminal import count, duration
 
 _STYLES = {
     "running": "cyan",

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ablate.analysis.findings import ArmFindings, Effect, Findings
+from ablate.analysis.fits import RATE
 from ablate.analysis.tuning import Point, Tuning
-from ablate.analysis.wording import INTERACTIONS, signed, span
+from ablate.analysis.wording import INTERACTIONS, signed, size, span
+from ablate.records.sweep_folder import labelled
 from ablate.terminal import count
 
-_TEXT_COLUMNS = ("arm", "factors", "verdict", "note", "kernel", "overrides", "set by matching")
+_TEXT_COLUMNS = ("arm", "factors", "verdict", "note", "kernel", "overrides", "set by matching", "between", "other keys")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Table:
         """Without the columns that are empty throughout."""
         columns = [name for name in dict.fromkeys(n for row in rows for n in row) if any(r.get(name) for r in rows)]
         return cls(columns, [[row.get(name, "") for name in columns] for row in rows])
+
+    def without(self, *names: str) -> "Table":
+        kept = [index for index, name in enumerate(self.columns) if name not in names]
+        return Table([self.columns[index] for index in kept], [[row[index] for index in kept] for row in self.rows])
 
     @property
     def numeric(self) -> list[bool]:
@@ -36,7 +42,38 @@ def verdicts(findings: Findings) -> Table:
         row |= {"mean": signed(arm.mean).lstrip("+"), "SD": signed(arm.sd).lstrip("+")}
         blank = {"difference": "", "interval": "", "verdict": "baseline" if effects else "", "note": ""}
         rows.append(row | (_judged(effect) if effect else blank))
+    for effect in findings.pooled:
+        name = f"{effect.arm}, pooled"
+        rows.append({"arm": name, "seeds": str(effect.seeds or ""), **_judged(effect)})
     return Table.of(rows)
+
+
+def looks(findings: Findings) -> Table:
+    """Half the interval's width, at each look."""
+    effects = [*findings.comparisons, *findings.interactions]
+    named = [(effect.label, effect) for effect in effects] + [(f"{own.arm}, pooled", own) for own in findings.pooled]
+    counts = sorted({seeds for _, effect in named for seeds, _, _ in effect.looks}) if findings.sequential else []
+    rows = [
+        {"arm": name, **dict.fromkeys((f"{seeds} seeds" for seeds in counts), "")}
+        | {f"{seeds} seeds": f"±{size((high - low) / 2)}" for seeds, low, high in effect.looks}
+        for name, effect in named
+        if effect.looks and counts
+    ]
+    return Table.of(rows)
+
+
+def disagreements(findings: Findings) -> Table:
+    return Table.of(
+        [
+            {
+                "arm": own.arm,
+                "between": " minus ".join(own.rungs),
+                "difference": signed(own.difference),
+                "interval": span(own.interval),
+            }
+            for own in findings.disagreements
+        ]
+    )
 
 
 def interactions(findings: Findings) -> Table:
@@ -63,15 +100,17 @@ def rates(findings: Findings) -> Table:
         [
             {
                 "arm": arm.label,
-                "rates tried": f"{len(points)}, from {points[0].lr:g} to {points[-1].lr:g}",
+                "runs": str(arm.tuning.runs or ""),
+                "rates tried": f"{len(points)}, from {points[0].lr:g} to {points[-1].lr:g}" if points else "",
                 "best rate": _or_blank(arm.tuning.best, "{:g}".format),
+                "other keys": " ".join(f"{key}={value:g}" for key, value in arm.tuning.setting.items() if key != RATE),
                 "diverged at": ", ".join(_diverged(point) for point in points if point.loss is None),
                 **_bracket(arm.tuning, stressed=findings.metric == "sensitivity"),
                 "sensitivity": _or_blank(arm.tuning.sensitivity, "{:.4f}".format),
                 "difference at the baseline's rate": signed(untuned.get((arm.rung, arm.name))),
             }
             for arm in findings.arms
-            if arm.tuning and (points := arm.tuning.points)
+            if arm.tuning and ((points := arm.tuning.points) or arm.tuning.runs)
         ]
     )
 
@@ -119,7 +158,11 @@ def _of_measures(findings: Findings, columns: dict[str, tuple[str, str]]) -> Tab
 def trends(findings: Findings) -> Table:
     return Table.of(
         [
-            {"arm": trend.arm, "change per tenfold": signed(trend.slope), "interval": span(trend.interval)}
+            {
+                "arm": labelled(trend.arm, trend.condition),
+                "change per tenfold": signed(trend.slope),
+                "interval": span(trend.interval),
+            }
             for trend in findings.trends
             if trend.slope is not None
         ]
@@ -153,6 +196,7 @@ def definitions(findings: Findings) -> Table:
                 "overrides": " ".join(arm.overrides) or "none",
                 "set by matching": " ".join(arm.matched),
                 "remainder": "" if arm.baseline else _or_blank(arm.remainder, "{:+.2%}".format),
+                "weights paired": "" if arm.baseline else _or_blank(arm.paired_share, "{:.0%}".format),
             }
             for arm in findings.arms
         ]
@@ -162,12 +206,23 @@ def definitions(findings: Findings) -> Table:
 def how_to_read(findings: Findings) -> str:
     if not findings.comparisons:
         return f"{findings.title}, in {findings.unit}."
-    planned = len(findings.comparisons) + len(findings.interactions)
+    planned = sum(not arm.baseline and not arm.screened_out for arm in findings.arms) + len(findings.interactions)
+    planned += sum(bool(effect.seeds) for effect in findings.pooled)
     sign = "positive" if findings.higher_is_better else "negative"
-    corrected = f" (95% over all {planned} comparisons together)" if planned > 1 else ""
+    if findings.rule == 1:
+        method = f"Intervals are paired t at {100 * findings.confidence:.4g}%"
+        if planned > 1:
+            method += f" (95% over all {planned} comparisons together)"
+    else:
+        over = [f"all {planned} comparisons"] if planned > 1 else []
+        if findings.sequential:
+            over.append("all looks")
+        method = f"Verdicts hold at 95% over {' and '.join(over)}" if over else "The interval holds at 95%"
+        if any(effect.tuning_error for effect in findings.comparisons):
+            method += ", with the error of tuning included"
+    margin = f"{float(f'{findings.margin:.3g}'):,g}"
     return (
-        f"{findings.title} in {findings.unit}; a {sign} difference favours the arm. Intervals are paired t "
-        f"at {100 * findings.confidence:.4g}%{corrected}. The margin is {float(f'{findings.margin:.3g}'):,g}."
+        f"{findings.title} in {findings.unit}; a {sign} difference favours the arm. {method}. The margin is {margin}."
     )
 
 

@@ -3,19 +3,29 @@
 from rich.text import Text
 
 from ablate.analysis.findings import Findings, LimitKind
+from ablate.analysis.ledger import Ledger
 from ablate.analysis.metrics import METRICS
+from ablate.analysis.wording import signed, size, span
 from ablate.records.sweep_folder import SweepFolder
 from ablate.report import tables
-from ablate.terminal import table
+from ablate.tables import table
 
 _VERDICT_STYLES = {"better": "bold blue", "worse": "bold red", "equivalent": "green", "unstable": "bold magenta"}
 # The limits that can make a verdict wrong, and those that say what was done. The report's pages have the rest.
-_GRAVE: tuple[LimitKind, ...] = ("mixed_code", "mixed_precision", "seeds_added", "unequal_text", "repeated_text")
-_ORDINARY: tuple[LimitKind, ...] = ("not_tuned", "matching")
+_GRAVE: tuple[LimitKind, ...] = (
+    "mixed_code",
+    "mixed_precision",
+    "seeds_added",
+    "unequal_text",
+    "repeated_text",
+    "stopped",
+)
+_ORDINARY: tuple[LimitKind, ...] = ("not_tuned", "matching", "screening")
 
 
 def terminal_report(findings: Findings, folder: SweepFolder) -> Text:
-    shown = [tables.verdicts(findings), tables.interactions(findings)]
+    # The answer has what the notes say.
+    shown = [tables.verdicts(findings).without("SD", "note"), tables.interactions(findings).without("note")]
     if findings.metric == "sensitivity":
         shown.append(tables.rates(findings))
     parts = [Text(findings.question, "bold"), Text(findings.answer)]
@@ -26,12 +36,32 @@ def terminal_report(findings: Findings, folder: SweepFolder) -> Text:
     return Text("\n").join([*parts, Text(f"Report: {folder.path / 'report.html'}")])
 
 
-def _table(laid_out: tables.Table) -> Text:
+def look_table(ledger: Ledger, seeds: int) -> Text:
+    """Where each comparison stands after a look, and how its interval has narrowed."""
+    rows = []
+    for contrast, standing in ledger.standings.items():
+        result = standing.result
+        name = f"{contrast.name}, pooled" if contrast.kind == "pooled" else contrast.label
+        halves = [size((high - low) / 2) for _, low, high in standing.looks[-3:]]
+        rows.append(
+            {
+                f"after {seeds} seeds": name,
+                "difference": signed(result.difference),
+                "interval": span(result.interval),
+                "half its width": " > ".join(halves),
+                "verdict": "open" if standing.is_open else result.verdict,
+            }
+        )
+    laid_out = tables.Table.of(rows)
+    return _table(laid_out, numeric=[name in ("difference", "interval") for name in laid_out.columns])
+
+
+def _table(laid_out: tables.Table, numeric: list[bool] | None = None) -> Text:
     columns = {}
     for index, name in enumerate(laid_out.columns):
         styles = _VERDICT_STYLES if name == "verdict" else {}
         columns[name] = [Text(row[index], styles.get(row[index], "")) for row in laid_out.rows]
-    return table(columns, numeric=laid_out.numeric)
+    return table(columns, numeric=numeric or laid_out.numeric)
 
 
 def _limits(findings: Findings) -> list[Text]:

@@ -14,6 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 from ablate.analysis.arms import Runs, choose_metric, gather
 from ablate.analysis.curves import read_curves
 from ablate.analysis.findings import Findings
+from ablate.analysis.fits import RATE
 from ablate.analysis.judge import findings as judge
 from ablate.records.files import Damaged, remove, staged, write_text
 from ablate.records.sweep_folder import SweepFolder, SweepRecord
@@ -80,7 +81,7 @@ def _why_poorer(
 ) -> str | None:
     if not new.complete and (stored.complete or new.results < stored.results):
         return "runs of this sweep are missing or have no result yet"
-    if new.results < stored.results and len(new.arms[0].runs) < len(stored.arms[0].runs):
+    if new.results < stored.results and new.folders < stored.folders:
         return "it rests on more seeds"
     if stored.complete and new.results <= stored.results:
         if not has_whole_curves:
@@ -108,11 +109,19 @@ def _write_files(folder: SweepFolder, findings: Findings, plots: dict[str, bytes
 def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section]:
     seeds = "Thin lines are seeds, the thick line is their mean, and markers are the mean on the validation text."
     first = f" Only the first {MOST_PANELS} arms are drawn." if len(findings.comparisons) > MOST_PANELS else ""
-    grids = {tuple(arm.tuning.grid) for arm in findings.arms if arm.tuning}
-    grid = ", ".join(f"{lr:g}" for lr in next(iter(grids))) if len(grids) == 1 else "each rung's first grid"
     forest = " In the plot, circles are seeds and the grey band is the margin." if findings.comparisons else ""
     sections = [
         _Section("Verdicts", tables.how_to_read(findings) + forest, tables.verdicts(findings), "forest"),
+        _Section(
+            "Looks",
+            "Half the width of each interval as seeds were added. A comparison stops at its verdict.",
+            tables.looks(findings),
+        ),
+        _Section(
+            "Where the conditions disagree",
+            "An arm's effect under one, minus its effect under another. These hold at 95% apart from the verdicts.",
+            tables.disagreements(findings),
+        ),
         _Section(
             "Interactions",
             "The effect of the factors together, minus what their separate effects add up to.",
@@ -120,7 +129,7 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
         ),
         _Section(
             "Along the ladder",
-            "Each rung is a study of its own. The slopes' intervals hold at 95% together, apart from the verdicts'. "
+            "The slopes' intervals hold at 95% together, apart from the verdicts'. "
             "Anything beyond the last rung is extrapolation.",
             tables.trends(findings),
             "ladder",
@@ -132,9 +141,7 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
         _Section("Gradient norm", "Thin lines are each seed's peaks, and the thick line the mean.", plot="grad_norm"),
         _Section(
             "Learning rate",
-            "A ring marks the best rate, and a cross a run that diverged or learned nothing. "
-            "Sensitivity is the mean loss above the best (Wortsman et al. 2023), with a loss capped at its initial "
-            f"value, over {grid}. It cannot be compared across grids.",
+            _about_rates(findings),
             tables.rates(findings),
             "rates",
         ),
@@ -170,6 +177,22 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
     return [section for section in sections if section.plot in plots or (section.table and section.table.rows)]
 
 
+def _about_rates(findings: Findings) -> str:
+    text = "A ring marks the chosen rate, and a cross a run that diverged or learned nothing."
+    if findings.metric != "sensitivity":
+        text += " The plot shows the losses near the best, and a caret at the top a run above them."
+    tunings = [arm.tuning for arm in findings.arms if arm.tuning]
+    if any(tuning.fitted for tuning in tunings):
+        text += " Markers are the first tuning seed, and each line is the curve fitted to all tuning runs."
+    if grids := {tuple(tuning.grid) for tuning in tunings if tuning.sensitivity is not None}:
+        grid = ", ".join(f"{lr:g}" for lr in min(grids)) if len(grids) == 1 else "each arm's first grid"
+        text += (
+            " Sensitivity is the mean loss above the best (Wortsman et al. 2023), with a loss capped at its initial "
+            f"value, over {grid}. It cannot be compared across grids."
+        )
+    return text
+
+
 def _csv(runs: Runs) -> str:
     """A row for each run, tuning runs and diverged runs included."""
     planned = ("arm", "rung", "stage", "seed", "lr")
@@ -178,14 +201,15 @@ def _csv(runs: Runs) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     measures = sorted({key for _, found in runs if found for key in found[1].measures})
-    writer.writerow([*planned, *measured, *measured_too, *measures, "run"])
+    tuned = sorted({key for entry, _ in runs for key in entry.setting} - {RATE})
+    writer.writerow([*planned, *measured, *measured_too, *measures, "run", *tuned])
     for entry, found in runs:
         cells = [getattr(entry, key) for key in planned]
         cells += [getattr(found[1], key) for key in measured + measured_too] if found else ["queued"] + [None] * 10
         cells += [found and found[1].measures.get(key) for key in measures]
         # A spreadsheet would run text that starts like a formula.
         cells = [f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) else cell for cell in cells]
-        writer.writerow([*cells, found[0].path.name if found else None])
+        writer.writerow([*cells, found[0].path.name if found else None, *map(entry.setting.get, tuned)])
     return text.getvalue()
 
 

@@ -4,7 +4,9 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from ablate.analysis.looks import LOOKS
 from ablate.config.overrides import check_run_count
 from ablate.errors import UsageError, suggest
 from ablate.spec import key_of
@@ -30,7 +32,8 @@ def lay_out(file: SweepFile, changes_base: Callable[[str], bool], first_seed: in
         layout = _leave_one_out(file.leave_one_out)
     else:
         copies = range(1, (file.noise_floor or 0) + 1)
-        layout = Layout({"baseline": []} | {f"copy {n}": [f"seed={first_seed + n * file.seeds}"] for n in copies})
+        stride = LOOKS[-1] if file.seeds == "auto" else file.seeds  # so that a larger max_seeds changes no seed
+        layout = Layout({"baseline": []} | {f"copy {n}": [f"seed={first_seed + n * stride}"] for n in copies})
     if len(layout.arms) < 2:
         raise UsageError(f"{file.design}: there is nothing to compare. A sweep needs at least two arms.")
     baseline = next(iter(layout.arms)) if file.baseline is None else file.baseline
@@ -39,15 +42,36 @@ def lay_out(file: SweepFile, changes_base: Callable[[str], bool], first_seed: in
     return Layout({baseline: layout.arms[baseline]} | layout.arms, layout.interactions)
 
 
-def rungs(file: SweepFile) -> dict[str, list[str]]:
-    """`{key: [values]}`, or `{name: [overrides], ...}` where a rung takes several."""
-    if file.ladder is None:
+class Place(NamedTuple):
+    """One of the places at which a design is repeated."""
+
+    rung: str
+    condition: str
+    overrides: list[str]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, [self.rung, self.condition]))
+
+
+def places(file: SweepFile) -> list[Place]:
+    """Each rung of the ladder, under each condition."""
+    return [
+        Place(rung, condition, [*of_condition, *of_rung])
+        for condition, of_condition in _steps(file.across, "across").items()
+        for rung, of_rung in _steps(file.ladder, "ladder").items()
+    ]
+
+
+def _steps(written: Mapping[str, Sequence[str]] | None, where: str) -> dict[str, list[str]]:
+    """`{key: [values]}`, or `{name: [overrides], ...}` where a step takes several."""
+    if written is None:
         return {"": []}
-    if all("=" in item for items in file.ladder.values() for item in items):
-        return {name: list(overrides) for name, overrides in file.ladder.items()}
-    if len(file.ladder) > 1:
-        raise UsageError("ladder: takes one key with its values, or named rungs that each list overrides.")
-    return {override: [override] for override in _factors(file.ladder, "ladder")[0]}
+    if all("=" in item for items in written.values() for item in items):
+        return {name: list(overrides) for name, overrides in written.items()}
+    if len(written) > 1:
+        raise UsageError(f"{where}: takes one key with its values, or names that each list overrides.")
+    return {override: [override] for override in _factors(written, where)[0]}
 
 
 def _factors(levels: Mapping[str, Sequence[str]], where: str) -> list[list[str]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from ablate.analysis.fits import Setting
 from ablate.errors import RunFailed, UsageError
 from ablate.execute.executors import Executor
 from ablate.execute.standing import Standing, look_up
@@ -29,6 +30,7 @@ class Wanted:
     label: str
     arm: Arm
     stage: Stage
+    setting: Setting = ()
 
     def entry(self, standing: Standing) -> Entry:
         job, found = self.job, standing.found
@@ -39,6 +41,7 @@ class Wanted:
             overrides=list(job.overrides),
             seed=job.spec.seed,
             lr=job.spec.optimizer.lr,
+            setting=dict(self.setting),
             arm=self.arm.name,
             rung=self.arm.rung,
             stage=self.stage,
@@ -59,7 +62,7 @@ class Driver:
         self._store = Store(base.root)
 
     def run(self, wanted: Sequence[Wanted]) -> list[RunRecord | None]:
-        """Train those that have no result yet, and return the record of each."""
+        """Train those that have no result yet, and return the record of each that has one."""
         wanted = [run.within(self.folder, self.record.name) for run in wanted]
         self._store.refresh()
         self._keep_stored_precision([run.job for run in wanted])
@@ -72,7 +75,7 @@ class Driver:
         earlier = self.record.runs
         self.record.runs = earlier + [run.entry(standing) for run, standing in zip(wanted, standings, strict=True)]
         if not all(standing.is_done for standing in standings):
-            self._save()
+            self.save()
         first_of_each = {run.job.hash: run.job for run in reversed(wanted)}  # arms may share a run
         failures = self.executor.run([run.job for run in wanted if first_of_each[run.job.hash] is run.job])
         self.has_trained = True
@@ -81,13 +84,18 @@ class Driver:
         standings = [look_up(run.job, self._store) for run in wanted]
         entries = [run.entry(standing) for run, standing in zip(wanted, standings, strict=True)]
         self.record.runs = earlier + [entry.model_copy(update={"error": failures.get(entry.hash)}) for entry in entries]
-        return [standing.found[1] if standing.found else None for standing in standings]
+        return [standing.found[1] if standing.found and standing.is_done else None for standing in standings]
+
+    def count_untrained(self, wanted: Sequence[Wanted]) -> int:
+        self._store.refresh()
+        jobs = {run.job.hash: run.within(self.folder, self.record.name).job for run in wanted}
+        return sum(not look_up(job, self._store).is_done for job in jobs.values())
 
     def conclude(self) -> None:
         from ablate.report.write import write_report
         from ablate.tracking.dashboard import publish
 
-        self._save()
+        self.save()
         runs = list_entries(self.folder.store, self.record.runs)
         console.print(summary(runs), end="\n\n")
         report = write_report(self.folder, self.record)
@@ -98,7 +106,7 @@ class Driver:
         if missing := sum(not (run.record and run.record.done) or run.record.hash in failed for run in runs):
             raise RunFailed(f"{missing} of {len(runs)} runs failed. The same command tries them again.")
 
-    def _save(self) -> None:
+    def save(self) -> None:
         looks = {*self.record.earlier_seed_counts, *earlier_seed_counts(self.base.root, self.record)}
         self.record.earlier_seed_counts = sorted(looks)
         with self.folder.writing():
@@ -129,7 +137,7 @@ def driving(
     with claimed_home(base.root, record, is_same_question) as folder:
         before = folder.record()
         is_new = before == record and not folder.precision() and not folder.report.exists()
-        record.runs = []
+        record.runs, record.seconds, record.trained_runs = [], before.seconds, before.trained_runs
         record.earlier_seed_counts = [count for count in before.earlier_seed_counts if count < record.seed_count]
         driver = Driver(executor, record, folder, base)
         try:

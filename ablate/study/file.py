@@ -1,13 +1,17 @@
 """Sweep files: reading one as the text that its author meant, and checking its keys."""
 
 import json
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from ablate.analysis.fits import RATE
+from ablate.analysis.looks import LOOKS, looks_up_to
 from ablate.analysis.metrics import METRICS
 from ablate.config.bundled import bundled
 from ablate.errors import UsageError, suggest
@@ -20,8 +24,14 @@ MOST_NESTING = 8
 MOST_VALUES = 100_000
 DESIGNS = ("arms", "one_factor", "factorial", "leave_one_out", "noise_floor")
 # The keys that the command line may replace.
-SETTINGS = ("seeds", "tune", "tune_extensions", "match", "margin", "baseline", "metric", "stress")
+SETTINGS = (
+    *("seeds", "max_seeds", "budget", "screen"),
+    *("tune", "tune_extensions", "tune_budget"),
+    *("match", "margin", "baseline", "metric", "stress"),
+)
 _STRESS_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)  # Wortsman et al. 2023
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 _QUOTES = 'A list override needs quotes in YAML: ["stability=[z_loss,qk_norm]"]'
 
@@ -40,6 +50,61 @@ Overrides = Annotated[tuple[str, ...], BeforeValidator(_overrides)]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
 Levels = Annotated[tuple[Annotated[str, BeforeValidator(show)], ...], Field(min_length=1)]
 Rate = Annotated[float, Field(gt=0)]
+KeyValues = dict[str, tuple[float, ...] | None]  # by key; None is `auto`, which only the learning rate can be
+
+
+class Tune(Spec):
+    """`tune:` as keys with their values, for every arm and for single arms."""
+
+    model_config = ConfigDict(strict=False)
+
+    keys: KeyValues = Field(default_factory=dict)
+    arms: dict[str, KeyValues] = Field(default_factory=dict)
+
+
+def _tune(value: object) -> Tune | None:
+    if value in ("auto", "none"):
+        return Tune(keys={RATE: None}) if value == "auto" else None
+    arms = value.get("arms", {}) if isinstance(value, dict) else None
+    if not (value and isinstance(value, dict) and isinstance(arms, dict)):
+        raise ValueError("should be auto, none, or keys with their values, as in {optimizer.lr: [1e-3, 4e-3, 1.6e-2]}.")
+    shared = {key: values for key, values in value.items() if key != "arms"}
+    return Tune(keys=_key_values(shared) or {RATE: None}, arms={name: _key_values(own) for name, own in arms.items()})
+
+
+def _key_values(keys: object) -> KeyValues:
+    if not isinstance(keys, dict):
+        raise ValueError(f"{keys!r} should be keys with their values, as in {{optimizer.lr: [1e-4, 3e-4, 1e-3]}}.")
+    found: KeyValues = {}
+    for key, values in flatten(keys):
+        if key == RATE and values == "auto":
+            found[key] = None
+            continue
+        try:
+            numbers = sorted({float(value) for value in (values if isinstance(values, list) else [values])})
+        except (TypeError, ValueError):
+            raise ValueError(f"{key} should have a list of numbers. Only numbers can be tuned.") from None
+        if not all(map(math.isfinite, numbers)) or (key == RATE and min(numbers, default=1) <= 0):
+            raise ValueError(f"{key} should have finite values, and a learning rate ones greater than 0.")
+        if len(numbers) < 2:
+            raise ValueError(f"{key} needs at least two different values. For one, set it in base and do not tune it.")
+        found[key] = tuple(numbers)
+    return found
+
+
+def _budget(value: object) -> object:
+    text = str(value).strip().lower()
+    if runs := re.fullmatch(r"(\d{1,9})( ?runs?)?", text):
+        return Budget(runs=int(runs[1]))
+    parts = re.findall(r"(\d{1,9}(?:\.\d+)?) ?(d|h|m|s)(?:ays?|ours?|in(?:utes?)?|ec(?:onds?)?)? ?", text)
+    if not parts or not re.fullmatch(r"([\d.]+ ?[a-z]+ ?){1,4}", text) or len(parts) != len(re.findall("[a-z]+", text)):
+        raise ValueError("should be a number of runs, or a time such as 90m, 8h, 1h30m or 2d.")
+    return Budget(seconds=sum(float(number) * _SECONDS[unit] for number, unit in parts))
+
+
+class Budget(Spec):
+    runs: int | None = Field(default=None, ge=1)
+    seconds: float | None = Field(default=None, gt=0)
 
 
 class SweepFile(Spec):
@@ -55,22 +120,19 @@ class SweepFile(Spec):
     leave_one_out: dict[Name, Overrides] | None = None
     noise_floor: int | None = Field(default=None, ge=1, le=1000)
     ladder: dict[Name, Levels] | None = Field(default=None, min_length=1)
+    across: dict[Name, Levels] | None = Field(default=None, min_length=1)
     match: Literal["params", "flops", "none"] = "params"
-    tune: Literal["auto", "none"] | dict[Literal["optimizer.lr"], tuple[Rate, ...]] = "auto"
+    tune: Annotated[Tune | None, BeforeValidator(_tune)] = Tune(keys={RATE: None})
+    tune_budget: int | None = Field(default=None, ge=4, le=1000)
     tune_extensions: int = Field(default=3, ge=0, le=20)
-    seeds: int = Field(default=5, ge=1, le=9999)
+    seeds: Annotated[int, Field(ge=1, le=9999)] | Literal["auto"] = 5
+    max_seeds: int = Field(default=40, ge=LOOKS[0], le=LOOKS[-1])
+    budget: Annotated[Budget | None, BeforeValidator(_budget)] = None
+    screen: int | None = Field(default=None, ge=1)
     margin: float | None = Field(default=None, ge=0)
     metric: str | None = None
     stress: bool | tuple[Rate, ...] = False
     plugins: Overrides = ()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tunes_the_rate(cls, values: Any) -> Any:
-        tune = values.get("tune", "auto")
-        if tune not in ("auto", "none") and not (isinstance(tune, dict) and list(tune) == ["optimizer.lr"]):
-            raise ValueError("tune: should be auto, none or {optimizer.lr: [RATES]}. Only the rate can be tuned.")
-        return values
 
     @model_validator(mode="after")
     def _one_design(self) -> Self:
@@ -83,12 +145,18 @@ class SweepFile(Spec):
             raise ValueError("metric: sensitivity takes every rate on every seed, so it needs stress: true.")
         if self.stress and self.metric not in (None, "sensitivity"):
             raise ValueError(f"stress: is judged by sensitivity. To judge {self.metric} at one rate, add stress=false.")
-        if self.stress and {"tune", "tune_extensions"} & self.model_fields_set:
+        if self.stress and {"tune", "tune_extensions", "tune_budget"} & self.model_fields_set:
             raise ValueError(
                 "stress: trains at every rate, so tune would be ignored. Give the rates as stress: [RATES]."
             )
-        if self.grid is not None and len(self.grid) < 2:
-            raise ValueError("tune: needs at least two different rates. For one, put it in base with tune: none.")
+        if self.stress and len(self.stress_rates) < 2:
+            raise ValueError("stress: needs at least two different rates.")
+        if self.stress and (self.seeds == "auto" or self.screen):
+            raise ValueError("stress: trains every arm on a fixed number of seeds. Leave out seeds: auto and screen.")
+        if self.seeds != "auto" and (idle := {"max_seeds", "budget"} & self.model_fields_set):
+            raise ValueError(f"{min(idle)}: bounds seeds: auto, and would have no effect on {self.seeds} seeds.")
+        if self.screen and self.factorial:
+            raise ValueError("screen: leaves arms out, and a factorial's interactions need all of them.")
         return self
 
     @property
@@ -96,10 +164,15 @@ class SweepFile(Spec):
         return next(name for name in DESIGNS if getattr(self, name) is not None)
 
     @property
-    def grid(self) -> list[float] | None:
-        if self.stress:
-            return sorted(set(_STRESS_RATES if self.stress is True else self.stress))
-        return sorted(set(self.tune["optimizer.lr"])) if isinstance(self.tune, dict) else None
+    def seed_count(self) -> int:
+        """With `seeds: auto`, the most: the last look that `max_seeds` reaches."""
+        return looks_up_to(self.max_seeds)[-1] if self.seeds == "auto" else self.seeds
+
+    @property
+    def stress_rates(self) -> list[float]:
+        if isinstance(self.stress, bool):
+            return list(_STRESS_RATES) if self.stress else []
+        return sorted(set(self.stress))
 
 
 def find(name: str) -> Path:
@@ -120,13 +193,29 @@ def read(path: Path, settings: Sequence[str]) -> SweepFile:
         values = _load(path.read_bytes())
         if not isinstance(values, dict):
             raise UsageError("it should hold keys, such as `arms:`.")
-        for key, _, text in (setting.partition("=") for setting in settings):
-            values[key] = _load(text.encode())
+        replacements = {key: _load(text.encode()) for key, _, text in (line.partition("=") for line in settings)}
+        if replacements.get("seeds", "auto") != "auto":  # the file's bounds go with its `seeds: auto`
+            values = {key: value for key, value in values.items() if key not in ("max_seeds", "budget")}
+        values |= replacements
         return SweepFile.parse(values)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def from_values(values: Mapping[str, Any]) -> SweepFile:
+    """A sweep file's content as Python holds it, read as the file would be."""
+    try:
+        return SweepFile.parse(_as_text({key: value for key, value in values.items() if value is not None}))
+    except UsageError as error:
+        raise UsageError(f"The sweep: {error}") from None
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _as_text(item) for key, item in value.items()}
+    return [_as_text(item) for item in value] if isinstance(value, list | tuple) else show(value)
 
 
 def load_plugins(path: Path, file: SweepFile) -> None:

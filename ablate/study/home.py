@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,17 +21,25 @@ def find_home(root: Path, sweep: SweepRecord, is_same_question: IsSameQuestion) 
     """The folder of this question with as many seeds or fewer, or else a free one. With it comes the sweep's name."""
     stem, fitting = sweep.name[:_LONGEST_STEM], []
     for folder, stored in readable_sweeps(root):
-        is_named_alike = stored.name == sweep.name or stored.name.rpartition("-")[0] in (stem, sweep.name)
         # Another command may be training it, and would then lose its record.
         can_grow = stored.seed_count < sweep.seed_count and not is_in_use(folder.live_mark)
-        if is_named_alike and (stored.seed_count == sweep.seed_count or can_grow) and is_same_question(stored):
+        has_room = stored.seed_count == sweep.seed_count or can_grow
+        if is_named_alike(stored, sweep.name) and has_room and is_same_question(stored):
             fitting.append((stored.seed_count, folder, stored.name))
     if fitting:
         return max(fitting, key=lambda fit: fit[0])[1:]
-    asked = sweep.model_dump(mode="json", exclude={"command", "runs"}), [entry.hash for entry in sweep.runs]
+    asked = (
+        sweep.model_dump(mode="json", exclude={"command", "runs", "most_runs", "most_seconds"}),
+        [entry.hash for entry in sweep.runs],
+    )
     names = itertools.chain([sweep.name], (f"{stem}-{digest(asked, attempt)[:6]}" for attempt in itertools.count()))
     name = next(name for name in names if _is_free(SweepFolder.named(root, name)))
     return SweepFolder.named(root, name), name
+
+
+def is_named_alike(stored: SweepRecord, name: str) -> bool:
+    """Whether it has this name, with or without a suffix."""
+    return stored.name == name or stored.name.rpartition("-")[0] in (name, name[:_LONGEST_STEM])
 
 
 def _is_free(folder: SweepFolder) -> bool:
@@ -57,10 +66,12 @@ def earlier_seed_counts(root: Path, sweep: SweepRecord) -> list[int]:
     ours, counts = _judged_runs(sweep), set[int]()
     for folder, stored in readable_sweeps(root):
         theirs = _judged_runs(stored)
-        if folder.report.exists() and len(stored.arms) > 1 and theirs and theirs <= ours:
-            counts |= {stored.seed_count, *stored.earlier_seed_counts}
+        was_planned = stored.sequential and sweep.sequential  # such looks are in the error rate
+        if folder.report.exists() and len(stored.arms) > 1 and theirs and theirs <= ours and not was_planned:
+            seen = Counter((entry.rung, entry.arm) for entry in stored.runs if entry.stage == "confirm")
+            counts |= {max(seen.values()) if stored.sequential else stored.seed_count, *stored.earlier_seed_counts}
     return sorted(count for count in counts if 1 < count < sweep.seed_count)
 
 
 def _judged_runs(sweep: SweepRecord) -> set[str]:
-    return {entry.hash for entry in sweep.runs if entry.stage != "tune"}
+    return {entry.hash for entry in sweep.runs if entry.stage in ("confirm", "stress")}

@@ -1,8 +1,8 @@
 """Giving an arm the baseline's parameters or FLOPs, without undoing the change that it tests."""
 
 import bisect
+import functools
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
@@ -11,65 +11,101 @@ from ablate.model.cost import cost
 TOLERANCE = 0.005
 _MEASURES = {"params": "params_non_embedding", "flops": "flops_per_token"}
 _MOST_FFN_CHANGE = 2  # beyond this factor the FFN is itself the change under test
+# From this width on a model is for a GPU, whose kernels want round widths. Those lie further apart.
+_GPU_WIDTH, _GPU_MULTIPLE, _GPU_TOLERANCE = 256, 64, 0.02
 
 Changes = dict[str, int | float]
 
 
 def match(arm: Architecture, baseline: Architecture, what: str) -> tuple[list[str], float]:
     """The overrides that match the arm, and the relative difference that remains."""
-    target = getattr(cost(baseline), _MEASURES[what])
-
-    def remainder(changes: Changes) -> float:
-        shape = arm.model.model_copy(update=changes)
-        return float(getattr(cost(arm.model_copy(update={"model": shape})), _MEASURES[what]) / target - 1)
-
-    if abs(remainder({})) <= TOLERANCE:
-        return [], remainder({})
-    ours, theirs = arm.model, baseline.model
-    wider, deeper = ours.d_model - theirs.d_model, ours.n_layers - theirs.n_layers
-    other_ratio = ours.ffn_ratio != theirs.ffn_ratio
-    gap = f"it differs from the baseline by {remainder({}):+.1%} in {what}"
-    if (wider or deeper) and (wider * deeper >= 0 or other_ratio):
-        raise UsageError(f"{gap} because its size differs, which matching would undo. Use match: none.")
-    for changes in _by_model_width(arm, remainder) if other_ratio else _by_ffn_width(arm, remainder):
-        if abs(remainder(changes)) <= TOLERANCE:
-            return [f"model.{key}={value}" for key, value in changes.items()], remainder(changes)
-    knob = "model width" if other_ratio else f"FFN width within a factor of {_MOST_FFN_CHANGE} of its own"
-    raise UsageError(f"{gap}, and no {knob} brings that within {TOLERANCE:.1%}. Use match: none.")
+    try:
+        return _Matcher(arm, baseline, what).solve()
+    except UsageError as error:
+        raise UsageError(f"{error}. {_advice(arm, baseline, what)}") from None
 
 
-def _around_zero(candidates: range, remainder: Callable[[int], float]) -> list[int]:
-    """The two candidates between which a rising remainder changes sign, the nearer first."""
-    index = bisect.bisect_left(candidates, 0.0, key=remainder)
-    return sorted(candidates[max(0, index - 1) : index + 1], key=lambda value: abs(remainder(value)))
+def _advice(arm: Architecture, baseline: Architecture, what: str) -> str:
+    if what == "params":
+        try:
+            remainder = _Matcher(arm, baseline, "flops").solve()[1]
+        except UsageError:
+            return "Use match: none."
+        return f"Use match: flops, which comes within {abs(remainder):.1%}, or match: none."
+    return "Use match: none."
 
 
-def _by_ffn_width(arm: Architecture, remainder: Callable[[Changes], float]) -> Iterator[Changes]:
-    shape, gated = arm.model, arm.activation.gated
+class _Matcher:
+    def __init__(self, arm: Architecture, baseline: Architecture, what: str) -> None:
+        self.arm, self.baseline, self.what = arm, baseline, what
+        self.is_for_gpu = baseline.model.d_model >= _GPU_WIDTH
+        self.tolerance = _GPU_TOLERANCE if self.is_for_gpu else TOLERANCE
 
-    def changes(width: int) -> Changes:
-        return {"ffn_ratio": float(f"{width / shape.d_model * (1.5 if gated else 1):.5g}")}
+    def remainder(self, changes: Changes) -> float:
+        shape, measure = self.arm.model.model_copy(update=changes), _MEASURES[self.what]
+        ours = getattr(cost(self.arm.model_copy(update={"model": shape})), measure)
+        return float(ours / getattr(cost(self.baseline), measure) - 1)
 
-    now = shape.ffn_width(gated)
-    widths = range(max(1, now // _MOST_FFN_CHANGE), now * _MOST_FFN_CHANGE + 1)
-    return map(changes, _around_zero(widths, lambda width: remainder(changes(width))))
+    def solve(self) -> tuple[list[str], float]:
+        unmatched = self.remainder({})
+        if abs(unmatched) <= TOLERANCE:
+            return [], unmatched
+        ours, theirs = self.arm.model, self.baseline.model
+        wider, deeper = ours.d_model - theirs.d_model, ours.n_layers - theirs.n_layers
+        other_ratio = ours.ffn_ratio != theirs.ffn_ratio
+        gap = f"it differs from the baseline by {unmatched:+.1%} in {self.what}"
+        if (wider or deeper) and (wider * deeper >= 0 or other_ratio):
+            raise UsageError(f"{gap} because its size differs, which matching would undo")
+        for changes in self._by_model_width() if other_ratio else self._by_ffn_width({}):
+            if abs(self.remainder(changes)) <= min(self.tolerance, abs(unmatched) - 1e-9):
+                return self._as_overrides(changes), self.remainder(changes)
+        if abs(unmatched) <= self.tolerance:  # no round width comes nearer
+            return [], unmatched
+        knob = "model width" if other_ratio else f"FFN width within a factor of {_MOST_FFN_CHANGE} of its own"
+        raise UsageError(f"{gap}, and no {knob} brings that within {self.tolerance:.1%}")
 
+    def _as_overrides(self, changes: Changes) -> list[str]:
+        """With the fields that would otherwise follow the new shape, and so move what has just been solved."""
+        lines = [f"model.{key}={value}" for key, value in changes.items()]
+        following = [name for name in ("kv_heads", "kv_rank", "q_rank") if getattr(self.arm.attention, name, None)]
+        if "d_model" in changes:
+            lines += [f"attention.{name}={getattr(self.arm.attention, name)}" for name in following]
+        return lines
 
-def _by_model_width(arm: Architecture, remainder: Callable[[Changes], float]) -> Iterator[Changes]:
-    """Widths that the heads divide are too far apart, so the head dimension is set too, as near as it can be."""
-    shape, heads = arm.model, arm.model.n_heads
-    head_dims = [shape.head_dim] if shape.head_dim else []
-    if not head_dims:
-        rough = _around_zero(range(heads, 16 * shape.d_model, heads), lambda width: remainder({"d_model": width}))
-        natural = rough[0] / heads
-        head_dims = sorted(range(2, int(2 * natural) + 3, 2), key=lambda dim: abs(dim - natural))[:8]
-    for head_dim in head_dims:
-        with suppress(ValueError):  # too small for a fraction of RoPE
-            arm.position.check(shape.model_copy(update={"head_dim": head_dim}))
+    def _by_ffn_width(self, other: Changes) -> list[Changes]:
+        """The two nearest FFN widths, on top of `other` changes."""
+        shape, gated = self.arm.model.model_copy(update=other), self.arm.activation.gated
+        multiple = shape.ffn_multiple or 1
+        if self.is_for_gpu and not shape.ffn_multiple:
+            multiple = _GPU_MULTIPLE if shape.d_model >= 2 * _GPU_WIDTH else _GPU_MULTIPLE // 2
 
-            def changes(width: int, head_dim: int = head_dim) -> Changes:
-                return {"d_model": width, "head_dim": head_dim}
+        def changes(width: int) -> Changes:
+            ratio: Changes = {"ffn_ratio": float(f"{width / shape.d_model * (1.5 if gated else 1):.5g}")}
+            return other | ratio | ({"ffn_multiple": multiple} if self.is_for_gpu else {})
 
-            for multiple in (8, 1):
-                widths = range(8, 16 * shape.d_model, multiple)
-                yield from map(changes, _around_zero(widths, lambda width: remainder(changes(width))))
+        now = shape.ffn_width(gated)
+        least = multiple * max(1, now // _MOST_FFN_CHANGE // multiple)
+        return self._around_zero(range(least, now * _MOST_FFN_CHANGE + 1, multiple), changes)
+
+    def _by_model_width(self) -> Iterator[Changes]:
+        """The head dimension stays, and the number of heads follows the width as near as it can."""
+        shape = self.arm.model
+        step = _GPU_MULTIPLE if self.is_for_gpu else 8
+        for multiple in (step,) if self.is_for_gpu else (step, 1):
+            widths = range(step, 16 * shape.d_model, multiple)
+            for more_heads in (0,) if self.is_for_gpu else (0, 1, -1):
+                for changes in self._around_zero(widths, functools.partial(self._at_width, more_heads=more_heads)):
+                    # Round model widths are far apart, so on a GPU the FFN's takes up the rest.
+                    yield from self._by_ffn_width(changes) if self.is_for_gpu else [changes]
+
+    def _at_width(self, width: int, more_heads: int) -> Changes:
+        shape = self.arm.model
+        group = getattr(self.arm.attention, "kv_heads", None) or getattr(self.arm.pattern, "key_heads", None) or 1
+        heads = group * max(1, round(shape.n_heads * width / shape.d_model / group) + more_heads)
+        changes: Changes = {"d_model": width, "n_heads": heads, "head_dim": shape.head_width}
+        return changes
+
+    def _around_zero(self, candidates: range, changes: Callable[[int], Changes]) -> list[Changes]:
+        """The two candidates between which the rising remainder changes sign, the nearer first."""
+        index = bisect.bisect_left(candidates, 0.0, key=lambda value: self.remainder(changes(value)))
+        return sorted(map(changes, candidates[max(0, index - 1) : index + 1]), key=lambda own: abs(self.remainder(own)))

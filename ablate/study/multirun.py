@@ -4,6 +4,7 @@ Its arms, seeds and rates are inferred from what varies.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -34,10 +35,13 @@ class Multirun:
         planned = [self._plan(overrides) for overrides in itertools.product(*axes)]
         kept = {job.hash: job for job in distinct([run.job for run in planned])}
         self.wanted = [run for run in planned if kept[run.job.hash] is run.job]
+        alike = Counter(run.arm.name for run in self.wanted)
+        self.wanted = [replace(run, job=replace(run.job, runs_alike=alike[run.arm.name])) for run in self.wanted]
         self.record = self._record(command)
 
     def run(self, executor: Executor) -> None:
         with driving(executor, self.record, self.base, self.wanted, self.is_same_question) as driver:
+            self.record.format = self.record.rule = driver.folder.record().rule  # a stored one keeps its rule
             driver.run(self.wanted)
             driver.conclude()
 
@@ -74,6 +78,8 @@ class Multirun:
         usual_name = f"{slug(' '.join(self._varying) or 'multirun', 48)}-{digest(asked)[:6]}"
         varied = self._factors or self._varying
         return SweepRecord(
+            format=2,
+            rule=2,
             name=self.base.wandb.group or usual_name,
             question=f"What does {listed(varied)} change?" if varied else "How does this run do?",
             command=command,

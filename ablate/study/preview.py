@@ -1,43 +1,72 @@
-"""What a study would train, and roughly what that would take."""
+"""What a sweep would train and what that would take, as `--dry-run` shows it."""
 
-import statistics
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from rich.text import Text
 
-from ablate.execute.standing import Standing, look_up
-from ablate.jobs.job import Job
+from ablate.analysis.wording import listed, size
 from ablate.model.cost import cost
-from ablate.records.run import RunRecord
-from ablate.records.store import Store
+from ablate.records.sweep_folder import Arm
 from ablate.spec import flatten, show
-from ablate.study.home import find_home
+from ablate.study.forecast import Forecast, of_multirun, of_study
+from ablate.study.multirun import Multirun
 from ablate.study.plan import PlannedArm, Study
-from ablate.study.protocol import Trial, next_round
-from ablate.terminal import console, count, counted, duration, print_json, table
-from ablate.training.ranks import Ranks
-from ablate.training.runtime import choose_device, choose_runtime, matrix_rate
-
-_UTILISATION = {"cpu": 0.5, "cuda": 0.3}  # of the matrix rate, until a run has been timed
-_SECONDS_PER_RUN = 1.5
-_LOG_BYTES_PER_STEP = 800  # metrics.jsonl and wandb's own log
+from ablate.tables import table
+from ablate.terminal import console, count, counted, duration, print_json
 
 
-def preview(study: Study, *, with_estimate: bool, as_json: bool) -> None:
-    arms = describe_arms(study)
-    plan = estimate(study) if with_estimate else {}
+def show_arms(study: Study) -> None:
+    console.print(arms_table(describe_arms(study)))
+
+
+def preview_study(study: Study, devices: int | None, *, as_json: bool) -> None:
+    forecast = of_study(study, devices)
     if as_json:
-        print_json(plan | {"arms": arms})
+        print_json(forecast | {"arms": describe_arms(study)})
+    else:
+        show_arms(study)
+        console.print(f"\n{_procedure(study)}\n{forecast_text(forecast)}")
+
+
+def preview_multirun(multirun: Multirun, devices: int | None, *, as_json: bool) -> None:
+    forecast, arms = of_multirun(multirun, devices), multirun.record.arms
+    if as_json:
+        print_json(forecast | {"arms": [arm.model_dump() | {"label": arm.label} for arm in arms]})
         return
-    console.print(arms_table(arms))
-    if with_estimate:
-        grids = dict.fromkeys(", ".join(f"{lr:g}" for lr in arm["grid"]) for arm in arms)
-        tuned = f"tuned over {' or '.join(grids)}" if study.file.tune != "none" else "not tuned"
-        how = f"trained at each of {' or '.join(grids)}" if study.file.stress else f"{tuned}, and confirmed"
-        console.print(f"\nEach arm is {how} on {study.file.seeds} seeds.\n{estimate_text(plan)}")
+    costs = {run.arm.name: cost(run.job.architecture) for run in multirun.wanted}
+    columns = {
+        "arm": [arm.label for arm in arms],
+        "parameters": [f"{costs[arm.name].params:,}" for arm in arms],
+        "FLOPs/token": [count(costs[arm.name].flops_per_token) for arm in arms],
+        "seeds": [str(len(arm.seeds)) for arm in arms],
+    }
+    console.print(table(columns, numeric=[False, True, True, True]), "", forecast_text(forecast), sep="\n")
+
+
+def _procedure(study: Study) -> str:
+    file, arms = study.file, [planned.arm for planned in study.arms]
+    grids = " or ".join(dict.fromkeys(", ".join(f"{lr:g}" for lr in arm.grid) for arm in arms if not _follows(arm)))
+    if file.stress:
+        return f"Each arm is trained at each of {grids} on {file.seeds} seeds."
+    if study.tune_budget:
+        keys = dict.fromkeys(key.key for arm in arms if arm.search for key in arm.search.keys)
+        sentences = [f"Each arm gets {study.tune_budget} runs to tune {listed(list(keys))}."]
+    elif any(map(_follows, arms)):
+        sentences = [f"Tuning starts at {grids}, and the other arms start from their baseline's best rate."]
+    else:
+        sentences = [f"Each arm is tuned over {grids}." if file.tune else "No arm is tuned."]
+    if file.screen:
+        sentences.append(f"Screening keeps the best {file.screen}.")
+    if file.seeds == "auto":
+        sentences.append(f"Seeds are added until each arm has a verdict, up to {file.seed_count}.")
+    else:
+        sentences.append(f"Each is confirmed on {counted(file.seeds, 'seed')}.")
+    return " ".join(sentences)
+
+
+def _follows(arm: Arm) -> bool:
+    return bool(arm.search and arm.search.follows_baseline)
 
 
 def describe_arms(study: Study) -> list[dict[str, Any]]:
@@ -56,13 +85,13 @@ def describe_arms(study: Study) -> list[dict[str, Any]]:
 def arms_table(arms: Sequence[dict[str, Any]]) -> Text:
     columns = {
         "arm": [arm["label"] for arm in arms],
-        "parameters": [f"{arm['params']:,}" for arm in arms],
         "non-embedding": [f"{arm['params_non_embedding']:,}" for arm in arms],
         "FLOPs/token": [count(arm["flops_per_token"]) for arm in arms],
         "remainder": [
             "" if arm["baseline"] or arm["remainder"] is None else f"{arm['remainder']:+.2%}" for arm in arms
         ],
-        "difference from the baseline": [" ".join(arm["difference"]) or "(the baseline)" for arm in arms],
+        "paired": ["" if arm["paired_share"] is None else f"{arm['paired_share']:.0%}" for arm in arms],
+        "difference": [" ".join(arm["difference"]) or "(the baseline)" for arm in arms],
     }
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     return table(columns, numeric=[0 < index < len(columns) - 1 for index in range(len(columns))])
@@ -74,80 +103,24 @@ def _difference(planned: PlannedArm, baseline: PlannedArm) -> list[str]:
     return [f"{key.removesuffix('.kind')}={show(value)}" for key, value in changed.items()]
 
 
-def estimate(study: Study) -> dict[str, Any]:
-    """Follow the protocol as far as stored results allow. Nothing is written."""
-    record, store = study.record(""), Store(study.base.root)
-    folder, name = find_home(study.base.root, record, study.is_same_question)
-    results: dict[Trial, RunRecord | None] = {}
-    planned_runs: dict[str, tuple[Job, Standing]] = {}
-    while current := next_round(record, results):
-        for trial in current.trials:
-            job = study.wanted(trial).within(folder, name).job
-            planned_runs[job.hash] = job, (standing := look_up(job, store))
-            results[trial] = standing.found[1] if standing.found else None
-    todo = [job for job, standing in planned_runs.values() if not standing.is_done]
-    done = len(planned_runs) - len(todo)
-    # An arm whose rate is not known yet still has all its seeds to run, unless it diverged at every rate.
-    confirming = {(trial.rung, trial.arm) for trial in results if trial.stage != "tune"}
-    for planned in study.arms:
-        if todo and (planned.arm.rung, planned.arm.name) not in confirming:
-            todo += [planned.job] * study.file.seeds
-    # Where the tuning is stale the protocol stops there, so the stored sweep says what came after it.
-    standings = {run_hash: standing for run_hash, (_, standing) in planned_runs.items()}
-    for entry in folder.record().runs if folder.exists() else []:
-        standings.setdefault(entry.hash, look_up(study.job_of(entry), store))
-    stale = [standing for standing in standings.values() if standing.stale]
-    extends = study.file.tune != "none" and not study.file.stress
-    rate, basis = _flops_per_second(study.arms[0].job, store)
-    costs = [(job.spec.train, cost(job.architecture)) for job in todo]
-    return {
-        "name": name,
-        "runs": done + len(todo),
-        "done": done,
-        "stale": len(stale),
-        "stale_reasons": Counter(reason for standing in stale for reason in standing.stale),
-        "reuses_stale": study.base.stale == "reuse",
-        "repeat_reasons": Counter(reason for standing in standings.values() for reason in standing.lacks),
-        "most_extra_runs": len(study.arms) * study.file.tune_extensions if todo and extends else 0,
-        "seconds": sum(own.flops_per_token * train.tokens / rate + _SECONDS_PER_RUN for train, own in costs),
-        "seconds_basis": basis,
-        "disk_bytes": sum(4 * own.params + train.steps * _LOG_BYTES_PER_STEP for train, own in costs),
-    }
-
-
-def estimate_text(plan: dict[str, Any]) -> str:
-    runs = f"{plan['runs']} runs, of which {plan['done']} are done"
-    if plan["most_extra_runs"]:
-        runs += f", and up to {plan['most_extra_runs']} more if grids are extended"
+def forecast_text(forecast: Forecast) -> str:
+    runs = f"{forecast['runs']} runs, of which {forecast['done']} are done"
+    time = f"The rest take about {duration(forecast['seconds'])}"
+    if forecast["most_extra_runs"]:
+        runs = f"About {runs}; {forecast['most_runs']} at most"
+        time += f", and about {duration(forecast['most_seconds'])} at most"
     lines = [f"{runs}."]
-    if plan["stale"]:
-        then = "They are reused" if plan["reuses_stale"] else "They will be trained anew, unless stale=reuse"
-        lines.append(f"Stored runs that are stale: {plan['stale']}. {then}.")
-        lines += [f"  {counted(runs, 'run')}: {reason}" for reason, runs in plan["stale_reasons"].items()]
-    for reason, number in plan["repeat_reasons"].items():
+    if forecast["stale"]:
+        then = "They are reused" if forecast["reuses_stale"] else "They will be trained anew, unless stale=reuse"
+        lines.append(f"Stored runs that are stale: {forecast['stale']}. {then}.")
+        lines += [f"  {counted(number, 'run')}: {reason}" for reason, number in forecast["stale_reasons"].items()]
+    for reason, number in forecast["repeat_reasons"].items():
         lines.append(f"{counted(number, 'stored run')} will be trained again, since each {reason}.")
-    lines.append(
-        f"The rest take roughly {duration(plan['seconds'])} ({plan['seconds_basis']}) "
-        f"and {count(plan['disk_bytes'])}B of disk."
-    )
+    if forecast["seconds"]:
+        lines.append(f"{time} ({forecast['seconds_basis']}), and {count(forecast['disk_bytes'])}B of disk.")
+    if effect := forecast["smallest_effect"]:
+        lines.append(
+            f"The smallest effect that {forecast['seeds']} seeds find four times in five is {size(effect)} "
+            f"{forecast['unit']}, at a paired SD of {size(forecast['paired_sd'])} ({forecast['paired_sd_basis']})."
+        )
     return "\n".join(lines)
-
-
-def _flops_per_second(job: Job, store: Store) -> tuple[float, str]:
-    """Of this whole machine."""
-    runtime = choose_runtime(job, choose_device(job.spec.train.device, Ranks()), Ranks())
-    cuda, flops = runtime.device.type == "cuda", cost(job.architecture).flops_per_token
-    where = f"{torch.cuda.device_count()} GPUs" if cuda else f"{runtime.threads} CPU cores"
-    timed = [
-        record.flops_per_token * record.tokens / record.seconds
-        * (torch.cuda.device_count() / record.ranks if cuda else runtime.threads / record.threads)
-        for record in store.readable_records()
-        if record.status == "finished"
-        and record.device_name == runtime.device_name
-        and 0.5 < record.flops_per_token / flops < 2
-    ]  # fmt: skip
-    if timed:
-        return statistics.median(timed), f"on {where}, from {len(timed)} runs of about this size"
-    rate = matrix_rate(runtime, job.spec.model.d_model) * (torch.cuda.device_count() if cuda else 1)
-    basis = f"on {where}, from the speed of a matrix product; small or compiled models can take twice that"
-    return rate * _UTILISATION[runtime.device.type], basis

@@ -59,7 +59,7 @@ class Session:
 
             def needs_model_at(step: int) -> bool:
                 signum, saves = self.ranks.largest(signals.pending, self._wants_checkpoint(step))
-                evaluates = step == settings.steps or _due(step, settings.eval_every)
+                evaluates = settings.evaluates_at(step)
                 pauses[step] = _Pause(evaluates, bool(saves or signum), signum)
                 return any(pauses[step])
 

@@ -1,2 +1,3 @@
 # Matrices N(0, 1/fan_in), and embeddings at unit scale.
 kind: fan_in
+by_position: false  # matrices of different shapes start alike where they overlap

@@ -1,2 +1,3 @@
 # Matrices uniform with variance 2/(fan_in + fan_out), and embeddings at unit scale.
 kind: xavier
+by_position: false  # matrices of different shapes start alike where they overlap

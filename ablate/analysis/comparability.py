@@ -1,0 +1,24 @@
+"""Why the results of some arms cannot be compared at all."""
+
+from collections.abc import Sequence
+
+from ablate.analysis.arms import ArmRuns
+from ablate.analysis.metrics import Metric
+
+ONE_SEED = "its one seed chose the rates, which leaves none to judge them on"
+
+
+def incomparable(involved: Sequence[ArmRuns], metric: Metric) -> str | None:
+    if len({len(runs.arm.seeds) for runs in involved}) > 1:
+        return "the arms have different numbers of seeds"
+    if len({record.val_hash for runs in involved for record in runs.records}) > 1:
+        return "the arms were scored on different validation text"
+    for runs in involved if metric.name != "sensitivity" else ():
+        if any(record.status == "finished" and metric.of(record) is None for record in runs.records):
+            return f"{runs.arm.name} has no {metric.name}: {metric.absent or 'it has not been measured'}"
+    records = [record for runs in involved for record in runs.records]
+    if metric.name in ("val_loss", "long_context_loss") and len({record.tokenizer_hash for record in records}) > 1:
+        return "a loss per token means nothing across tokenizers"
+    if "spike" in metric.name and len({record.measures.get("spike_window") for record in records} - {None}) > 1:
+        return "the arms' spike scores have different windows"
+    return None

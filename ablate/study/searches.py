@@ -1,0 +1,137 @@
+"""How each arm's tuning chooses its runs. A search asks, is told the losses, and asks again until it is content."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from ablate.analysis.fits import RATE, Observation, Setting, at_rate
+from ablate.analysis.rate_fit import RateFit
+from ablate.analysis.surface_fit import Space, SurfaceFit, spread_points
+from ablate.records.sweep_folder import Arm, SweepRecord
+
+_NEAR_THE_BEST = 0.6  # of half a key's range
+
+
+class Search(ABC):
+    def __init__(self) -> None:
+        self.observations: list[Observation] = []
+        self.fit: RateFit | SurfaceFit | None = None
+
+    def tell(self, observations: Sequence[Observation]) -> None:
+        self.observations += observations
+        self.fit = self._fitted()
+
+    @abstractmethod
+    def ask(self, baseline_rate: float | None) -> list[Setting]:
+        """The next settings to try on the first tuning seed, or none at the end."""
+
+    @abstractmethod
+    def refinement(self) -> list[Setting]:
+        """The settings to try on a new seed, as the sweep adds seeds."""
+
+    @property
+    @abstractmethod
+    def best_rate(self) -> float | None:
+        """Where the other arms start."""
+
+    @abstractmethod
+    def _fitted(self) -> RateFit | SurfaceFit: ...
+
+
+class RateSearch(Search):
+    """Three rates an octave apart, or the file's grid. While the best is on an edge, the grid grows by a step."""
+
+    fit: RateFit | None
+
+    def __init__(self, arm: Arm, extensions: int) -> None:
+        super().__init__()
+        assert arm.search is not None
+        self._grid, self._follows_baseline = arm.grid, arm.search.follows_baseline
+        # The extensions are counted from two octaves either side of the start.
+        self._most_runs = len(arm.grid) + extensions + (0 if arm.search.has_own_grid else 1)
+
+    def ask(self, baseline_rate: float | None) -> list[Setting]:
+        if self.fit is None:
+            if self._follows_baseline and baseline_rate:
+                return [at_rate(lr) for lr in rates_around(baseline_rate)]
+            return [at_rate(lr) for lr in self._grid]
+        if self.fit.edge is None or len(self.observations) >= self._most_runs:
+            return []
+        last, before = self.fit.rates[:2] if self.fit.edge == "low" else self.fit.rates[:-3:-1]
+        return [at_rate(float(f"{last * last / before:.4g}"))]
+
+    def refinement(self) -> list[Setting]:
+        return self.fit.refinement() if self.fit else []
+
+    @property
+    def best_rate(self) -> float | None:
+        """The best that was tried, so that all arms try rates of one ladder and sweeps can share their runs."""
+        return self.fit.anchor if self.fit and self.fit.best else None
+
+    def _fitted(self) -> RateFit:
+        return RateFit(self.observations)
+
+
+class KeySearch(Search):
+    """Half the budget covers the keys' ranges evenly. Each further quarter goes around the best so far."""
+
+    fit: SurfaceFit | None
+
+    def __init__(self, arm: Arm, budget: int, most_keys: int) -> None:
+        super().__init__()
+        assert arm.search is not None
+        self.space, self._follows_baseline = Space(arm.search.keys), arm.search.follows_baseline
+        self._budget, self._most_keys, self._asked = budget, most_keys, 0
+
+    def ask(self, baseline_rate: float | None) -> list[Setting]:
+        keys = self.space.keys
+        if self.fit is None:
+            centre, reach, count = np.zeros(len(keys)), 1.0, math.ceil(self._budget / 2)
+            if self._follows_baseline and baseline_rate:
+                centre = self.space.point((*self.space.setting(centre), (RATE, baseline_rate)))
+        else:
+            centre, reach, count = self.fit.best_point, _NEAR_THE_BEST, math.ceil(self._budget / 4)
+            if self.fit.edge:  # the rate goes on in that direction
+                onward = -reach if self.fit.edge == "low" else reach
+                centre = centre + [onward if key.key == RATE else 0.0 for key in keys]
+        count = min(count, self._budget - self._asked)
+        offsets = spread_points(count, len(keys), skip=self._asked)
+        self._asked += count
+        return self._untried(self._around(centre, reach, offsets), seen=self.observations)
+
+    def refinement(self) -> list[Setting]:
+        assert self.fit is not None
+        offsets = spread_points(self._most_keys, len(self.space.keys), skip=len(self.observations))
+        offsets = offsets / np.abs(offsets).max(axis=1, keepdims=True)
+        return self._untried(self._around(self.fit.best_point, 0.45, np.concatenate([offsets, -offsets])), seen=[])
+
+    @property
+    def best_rate(self) -> float | None:
+        return dict(self.fit.best).get(RATE) if self.fit and self.fit.best else None
+
+    def _around(self, centre: np.ndarray, reach: float, offsets: np.ndarray) -> list[Setting]:
+        inside = centre.clip(reach - self.space.limit_K, self.space.limit_K - reach)
+        return [self.space.setting(inside + reach * offset) for offset in offsets]
+
+    def _untried(self, settings: Sequence[Setting], seen: Sequence[Observation]) -> list[Setting]:
+        """A key with few whole values can come to the same setting twice."""
+        tried = {run.setting for run in seen}
+        return [setting for setting in dict.fromkeys(settings) if setting not in tried]
+
+    def _fitted(self) -> SurfaceFit:
+        return SurfaceFit(self.space, self.observations)
+
+
+def search_for(arm: Arm, sweep: SweepRecord) -> Search | None:
+    if arm.search is None:
+        return None
+    if not arm.search.keys:
+        return RateSearch(arm, sweep.tune_extensions or 0)
+    most_keys = max(len(other.search.keys) for other in sweep.arms if other.search)
+    return KeySearch(arm, sweep.tune_budget or 0, most_keys)
+
+
+def rates_around(centre: float) -> list[float]:
+    return [float(f"{centre * factor:.4g}") for factor in (0.5, 1, 2)]
