@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 from ablate.analysis.findings import Findings
-from ablate.analysis.wording import along_ladder, answer, signed, span
+from ablate.analysis.wording import answer, signed, span
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
@@ -92,9 +92,7 @@ def test_a_report_follows_from_its_runs(name, publish):
             assert effect["verdict"] in ("withheld", "equivalent" if max(-low, high) < report["margin"] else verdict)
 
     findings = Findings(**report)
-    verdicts = answer(findings.arms, findings.comparisons, findings.interactions, findings.unit)
-    slopes = along_ladder(findings.trends, findings.comparisons, findings.higher_is_better)
-    assert findings.answer.endswith(verdicts + slopes)
+    assert findings.answer == answer(findings)
     assert findings.answer in page.replace("\\", "")
 
     baselines = {arm["rung"]: arm for arm in report["arms"] if arm["baseline"]}

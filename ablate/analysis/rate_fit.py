@@ -18,7 +18,8 @@ from ablate.analysis.fits import MISFIT, USUAL_NOISE, Edge, Observation, Setting
 _CURVATURES_C = np.geomspace(0.002, 1.0, 35)
 _LOG_PRIOR_C = -0.5 * (np.log(_CURVATURES_C / 0.046) / math.log(4)) ** 2
 _STEEPER_ABOVE_A = np.array([0.6, 1.0, 2.0, 4.0])
-_LOG_PRIOR_A = np.log([0.1, 0.3, 0.4, 0.2])
+_LOG_PRIOR_AC = np.log([0.1, 0.3, 0.4, 0.2])[:, None] + _LOG_PRIOR_C
+_POWERS_2C = np.stack([_CURVATURES_C, -(_CURVATURES_C**2) / 2])  # as they enter a least-squares fit's log-likelihood
 _STEPS_IN_AN_OCTAVE = 8
 _NEAR = 2.1  # octaves; runs further from the best say little about it
 _CLIFF, _CLIFF_RATIO = 0.25, 6  # a neighbour this far above the best, and this many times the other's rise
@@ -112,10 +113,13 @@ class RateFit:
             centred_XAP = shapes_XAP - (shapes_XAP @ shares_P)[..., None]
             fit_XA = fit_XA + centred_XAP @ (precision_P * (losses_P - losses_P @ shares_P))
             size_XA = size_XA + centred_XAP**2 @ precision_P
-        log_XAC = np.multiply.outer(fit_XA, _CURVATURES_C) - np.multiply.outer(size_XA, _CURVATURES_C**2 / 2)
-        log_XAC += _LOG_PRIOR_A[:, None] + _LOG_PRIOR_C
-        weights_XAC = np.exp(np.maximum(log_XAC - log_XAC.max(), -50))
-        return np.asarray(weights_XAC / weights_XAC.sum())
+        terms_XA2 = np.stack([fit_XA, size_XA], axis=-1)
+        log_XAC = (terms_XA2.reshape(-1, 2) @ _POWERS_2C).reshape(*terms_XA2.shape[:2], -1)
+        log_XAC += _LOG_PRIOR_AC
+        log_XAC -= log_XAC.max()
+        weights_XAC: np.ndarray = np.exp(log_XAC.clip(min=-50, out=log_XAC), out=log_XAC)
+        weights_XAC *= 1 / weights_XAC.sum()
+        return weights_XAC
 
     @functools.cached_property
     def _by_seed(self) -> list[tuple[np.ndarray, np.ndarray]]:

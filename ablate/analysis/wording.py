@@ -30,7 +30,7 @@ def answer(findings: Findings) -> str:
 class _Writer:
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
-        self._unit = f" {findings.unit}"
+        self._unit = f" {findings.unit.removeprefix('share ')}"
         self._changes = _changes(findings.arms) if findings.interactions else {}
         self._baseline = "the baseline" if self._changes else findings.comparisons[0].baseline
         self._by_arm: dict[str, list[Effect]] = defaultdict(list)
@@ -123,7 +123,7 @@ class _Writer:
             sizes = [abs(effect.difference or 0) for effect in effects]
             amount = f"{size(min(sizes))} to {self._with_unit(max(sizes))}"
             return f"{name} is {effects[0].verdict} than {self._baseline} at every rung, by {amount}"
-        return f"against {self._baseline}, {name} is {', '.join(map(self._at_a_rung, effects))}"
+        return f"{name} against {self._baseline} is {', '.join(map(self._at_a_rung, effects))}"
 
     def _at_a_rung(self, effect: Effect) -> str:
         if effect.verdict in ("better", "worse"):

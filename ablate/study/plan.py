@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ablate.analysis.arms import setting_of
 from ablate.analysis.contrasts import Cell
-from ablate.analysis.fits import RATE, Setting
+from ablate.analysis.fits import RATE, Setting, at_rate
 from ablate.analysis.looks import LOOKS
 from ablate.analysis.metrics import METRICS
 from ablate.config.overrides import check_run_count, quote_text
@@ -67,8 +67,8 @@ class Study:
                 below = self._on_top(self.common, place.overrides)
             self.arms += self._arms_at(place, below, layout.arms)
         self._by_cell = {(planned.arm.rung, planned.arm.name): planned for planned in self.arms}
-        self._refuse_twins()
         self.tune_budget = self._plan_tuning()
+        self._refuse_twins()
         self.interactions = [
             Interaction(name=name, rung=place.name, weights=weights)
             for place in all_places
@@ -276,15 +276,18 @@ class Study:
         return override.startswith("+") and key_of(override) in self.planner.composer.groups()
 
     def _refuse_twins(self) -> None:
+        """Arms that differ only in where the search for the rate starts are twins too."""
         seen: dict[tuple[str, int], PlannedArm] = {}
         for planned in self.arms:
-            config = self.planner.job(planned.at(0, ())).hash
+            tuned = [key.key for key in planned.arm.search.keys] if planned.arm.search else []
+            tunes_the_rate = RATE in tuned or bool(planned.arm.grid)
+            config = f"{self.planner.job(planned.at(0, at_rate(1e-3) if tunes_the_rate else ())).hash} {tuned}"
             for seed in planned.arm.seeds:
                 if (twin := seen.setdefault((config, seed), planned)) is not planned:
                     raise UsageError(
                         f"{self.path}: {self.file.design}: {twin.arm.label} and {planned.arm.label} have one config "
-                        "and the same seeds, so they would be the same runs. For a baseline against itself, use "
-                        "noise_floor."
+                        "and the same seeds, apart from what is tuned. For a baseline against itself, use noise_floor. "
+                        "To compare two learning rates, add tune: none."
                     )
 
     @contextmanager

@@ -3,49 +3,62 @@ from types import SimpleNamespace
 import pytest
 
 from ablate.analysis.findings import Effect, Trend
-from ablate.analysis.wording import along_ladder, answer
+from ablate.analysis.wording import answer
 
 RUNGS = ["small", "large", "huge"]
 
 
-def effects(arm, *verdicts, baseline="base"):
-    blank = dict.fromkeys(["difference", "interval", "p_value", "seeds_needed"])
+def effects(arm, *verdicts, baseline="base", rungs=RUNGS, **fields):
+    blank = dict.fromkeys(["interval", "p_value", "seeds_needed"]) | {"reason": "", "differences": [], "seeds": 5}
     return [
-        Effect(arm=arm, rung=rung, baseline=baseline, verdict=verdict, reason="", seeds=5, differences=[], **blank)
-        for rung, verdict in zip(RUNGS, verdicts, strict=False)
+        Effect(arm=arm, rung=rung, baseline=baseline, verdict=verdict, difference=0.1 * place, **blank | fields)
+        for place, (rung, verdict) in enumerate(zip(rungs, verdicts, strict=False), 1)
     ]
 
 
-def test_a_ladder_is_answered_rung_by_rung_after_the_arms_that_never_change():
-    comparisons = effects("a", "better", "worse") + effects("b", "worse", "worse") + effects("c", "better", "unstable")
-    assert answer([], comparisons, [], "nats") == (
-        "At every rung, b is worse than base. At small, a and c are each better than base. "
-        "At large, a is worse than base; c against base has runs that diverged."
+def answer_to(comparisons, **fields):
+    empty = {name: [] for name in ("arms", "interactions", "pooled", "disagreements", "trends")}
+    usual = {"metric": "val_loss", "unit": "nats", "margin": 0.01, "higher_is_better": False}
+    return answer(SimpleNamespace(comparisons=comparisons, **empty | usual | fields))
+
+
+def test_an_answer_leads_with_the_size_of_the_effect():
+    decided = effects("post", "worse", rungs=[""], interval=(0.0512, 0.149))
+    assert answer_to(decided) == "post is worse than base by 0.1 nats (interval 0.051 to 0.15)."
+    reason = "about 3 more seeds should settle it"
+    undecided = effects("post", "inconclusive", rungs=[""], differences=[0.09, 0.2, 0.76, 0.3, 0.4], reason=reason)
+    assert answer_to(undecided) == f"post is worse than base on 5 of 5 seeds, by 0.09 to 0.76 nats; {reason}."
+
+
+def test_a_ladder_is_answered_rung_by_rung_where_an_arm_changes():
+    assert answer_to(effects("a", "better", "unstable") + effects("b", "worse", "worse")) == (
+        "a against base is better by 0.1 nats at small, unstable at large. "
+        "b is worse than base at every rung, by 0.1 to 0.2."
     )
 
 
 def test_a_name_that_could_be_read_as_two_is_quoted():
-    comparisons = [effects(arm, "worse")[0] for arm in ("deep and narrow", "wide, shallow", "standard")]
-    assert answer([], comparisons, [], "nats") == (
-        "At small, “deep and narrow”, “wide, shallow” and standard are each worse than base."
-    )
+    assert answer_to(effects("deep and narrow", "worse")) == "“deep and narrow” is worse than base by 0.1 nats."
 
 
-def test_a_factorial_on_a_ladder_leads_with_its_interactions():
-    comparisons = effects("x=1 y=0", "worse", "worse", baseline="x=0 y=0")
-    arms = [SimpleNamespace(name=f"x={x} y=0", baseline=not x, factors={"x": str(x), "y": "0"}) for x in (0, 1)]
-    assert answer(arms, comparisons, effects("x=1 and y=1", "inconclusive", "equivalent"), "nats") == (
-        "x=1 and y=1 at large simply add up. At every rung, x=1 is worse than the baseline."
+def test_a_factorial_leads_with_its_interactions_and_names_what_an_arm_changes():
+    arms = [
+        SimpleNamespace(name=f"x={x} y=0", baseline=not x, factors={"x": str(x), "y": "0"}, screened_out=False)
+        for x in (0, 1)
+    ]
+    interactions = effects("x=1 and y=1", "inconclusive", "equivalent")
+    assert answer_to(effects("x=1 y=0", "worse", "worse"), arms=arms, interactions=interactions) == (
+        "x=1 and y=1 at large simply add up. x=1 is worse than the baseline at every rung, by 0.1 to 0.2 nats."
     )
 
 
 @pytest.mark.parametrize(
     ("verdicts", "interval", "higher_is_better", "expected"),
     [
-        (["inconclusive", "worse"], (0.1, 0.2), False, " With more tokens, a loses ground."),
-        (["worse", "worse"], (-0.2, -0.1), False, " With more tokens, a gains ground."),
-        (["better", "better"], (0.1, 0.2), True, " With more tokens, a gains ground."),
-        (["better", "better"], (-0.2, -0.1), True, " With more tokens, a loses ground."),
+        (["inconclusive", "worse"], (0.1, 0.2), False, "a loses ground."),
+        (["worse", "worse"], (-0.2, -0.1), False, "a gains ground."),
+        (["better", "better"], (0.1, 0.2), True, "a gains ground."),
+        (["better", "better"], (-0.2, -0.1), True, "a loses ground."),
         (["worse", "worse"], (-0.1, 0.2), False, ""),
         (["inconclusive", "equivalent"], (0.1, 0.2), False, ""),
         (["better", "better", "unstable"], (-0.2, -0.1), False, ""),
@@ -55,4 +68,5 @@ def test_a_slope_is_named_only_if_it_is_clear_and_whole_and_backs_a_verdict(
     verdicts, interval, higher_is_better, expected
 ):
     trend = Trend(arm="a", against="tokens", x=[1, 10], rungs=RUNGS[:2], slope=sum(interval) / 2, interval=interval)
-    assert along_ladder([trend], effects("a", *verdicts), higher_is_better) == expected
+    text = answer_to(effects("a", *verdicts), trends=[trend], higher_is_better=higher_is_better)
+    assert text.partition(" With more tokens, ")[2] == expected

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import ROOT
+from support import ROOT, job_for
 
 import ablate as library
 
@@ -12,7 +12,7 @@ TWO = "arms:\n  a: []\n  b: [norm=layernorm]\n"
 
 @pytest.fixture
 def dry(ablate, quick, tmp_path, monkeypatch):
-    monkeypatch.setattr("ablate.study.preview.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
 
     def run(content, *arguments):
         path = tmp_path / "my sweep é.yaml"
@@ -31,11 +31,12 @@ def test_only_arms_is_required(dry, out):
         ("a", True, [0, 1, 2, 3, 4]),
         ("b", False, [0, 1, 2, 3, 4]),
     ]
-    assert result.arms["b"]["grid"] == [2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2]
+    assert result.arms["b"]["grid"] == [4e-3, 8e-3, 1.6e-2]
     assert result.arms["b"]["difference"] == ["norm=layernorm", "norm.eps=1e-05"]
-    assert (result.plan["runs"], result.plan["done"]) == (20, 0)
+    assert 2 * (3 + 5) <= result.plan["runs"] < result.plan["most_runs"] == 2 * (3 + 4 + 5)
+    assert result.plan["done"] == 0
     assert result.plan["seconds"] > 0
-    assert result.plan["disk_bytes"] > 20 * 4 * result.arms["a"]["params"]
+    assert result.plan["disk_bytes"] > 16 * 4 * result.arms["a"]["params"]
     assert not list(out.glob("runs")) + list(out.glob("sweeps"))
 
 
@@ -78,7 +79,15 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x,x]\n" + "".join(
         (TWO + "  c: [data.val_fraction=0.3]", ["arms.c", "other validation text"]),
         (TWO + "  c: [model.n_layers=6]", ["arms.c", "size differs", "match: none"]),
         (TWO + "  c: [model.head_dim=64]", ["arms.c", "no FFN width", "match: none"]),
-        (TWO + "tune: {optimizer.weight_decay: [0, 1]}", ["tune", "Only the rate"]),
+        (TWO + "tune: {optimizer.weight_decya: [0, 1]}", ["tune", "optimizer.weight_decay"]),
+        (TWO + "tune: {norm: [rmsnorm, layernorm]}", ["tune", "Only numbers"]),
+        (TWO + "tune: {model.n_layers: [1, 2]}", ["tune", "number of parameters"]),
+        (TWO + "tune: {arms: {z: {optimizer.lr: [1e-3, 2e-3]}}}", ["tune.arms", "'z' is no arm"]),
+        (TWO + "tune_budget: 8", ["tune_budget", "only where other keys"]),
+        (TWO + "max_seeds: 10", ["max_seeds", "no effect on 5 seeds"]),
+        (TWO + "seeds: auto\nbudget: soon", ["budget", "a time such as"]),
+        (TWO + "seeds: auto\nbudget: 3", ["budget", "at least 12 runs"]),
+        (TWO + "screen: 1", ["screen", "would keep all"]),
         (TWO + "tune: {optimizer.lr: [1e-3, 0]}", ["tune", "greater than 0"]),
         (TWO + "tune: {optimizer.lr: [1e-3]}", ["tune", "two different"]),
         (TWO + "noise_floor: 1", ["exactly one of"]),
@@ -178,7 +187,7 @@ def test_matching_flops_gives_a_window_a_wider_ffn(dry):
 @pytest.mark.parametrize("size", ["tiny", "124m"])
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml")))
 def test_every_shipped_sweep_plans(name, size, ablate, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("ablate.study.preview.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
     result = ablate(
         "sweep", name, f"size={size}", f"output_dir={tmp_path_factory.getbasetemp() / 'shipped'}", "--dry-run"
     )
@@ -211,3 +220,41 @@ def test_a_multiple_of_what_has_none_is_refused(override, words, dry):
 def test_a_mistyped_key_gets_a_suggestion(typed, meant, dry):
     result = dry(TWO, typed)
     assert (result.code, meant in result.text, "struct" in result.text) == (2, True, False), result.text
+
+@pytest.mark.parametrize("change", ["model.ffn_ratio=2", "model.ffn_ratio=8", "preset=gemma2", "attention=mqa"])
+def test_matching_keeps_the_head_dimension_and_a_gpus_widths(change, dry):
+    arm = dry(f"arms: {{a: [], b: [{change}]}}", "size=124m").arms["b"]
+    before, after = (
+        job_for("size=124m", "data=induction", change, *matched).architecture for matched in ([], arm["matched"])
+    )
+    assert after.model.head_width == before.model.head_width
+    assert after.model.d_model % 64 == after.model.ffn_width(after.activation.gated) % 64 == 0
+    assert abs(arm["remainder"]) <= 0.02
+
+
+def test_the_plan_gives_the_share_of_weights_that_are_paired(dry):
+    example = ROOT / "examples/short_conv.py"
+    arms = dry(f"plugins: ['{example}']\narms: {{a: [], conv: [attention=short_conv], relu: [activation=relu]}}\nmatch: none").arms
+    assert arms["conv"]["paired_share"] == 1
+    model = library.build_model(["size=micro", "activation=relu"])
+    matrices = {name: weight.numel() for name, weight in model.named_parameters() if weight.ndim == 2}
+    outside_the_ffn = sum(count for name, count in matrices.items() if ".ffn." not in name)
+    assert arms["relu"]["paired_share"] == pytest.approx(outside_the_ffn / sum(matrices.values()))
+
+
+def test_a_dry_run_gives_the_expected_and_the_largest_cost_and_the_time_on_devices(dry):
+    one, eight = (dry(TWO + "seeds: auto", "--devices", count).plan for count in ("1", "8"))
+    assert 12 <= one["runs"] < one["most_runs"] == 2 * (3 + 4 + 40 + 4)
+    assert one["seconds"] / 8 <= eight["seconds"] < one["seconds"] / 2
+    assert dry(TWO + "seeds: auto\nbudget: 30").plan["most_runs"] == 30
+    # Five seeds find an effect of 1.68 SDs four times in five, by the noncentral t.
+    fixed = dry(TWO).plan
+    assert fixed["smallest_effect"] == pytest.approx(1.68 * fixed["paired_sd"], rel=0.01)
+
+
+def test_a_multirun_has_a_dry_run(ablate, quick, out, monkeypatch):
+    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
+    result = ablate("-m", "activation=swiglu,relu", "seed=0,1,2", *quick, "--dry-run")
+    assert "6 runs, of which 0 are done" in result.text
+    assert "The smallest effect that 3 seeds find" in result.text
+    assert not list(out.glob("runs")) + list(out.glob("sweeps"))

@@ -21,7 +21,7 @@ GATING = "arms: {relu: [activation=relu], swiglu: []}\ntune: none\nseeds: 3\n"
 @pytest.fixture
 def sweep(ablate, quick, tmp_path, monkeypatch):
     monkeypatch.setattr("ablate.report.write.draw_all", lambda findings, curves: {"loss": b"a plot"})
-    monkeypatch.setattr("ablate.study.preview.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
     trained = launch_with(monkeypatch, lambda spec: 2 + noise(spec) + 0.1 * spec.activation.gated)
 
     def run(*arguments, content=GATING, name="gating.yaml"):

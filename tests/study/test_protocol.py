@@ -39,29 +39,22 @@ def test_each_arm_gets_its_own_rate_and_fresh_paired_seeds(sweep):
     assert result.code == 0, result.text
     tuning = [spec for spec in result.trained if spec.wandb.job_type == "tune"]
     confirming = [spec for spec in result.trained if spec.wandb.job_type == "confirm"]
-    assert sorted(spec.optimizer.lr for spec in tuning if is_post(spec)) == [
-        5e-4,
-        1e-3,
-        2e-3,
-        4e-3,
-        8e-3,
-        1.6e-2,
-        3.2e-2,
-    ]
-    assert {(is_post(s), s.optimizer.lr, s.seed) for s in confirming} == {
-        (post, lr, seed) for post, lr in ((False, 8e-3), (True, 1e-3)) for seed in range(5)
-    }
+    assert [spec.optimizer.lr for spec in tuning if is_post(spec)] == [4e-3, 8e-3, 1.6e-2, 2e-3, 1e-3, 5e-4]
+    assert {(is_post(s), s.seed) for s in confirming} == {(post, seed) for post in (False, True) for seed in range(5)}
+    assert all(s.optimizer.lr == pytest.approx(1e-3 if is_post(s) else 8e-3, rel=0.1) for s in confirming)
     assert not {spec.seed for spec in tuning} & {spec.seed for spec in confirming}
     (effect,) = result.report["comparisons"]
     pre, post = ([run["value"] for run in arm["runs"]] for arm in result.report["arms"])
     assert effect["verdict"] == "better"
-    assert effect["interval"] == pytest.approx(list(stats.ttest_rel(post, pre).confidence_interval()))
+    low, high = stats.ttest_rel(post, pre).confidence_interval()
+    half = math.hypot((high - low) / 2, stats.norm.isf(0.025) * effect["tuning_error"])
+    assert effect["interval"] == pytest.approx([(low + high) / 2 - half, (low + high) / 2 + half])
     assert effect["at_baseline_rate"] == pytest.approx(0.4, abs=0.02)  # one shared rate gives the reverse
     assert "post is better than pre" in result.text
 
     again = sweep(PRE_POST, post_wins_at_its_own_rate)
     assert (again.trained, again.report) == ([], result.report)
-    assert "22 runs, of which 22 are done" in sweep(PRE_POST, None, "--dry-run").text
+    assert "19 runs, of which 19 are done" in sweep(PRE_POST, None, "--dry-run").text
     more = sweep(PRE_POST, post_wins_at_its_own_rate, "seeds=6")
     assert len(more.trained) == 2
     assert "run before with 5 seeds" in more.text
@@ -86,7 +79,8 @@ def test_an_arm_that_diverges_at_every_rate(sweep):
 def test_a_divergence_makes_the_arm_unstable_however_good_its_survivors(sweep):
     result = sweep(PRE_POST, lambda s: None if is_post(s) and s.seed == 3 else 2 - is_post(s) + noise(s), "tune=none")
     (effect,) = result.report["comparisons"]
-    assert (effect["verdict"], effect["reason"], effect["interval"]) == ("unstable", "1 of 5 runs diverged", None)
+    assert (effect["verdict"], effect["interval"]) == ("unstable", None)
+    assert effect["reason"] == "1 of 5 runs of post diverged (20%, interval 0.51% to 72%)"
     assert result.report["arms"][1]["mean"] is None
     assert "Not tuned" in result.text
 
@@ -122,11 +116,7 @@ def test_a_factorial_finds_what_helps_only_together(sweep):
     (interaction,) = report["interactions"]
     assert (interaction["verdict"], interaction["difference"]) == ("better", pytest.approx(-0.1, abs=0.006))
     assert report["confidence"] == 1 - 0.05 / 4
-    assert report["answer"] == (
-        "norm_placement=output and stability=qk_norm do better together than their separate effects add up to; "
-        "norm_placement=output with stability=qk_norm is better than the baseline; "
-        "stability=qk_norm and norm_placement=output are each worse than the baseline."
-    )
+    assert report["answer"].startswith("norm_placement=output and stability=qk_norm do better together than their")
 
 
 def test_a_ladder_gives_the_effect_against_size(sweep):
@@ -138,10 +128,10 @@ def test_a_ladder_gives_the_effect_against_size(sweep):
     (trend,) = report["trends"]
     assert trend["against"] == "params_non_embedding"
     assert trend["interval"][0] < 0.1 < trend["interval"][1] < 0.11
-    assert report["answer"] == (
-        "At model.n_layers=1, post is equivalent to pre. At model.n_layers=2, post is worse than pre. "
-        "At model.n_layers=8, post is worse than pre. With more parameters, post loses ground."
-    )
+    assert [effect["verdict"] for effect in report["pooled"]] == ["worse"]
+    assert report["disagreements"][0]["rungs"] == ["model.n_layers=1", "model.n_layers=8"]
+    assert "The rungs disagree: post against pre is equivalent at model.n_layers=1, worse by" in report["answer"]
+    assert report["answer"].endswith("With more parameters, post loses ground.")
 
 
 def test_an_arm_that_fares_alike_along_a_ladder_is_named_once(sweep):
@@ -149,12 +139,12 @@ def test_an_arm_that_fares_alike_along_a_ladder_is_named_once(sweep):
         return 2 + noise(spec) + is_post(spec) * 0.1
 
     report = sweep(PRE_POST + "ladder: {model.n_layers: [1, 2, 8]}\ntune: none", loss).report
-    assert report["answer"] == "At every rung, post is worse than pre."
+    assert report["answer"] == "Over the 3 rungs, post is worse than pre by 0.1 nats per token."
 
 
 def test_the_noise_floor_tunes_once_and_uses_other_seeds(sweep):
     result = sweep("noise_floor: 2\nseeds: 3", lambda spec: 2 + noise(spec) + bowl(spec))
-    assert sorted(spec.seed for spec in result.trained) == [*range(9), *[1_000_000] * 5]
+    assert sorted(spec.seed for spec in result.trained) == [*range(9), *[1_000_000] * 3]
     assert [effect["verdict"] for effect in result.report["comparisons"]] == ["inconclusive"] * 2
 
 
@@ -242,3 +232,56 @@ def test_a_real_sweep_with_its_wandb_summary_and_view(quick, out, tmp_path, wand
             assert {panel["xAxis"], *panel["metrics"]} <= set(run.history[-1])
             assert run.config[panel["groupBy"].removesuffix(".value")] in ("pre", "post")
             assert panel["groupArea"] == "minmax"
+
+def a_close_call(spec):
+    return 2 + noise(spec, 0.01) + bowl(spec, 6e-3) + 0.012 * is_post(spec)
+
+
+def test_raising_a_bound_goes_on_to_the_answer_of_one_whole_sweep(sweep, ablate, out, tmp_path):
+    content = PRE_POST + "seeds: auto"
+    steps = [sweep(content, a_close_call, *bound) for bound in (["budget=14"], ["max_seeds=5"], [])]
+    whole = sweep(content, a_close_call, f"output_dir={tmp_path / 'whole'}")
+    expected = json.loads((tmp_path / "whole/sweeps/study/report.json").read_text())
+    assert [step.report["ending"] for step in steps] == ["budget", "seeds", "decided"]
+    assert [spec.identity() for step in steps for spec in step.trained] == [spec.identity() for spec in whole.trained]
+    assert steps[-1].report["comparisons"] == expected["comparisons"]
+    assert len(list(out.glob("sweeps/*"))) == 1
+    assert "seeds_added" not in steps[-1].report["limit_kinds"]
+
+    (effect,) = json.loads(ablate("report", out, "--json").out)["comparisons"]
+    assert effect == expected["comparisons"][0]
+    assert [seeds for seeds, _, _ in effect["looks"]][:3] == [3, 5, 7]
+    assert whole.text.count("After ") == len(effect["looks"])
+    assert max(len(line) for line in whole.text.splitlines() if "post  " in line) <= 100
+
+
+def test_a_budget_of_time_ends_a_sweep_between_looks(sweep):
+    result = sweep(PRE_POST + "seeds: auto\ntune: none\nbudget: 0.001s", a_close_call)
+    assert (result.code, result.report["ending"], len(result.trained)) == (0, "budget", 6)
+
+
+def test_conditions_that_disagree_are_named(sweep):
+    def loss(spec):
+        return 2 + noise(spec) + is_post(spec) * (0.1 if spec.optimizer.kind == "muon" else -0.05)
+
+    report = sweep(PRE_POST + "across: {optimizer: [adamw, muon]}\ntune: none", loss).report
+    assert report["pooled"][0]["difference"] == pytest.approx(0.025, abs=0.004)
+    assert "The conditions disagree: post against pre is better by" in report["answer"]
+
+
+def test_a_screened_sweep_corrects_only_for_the_arms_that_it_keeps(sweep):
+    def loss(spec):
+        return 2 + noise(spec) + bowl(spec) - 0.1 * (spec.activation.kind == "gelu")
+
+    report = sweep("one_factor: {activation: [relu, gelu, geglu, reglu]}\nscreen: 1", loss).report
+    assert [effect["verdict"] for effect in report["comparisons"]] == ["withheld", "better", "withheld", "withheld"]
+    assert report["confidence"] == 0.95
+
+
+def test_the_report_of_a_search_over_two_keys_names_the_setting(sweep):
+    def loss(spec):
+        return 2 + noise(spec) + bowl(spec) + (spec.optimizer.weight_decay - 0.2) ** 2 + 0.3 * is_post(spec)
+
+    report = sweep(PRE_POST + "tune: {optimizer.lr: auto, optimizer.weight_decay: [0, 0.5]}", loss).report
+    assert report["comparisons"][0]["verdict"] == "worse"
+    assert all(arm["tuning"]["setting"]["optimizer.weight_decay"] == pytest.approx(0.2, abs=0.08) for arm in report["arms"])

@@ -1,0 +1,85 @@
+"""Made-up losses for `ablate.testing.simulate`, in which the truth is known. The benchmark runs them at length."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ablate.testing import simulate
+
+NOISE = 0.0106  # of one run, which makes the median paired SD of the published comparisons
+BELOW, ABOVE = 0.03, 0.06  # the rise of the loss at an octave from the best rate
+WINNERS = ("better", "worse")
+DECIDED = (*WINNERS, "equivalent")
+
+
+@dataclass
+class World:
+    """The arm called `base` is the baseline. Each arm's best rate is off the grid, within an octave of any other's."""
+
+    seed: int
+    effects: dict[str, float]  # at each arm's own best rate
+    noise: float = NOISE
+    heavy_tails: bool = False
+    unequal_noise: bool = False
+
+    def __post_init__(self):
+        self.rng = np.random.default_rng(self.seed)
+        self.lowest_rate = self.rng.uniform(-8.5, -6.5)  # in octaves; the configured rate is 2**-7
+        self.best, self.asked = {}, []
+
+    def __call__(self, run):
+        self.asked.append(run)
+        place = run.arm, run.rung, run.condition
+        if place not in self.best:
+            self.best[place] = self.lowest_rate + self.rng.uniform()
+        octaves = math.log2(run.lr) - self.best[place]
+        error = self.rng.standard_t(3) / math.sqrt(3) if self.heavy_tails else self.rng.normal()
+        noise = self.noise * (3 if self.unequal_noise and run.arm != "base" else 1)
+        return 2 + self.effects.get(run.arm, 0) + (ABOVE if octaves > 0 else BELOW) * octaves**2 + noise * error
+
+    def runs_of(self, arm):
+        return sum(run.arm == arm for run in self.asked)
+
+
+def sweep_of(variants=1, **settings):
+    arms = {f"v{index}": [f"position.theta={1000 + index}"] for index in range(variants)}
+    return {"base": ["optimizer.lr=0.0078125"], "arms": {"base": [], **arms}, **settings}
+
+
+def names_a_winner(seed, variants, seeds, **noise):
+    comparisons = simulate(sweep_of(variants, seeds=seeds), World(seed, {}, **noise)).comparisons
+    return any(comparison.verdict in WINNERS for comparison in comparisons.values())
+
+
+def is_equivalent_at_the_margin(seed, seeds, noise=NOISE):
+    world = World(seed, {"v0": 0.01 if seed % 2 else -0.01}, noise)
+    return simulate(sweep_of(seeds=seeds), world).comparisons["v0"].verdict == "equivalent"
+
+
+def of_a_large_difference(seed):
+    """Whether it was found, and the variant's runs."""
+    world = World(seed, {"v0": 0.3})
+    verdict = simulate(sweep_of(seeds="auto"), world).comparisons["v0"].verdict
+    return verdict == "worse", world.runs_of("v0")
+
+
+def published_sweeps():
+    """For each sweep of the first release: its count of comparisons, and each loss difference with its paired SD."""
+    return json.loads((Path(__file__).parent / "published_differences.json").read_text())
+
+
+def of_a_published_sweep(seed, published):
+    """For each of its differences, whether it was decided, and its variant's runs.
+
+    Each difference has a sweep of its own, with that difference's noise in both arms. The other comparisons are
+    there as arms without any effect, so that they count in the correction and hand no share of the error rate on.
+    """
+    outcomes = []
+    for index, (difference, paired_sd) in enumerate(published["differences"]):
+        world = World(100 * seed + index, {"v0": difference}, paired_sd / math.sqrt(2))
+        verdict = simulate(sweep_of(published["comparisons"], seeds="auto"), world).comparisons["v0"].verdict
+        outcomes.append((verdict in DECIDED, world.runs_of("v0")))
+    return outcomes
