@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 install: .venv/installed
 
 demo: .venv/installed
-	$(BIN)/ablate -m activation=swiglu,relu seed=0,1,2 train.steps=150
+	$(BIN)/ablate sweep examples/demo.yaml
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses=2

@@ -26,6 +26,7 @@ from ablate.records.files import in_use, is_in_use, locked, remove
 from ablate.records.listing import Listed
 from ablate.records.run import Cause
 from ablate.records.store import Store
+from ablate.terminal import counted
 from ablate.training.signals import HeldSignals
 
 log = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ class Pool:
             return self.runs
         _import_what_workers_need()
         done = len(self.runs) - len(self._queue)
-        training = f"Training {len(self._queue)} runs, {self.seats}"
+        training = f"Training {counted(len(self._queue), 'run')}, {self.seats}"
         log.info(f"{training}; {done} are done already" if done else training)
         with (
             _scratch_folder(self.store.root / ".scratch") as self._scratch,

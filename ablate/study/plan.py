@@ -29,6 +29,7 @@ from ablate.study.tuning_plan import ArmToTune, keys_by_arm, plan_search, tunes_
 from ablate.terminal import warn_once
 
 _FIRST_RULES_GRID = (0.25, 0.5, 1, 2, 4)  # times the baseline's configured rate
+_EVAL_EVERY = "train.eval_every"
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,17 @@ class Study:
         if trial.seed != TUNING_SEED:
             words.append(f"seed={trial.seed}")
         with self._blaming(f"in the run {' '.join(words)}"):
-            job = self.planner.job(planned.at(trial.seed, trial.setting))
+            job = self.planner.job([*planned.at(trial.seed, trial.setting), *self._spared_evaluations(trial)])
         job = replace(job, runs_alike=self._least_runs(planned.arm) if self._begun is None else 1)
         return Wanted(job, " ".join(words), planned.arm, trial.stage, trial.setting)
+
+    def _spared_evaluations(self, trial: Trial) -> list[str]:
+        """Tuning and screening use only a run's last evaluation, so the others are left out unless asked for."""
+        planned = self.planned(trial.cell)
+        train = planned.job.spec.train
+        is_asked_for = train.eval_every != max(1, train.steps // 4) or _EVAL_EVERY in map(key_of, planned.overrides)
+        is_spared = trial.stage in ("tune", "screen") and not is_asked_for and self._begun is None
+        return [f"{_EVAL_EVERY}=null"] if is_spared else []
 
     def job_of(self, entry: Entry) -> Job:
         """What this study would train in the place of a stored sweep's run."""

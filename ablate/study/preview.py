@@ -100,7 +100,8 @@ def arms_table(arms: Sequence[dict[str, Any]]) -> Text:
 def _difference(planned: PlannedArm, baseline: PlannedArm) -> list[str]:
     ours, theirs = (dict(flatten(arm.job.spec.dump())) for arm in (planned, baseline))
     changed = {key: value for key, value in ours.items() if key not in theirs or theirs[key] != value}
-    return [f"{key.removesuffix('.kind')}={show(value)}" for key, value in changed.items()]
+    telling = {key: value for key, value in changed.items() if value is not None or key in theirs}
+    return [f"{key.removesuffix('.kind')}={show(value)}" for key, value in telling.items()]
 
 
 def forecast_text(forecast: Forecast) -> str:

@@ -225,7 +225,7 @@ def test_a_mistyped_key_gets_a_suggestion(typed, meant, dry):
 def test_matching_keeps_the_head_dimension_and_a_gpus_widths(change, dry):
     arm = dry(f"arms: {{a: [], b: [{change}]}}", "size=124m").arms["b"]
     before, after = (
-        job_for("size=124m", "data=induction", change, *matched).architecture for matched in ([], arm["matched"])
+        job_for("size=124m", "data=recall", change, *matched).architecture for matched in ([], arm["matched"])
     )
     assert after.model.head_width == before.model.head_width
     assert after.model.d_model % 64 == after.model.ffn_width(after.activation.gated) % 64 == 0

@@ -42,6 +42,8 @@ def test_each_arm_gets_its_own_rate_and_fresh_paired_seeds(sweep):
     assert [spec.optimizer.lr for spec in tuning if is_post(spec)] == [4e-3, 8e-3, 1.6e-2, 2e-3, 1e-3, 5e-4]
     assert {(is_post(s), s.seed) for s in confirming} == {(post, seed) for post in (False, True) for seed in range(5)}
     assert all(s.optimizer.lr == pytest.approx(1e-3 if is_post(s) else 8e-3, rel=0.1) for s in confirming)
+    assert {spec.train.eval_every for spec in tuning} == {None}
+    assert {spec.train.eval_every for spec in confirming} == {2}
     assert not {spec.seed for spec in tuning} & {spec.seed for spec in confirming}
     (effect,) = result.report["comparisons"]
     pre, post = ([run["value"] for run in arm["runs"]] for arm in result.report["arms"])
@@ -177,7 +179,7 @@ def test_a_multirun_over_rates_never_judges_on_the_seed_that_chose_them(sweep):
         sweep(None, post_wins_at_its_own_rate, "norm_placement=pre,post", rates).report["comparisons"][0]["verdict"]
         == "withheld"
     )
-    assert "at a rate of 0.008" in sweep(None, post_wins_at_its_own_rate, rates).text
+    assert "at a learning rate of 0.008" in sweep(None, post_wins_at_its_own_rate, rates).text
 
 
 def test_different_validation_text_is_not_compared(sweep):
@@ -239,10 +241,10 @@ def a_close_call(spec):
 
 def test_raising_a_bound_goes_on_to_the_answer_of_one_whole_sweep(sweep, ablate, out, tmp_path):
     content = PRE_POST + "seeds: auto"
-    steps = [sweep(content, a_close_call, *bound) for bound in (["budget=14"], ["max_seeds=5"], [])]
+    steps = [sweep(content, a_close_call, *bound) for bound in (["max_seeds=3"], ["budget=18"], [])]
     whole = sweep(content, a_close_call, f"output_dir={tmp_path / 'whole'}")
     expected = json.loads((tmp_path / "whole/sweeps/study/report.json").read_text())
-    assert [step.report["ending"] for step in steps] == ["budget", "seeds", "decided"]
+    assert [step.report["ending"] for step in steps] == ["seeds", "budget", "decided"]
     assert [spec.identity() for step in steps for spec in step.trained] == [spec.identity() for spec in whole.trained]
     assert steps[-1].report["comparisons"] == expected["comparisons"]
     assert len(list(out.glob("sweeps/*"))) == 1
@@ -251,7 +253,7 @@ def test_raising_a_bound_goes_on_to_the_answer_of_one_whole_sweep(sweep, ablate,
     (effect,) = json.loads(ablate("report", out, "--json").out)["comparisons"]
     assert effect == expected["comparisons"][0]
     assert [seeds for seeds, _, _ in effect["looks"]][:3] == [3, 5, 7]
-    assert whole.text.count("After ") == len(effect["looks"])
+    assert whole.text.count("half its width") == len(effect["looks"])
     assert max(len(line) for line in whole.text.splitlines() if "post  " in line) <= 100
 
 

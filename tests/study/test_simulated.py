@@ -100,11 +100,11 @@ def test_rates_are_chosen_between_the_points_of_the_grid():
 
 
 def test_an_arm_may_have_its_own_centre_or_grid():
-    arms = {"base": [], "lion": ["optimizer=lion", "optimizer.lr=1e-3"], "muon": ["optimizer=muon"]}
+    arms = {"base": [], "post": ["norm_placement=post", "optimizer.lr=1e-3"], "muon": ["optimizer=muon"]}
     world = World(0, {})
     simulate({"arms": arms, "tune": {"arms": {"muon": {"optimizer.lr": [0.002, 0.02, 0.2]}}}}, world)
     first = {name: [run.lr for run in world.asked if run.arm == name][:3] for name in arms}
-    assert (first["lion"], first["muon"]) == ([5e-4, 1e-3, 2e-3], [0.002, 0.02, 0.2])
+    assert (first["post"], first["muon"]) == ([5e-4, 1e-3, 2e-3], [0.002, 0.02, 0.2])
 
 
 def test_another_key_is_tuned_for_one_arm_on_an_equal_budget():
@@ -142,7 +142,7 @@ def test_screening_confirms_the_best_on_fresh_seeds():
 
 @pytest.mark.parametrize(("solved", "verdict"), [(17, "better"), (4, "inconclusive")])
 def test_a_task_that_is_solved_or_not_gets_a_test_of_proportions(solved, verdict):
-    sweep = sweep_of(metric="accuracy", tune="none", seeds=20) | {"base": ["data=induction"]}
+    sweep = sweep_of(metric="accuracy", tune="none", seeds=20) | {"base": ["data=recall"]}
     found = simulate(sweep, lambda run: 0.99 if run.seed < (solved if run.arm == "v0" else 2) else 0.05).comparisons["v0"]
     assert found.verdict == verdict
     assert -1 <= found.interval[0] < found.difference < found.interval[1] <= 1
