@@ -16,6 +16,7 @@ defaults:
   - tokenizer: bytes
   - size: tiny
   - preset: none  # after the groups that it overrides
+  - recipe: standard
   - override hydra/launcher: pool
   - override hydra/sweeper: grid
   - override hydra/job_logging: none

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ablate.config.inheriting import Inherited
+from ablate.config.layers import NAMING_GROUPS
 from ablate.config.planner import Planner
 from ablate.config.resolvers import usual_decay
 from ablate.errors import UsageError
@@ -39,7 +40,7 @@ def forked(planner: Planner, folder: RunFolder, step: int, overrides: Sequence[s
         asked |= file.chooses
 
     values = planner.composer.values(overrides, inherited)
-    for group in ("size", "preset"):
+    for group in NAMING_GROUPS:
         values[group] = layers.options[group] if group in asked else getattr(before, group)
     job = planner.job_from(_checked_names(values, before), [*record.overrides, *overrides])
 
@@ -56,7 +57,7 @@ def forked(planner: Planner, folder: RunFolder, step: int, overrides: Sequence[s
 
 
 def _inheritance(parent: RunSpec, label: str) -> Inherited:
-    values = {key: value for key, value in parent.dump().items() if key not in ("size", "preset")}
+    values = {key: value for key, value in parent.dump().items() if key not in NAMING_GROUPS}
     values |= {"label": label, "stale": "retrain", "wandb": values["wandb"] | {"arm": None, "job_type": "fork"}}
     # Where the parent left these to follow another key, the fork does too.
     usual = {
@@ -71,8 +72,8 @@ def _inheritance(parent: RunSpec, label: str) -> Inherited:
 
 
 def _checked_names(values: dict[str, object], parent: RunSpec) -> dict[str, object]:
-    """A preset can go on top of a parent that has none. The size and the first weights are the parent's."""
-    for key in ("size", "init_from", "preset"):
+    """A preset can go on top of a parent that has none. The size, the recipe and the first weights are the parent's."""
+    for key in (*NAMING_GROUPS, "init_from"):
         if values[key] != getattr(parent, key) and not (key == "preset" and parent.preset == "none"):
             raise UsageError(
                 f"{key}={values[key]} would have no effect on a fork, which goes on with its parent's model."

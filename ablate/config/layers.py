@@ -10,7 +10,7 @@ from ablate.errors import UsageError
 from ablate.spec import show
 
 Values = dict[str, Any]
-NAMING_GROUPS = ("preset", "size")  # their files set other groups' keys, and their own value is just a name
+NAMING_GROUPS = ("size", "preset", "recipe")  # their files set other groups' keys, and their own value is just a name
 _SECTIONS = ("model", "train", "wandb", "hydra")  # which a user's own group may fill
 
 

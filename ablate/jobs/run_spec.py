@@ -36,8 +36,8 @@ BOOKKEEPING = (
     "train.checkpoint_minutes",
     "train.keep_checkpoints",
 )
-# `size` and `preset` only name other keys' values, and the data and first weights enter by their hashes.
-_NOT_IDENTITY = (*BOOKKEEPING, "size", "preset", "data", "tokenizer", "init_from")
+# `size`, `preset` and `recipe` only name other keys' values, and the data and first weights enter by their hashes.
+_NOT_IDENTITY = (*BOOKKEEPING, "size", "preset", "recipe", "data", "tokenizer", "init_from")
 # Every stored hash names this group, although it has a neutral option.
 _ALWAYS_NAMED = ("ffn",)
 
@@ -51,6 +51,7 @@ class RunSpec(Design):
     wandb: Wandb
     size: str
     preset: str
+    recipe: str = "standard"
     seed: int = Field(ge=0, lt=2**63)
     output_dir: str = Field(min_length=1)
     label: str | None = None

@@ -27,8 +27,9 @@ from ablate.records.run import RunRecord
 from ablate.terminal import counted, warn_once
 from ablate.training.ranks import Ranks
 
-# On a CPU, compiling repays its time once the runs of one graph have about this many FLOPs. See docs/performance.md.
+# On a CPU, compiling repays its time once a run has about this many FLOPs. See docs/performance.md.
 _FLOPS_WORTH_COMPILING = 1e13
+_CACHED_COMPILE = 0.14  # the share of that time that a run pays where another has compiled its graphs
 # A step this small takes a fast GPU about as long as it takes Python to launch its kernels.
 _FLOPS_BOUND_BY_LAUNCHES = 5e12
 _GIB = 2**30
@@ -164,7 +165,8 @@ def choose_runtime(job: Job, device: torch.device, ranks: Ranks) -> Runtime:
     if train.compile is False:
         obstacle = "train.compile=false"
     elif train.compile == "auto" and not cuda and not obstacle:
-        short = cost(job.architecture).flops_per_token * train.tokens * job.runs_alike < _FLOPS_WORTH_COMPILING
+        share_of_compiling = _CACHED_COMPILE + (1 - _CACHED_COMPILE) / job.runs_alike
+        short = cost(job.architecture).flops_per_token * train.tokens < _FLOPS_WORTH_COMPILING * share_of_compiling
         obstacle = "too short to repay compiling" if short else ""
     kernel = job.architecture.kernel(hardware_of(device, bf16=precision == "bf16"))
     no_graphs = _graphs_obstacle(job, cuda, ranks, kernel)

@@ -1,0 +1,3 @@
+# @package _global_
+# Training as the other groups set it.
+recipe: standard
