@@ -1,6 +1,6 @@
 """How often the protocol errs and how soon it decides, in simulated sweeps. docs/method.md has the figures.
 
-    python benchmarks/verdicts.py [looks] [null] [margin] [published] [large] [SWEEPS]
+python benchmarks/verdicts.py [looks] [null] [margin] [published] [large] [SWEEPS]
 """
 
 import functools
@@ -61,7 +61,9 @@ def margin():
 
 def published():
     repeats = math.ceil(SWEEPS / 500)
-    by_sweep = [over_seeds(worlds.of_a_published_sweep, repeats, published=own) for own in worlds.published_sweeps().values()]
+    by_sweep = [
+        over_seeds(worlds.of_a_published_sweep, repeats, published=own) for own in worlds.published_sweeps().values()
+    ]
     outcomes = np.concatenate(by_sweep, axis=1)
     decided, runs = outcomes.mean((0, 1))
     print(f"{outcomes.shape[1]} published differences, {repeats} times each: {decided:.1%} decided, at {runs:.1f} runs")

@@ -10,7 +10,9 @@ from ablate.records.listing import Listed
     ("finished", "expected"),
     [
         pytest.param([], "25 s to 1 min 5 s", id="by the run in progress"),
-        pytest.param([(1, 0, 40)], "45 s to 2 min 5 s", id="a size not timed takes from as long to three times as long"),
+        pytest.param(
+            [(1, 0, 40)], "45 s to 2 min 5 s", id="a size not timed takes from as long to three times as long"
+        ),
         pytest.param([(1, 0, 40), (3, 0, 60)], "1 min 5 s", id="by runs of the same size"),
         pytest.param([(1, 0, 40), (6, 0, 80)], "45 s to 1 min 25 s", id="by the nearest size, which is larger"),
         pytest.param([(3, 100, 60), (3, 4, 60)], "1 min 9 s", id="compiling is not repeated"),

@@ -221,6 +221,7 @@ def test_a_mistyped_key_gets_a_suggestion(typed, meant, dry):
     result = dry(TWO, typed)
     assert (result.code, meant in result.text, "struct" in result.text) == (2, True, False), result.text
 
+
 @pytest.mark.parametrize("change", ["model.ffn_ratio=2", "model.ffn_ratio=8", "preset=gemma2", "attention=mqa"])
 def test_matching_keeps_the_head_dimension_and_a_gpus_widths(change, dry):
     arm = dry(f"arms: {{a: [], b: [{change}]}}", "size=124m").arms["b"]
@@ -234,7 +235,9 @@ def test_matching_keeps_the_head_dimension_and_a_gpus_widths(change, dry):
 
 def test_the_plan_gives_the_share_of_weights_that_are_paired(dry):
     example = ROOT / "examples/short_conv.py"
-    arms = dry(f"plugins: ['{example}']\narms: {{a: [], conv: [attention=short_conv], relu: [activation=relu]}}\nmatch: none").arms
+    arms = dry(
+        f"plugins: ['{example}']\narms: {{a: [], conv: [attention=short_conv], relu: [activation=relu]}}\nmatch: none"
+    ).arms
     assert arms["conv"]["paired_share"] == 1
     model = library.build_model(["size=micro", "activation=relu"])
     matrices = {name: weight.numel() for name, weight in model.named_parameters() if weight.ndim == 2}

@@ -235,6 +235,7 @@ def test_a_real_sweep_with_its_wandb_summary_and_view(quick, out, tmp_path, wand
             assert run.config[panel["groupBy"].removesuffix(".value")] in ("pre", "post")
             assert panel["groupArea"] == "minmax"
 
+
 def a_close_call(spec):
     return 2 + noise(spec, 0.01) + bowl(spec, 6e-3) + 0.012 * is_post(spec)
 
@@ -286,4 +287,6 @@ def test_the_report_of_a_search_over_two_keys_names_the_setting(sweep):
 
     report = sweep(PRE_POST + "tune: {optimizer.lr: auto, optimizer.weight_decay: [0, 0.5]}", loss).report
     assert report["comparisons"][0]["verdict"] == "worse"
-    assert all(arm["tuning"]["setting"]["optimizer.weight_decay"] == pytest.approx(0.2, abs=0.08) for arm in report["arms"])
+    assert all(
+        arm["tuning"]["setting"]["optimizer.weight_decay"] == pytest.approx(0.2, abs=0.08) for arm in report["arms"]
+    )

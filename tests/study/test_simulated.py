@@ -126,7 +126,9 @@ def test_conditions_are_pooled_seed_by_seed():
         return 2 + effect + random.Random(str(run)).gauss(0, 0.005)
 
     found = simulate(sweep_of(across={"optimizer": ["adamw", "muon"]}, tune="none"), loss).comparisons
-    assert [found[f"v0 at optimizer={name}"].difference for name in ("adamw", "muon")] == pytest.approx([0.1, 0.3], abs=0.01)
+    assert [found[f"v0 at optimizer={name}"].difference for name in ("adamw", "muon")] == pytest.approx(
+        [0.1, 0.3], abs=0.01
+    )
     assert (found["v0"].verdict, found["v0"].difference) == ("worse", pytest.approx(0.2, abs=0.01))
 
 
@@ -143,7 +145,9 @@ def test_screening_confirms_the_best_on_fresh_seeds():
 @pytest.mark.parametrize(("solved", "verdict"), [(17, "better"), (4, "inconclusive")])
 def test_a_task_that_is_solved_or_not_gets_a_test_of_proportions(solved, verdict):
     sweep = sweep_of(metric="accuracy", tune="none", seeds=20) | {"base": ["data=recall"]}
-    found = simulate(sweep, lambda run: 0.99 if run.seed < (solved if run.arm == "v0" else 2) else 0.05).comparisons["v0"]
+    found = simulate(sweep, lambda run: 0.99 if run.seed < (solved if run.arm == "v0" else 2) else 0.05).comparisons[
+        "v0"
+    ]
     assert found.verdict == verdict
     assert -1 <= found.interval[0] < found.difference < found.interval[1] <= 1
     assert found.p_value == pytest.approx(stats.fisher_exact([[solved, 20 - solved], [2, 18]]).pvalue)
