@@ -20,7 +20,7 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 
 from ablate.config import overrides
 from ablate.config.editing import as_config, edited, resolved
-from ablate.config.inheriting import Inherited, from_origin
+from ablate.config.inheriting import GO_ON_TOP, Inherited, from_origin
 from ablate.config.layers import Layers, Values
 from ablate.config.library import Library
 from ablate.config.resolvers import own_globals
@@ -101,8 +101,9 @@ class Composer:
         chosen = {choice.key_or_group for choice in self.choices(lines) if choice.type == OverrideType.CHANGE}
         for file in inherited.asking(self.layers(lines)):
             chosen |= file.chooses
-        if self.layers(lines).options.get("preset") == inherited.preset:  # naming it again changes nothing
-            lines = [*lines, "preset=none"]
+        for group, none in GO_ON_TOP.items():
+            if f"{group}={self.layers(lines).options.get(group)}" in inherited.holds:  # naming it again changes nothing
+                lines = [*lines, f"{group}={none}"]
         return inherited.beneath(self.layers(lines, inherited.choices(chosen)), self._defaults_of)
 
     def _defaults_of(self, group: str, option: str) -> Values:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ablate.config.inheriting import Inherited
+from ablate.config.inheriting import GO_ON_TOP, Inherited
 from ablate.config.layers import NAMING_GROUPS
 from ablate.config.planner import Planner
 from ablate.config.resolvers import usual_decay
@@ -68,13 +68,14 @@ def _inheritance(parent: RunSpec, label: str) -> Inherited:
     derived = [key for key, value in usual.items() if stored[key] == value]
     if not is_built_in(parent.optimizer):  # whose class may have its own default
         derived = [key for key in derived if not within(key, ["optimizer"])]
-    return Inherited(values, parent.preset, derived)
+    return Inherited(values, [f"{group}={getattr(parent, group)}" for group in GO_ON_TOP], derived)
 
 
 def _checked_names(values: dict[str, object], parent: RunSpec) -> dict[str, object]:
-    """A preset can go on top of a parent that has none. The size, the recipe and the first weights are the parent's."""
+    """A preset or a recipe can go on top of a parent that has none. The size and the first weights are the parent's."""
     for key in (*NAMING_GROUPS, "init_from"):
-        if values[key] != getattr(parent, key) and not (key == "preset" and parent.preset == "none"):
+        goes_on_top = key in GO_ON_TOP and getattr(parent, key) == GO_ON_TOP[key]
+        if values[key] != getattr(parent, key) and not goes_on_top:
             raise UsageError(
                 f"{key}={values[key]} would have no effect on a fork, which goes on with its parent's model."
             )

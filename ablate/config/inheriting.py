@@ -8,13 +8,16 @@ from ablate.config.overrides import escaped
 from ablate.errors import UsageError
 from ablate.spec import flatten
 
+# The groups whose option can go on top of a stored run that has none, each with the option that stands for none.
+GO_ON_TOP = {"preset": "none", "recipe": "standard"}
+
 
 @dataclass(frozen=True)
 class Inherited:
     """Settings that lie above ablate's defaults, and below the user's own files and overrides."""
 
     values: Values  # as a spec dumps them
-    preset: str | None = None  # that the values already hold
+    holds: Collection[str] = ()  # the preset and the recipe that are already in the values, as GROUP=OPTION
     derived: Collection[str] = ()  # keys that go on following the other keys, as their defaults do
 
     def choices(self, chosen: Collection[str]) -> list[str]:
@@ -26,8 +29,13 @@ class Inherited:
 
     def asking(self, layers: Layers) -> list[ConfigFile]:
         """The files that speak for the user."""
-        is_new_preset = layers.options.get("preset") not in (self.preset, "none")
-        return [file for file in layers.files if file.is_users or (file.group == "preset" and is_new_preset)]
+        chosen = {group: layers.options.get(group) for group in GO_ON_TOP}
+        new = [
+            group
+            for group, option in chosen.items()
+            if option != GO_ON_TOP[group] and f"{group}={option}" not in self.holds
+        ]
+        return [file for file in layers.files if file.is_users or file.group in new]
 
     def beneath(self, layers: Layers, defaults_of: Callable[[str, str], Values]) -> Values:
         """The files' values, with these in place of the defaults. `defaults_of` gives an option's own file."""

@@ -106,6 +106,8 @@ def _check_origin(job: Job, origin: Origin) -> None:
     fresh, unused = origin.differences(job.architecture)
     if not fresh and job.spec.init.kind != "fan_in":
         raise UsageError(f"init={job.spec.init.kind} would be ignored: init_from gives every weight.")
+    if not fresh and job.spec.init.by_position and job.spec.recipe == "standard":  # a recipe also sets the schedule
+        raise UsageError("init.by_position would be ignored: init_from gives every weight.")
     for names, what in ((fresh, "lacks these parameters, which start afresh"), (unused, "has no use here for")):
         if kinds := dict.fromkeys(re.sub(r"\.\d+", ".*", name) for name in names):
             warn_once([f"init_from={origin.name} {what}: {', '.join(kinds)}."])

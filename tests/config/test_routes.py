@@ -212,7 +212,7 @@ def test_every_key_is_covered():
     values = dict(flatten(Composer.bundled().values(["data=text"])))
     left = {key for key in values if key not in covered and not key.endswith(".kind")}
     places = {"output_dir", "data.path", "data.val_path", "data.cache_dir", "init_from"}
-    assert left == {"size", "preset", *NAMES, *places}
+    assert left == {"size", "preset", "recipe", *NAMES, *places}
 
 
 @pytest.mark.parametrize(("choices", "key", "value"), CHANGES, ids=[key or lines[0] for lines, key, _ in CHANGES])

@@ -1,5 +1,6 @@
 """One run, through the command."""
 
+import dataclasses
 import math
 import os
 import pty
@@ -15,6 +16,7 @@ import ablate as library
 from ablate.config.application import open_application
 from ablate.data.batches import validation_set
 from ablate.execute.hydra_task import HydraTask
+from ablate.model.cost import cost
 from ablate.training import runtime
 from ablate.training.ranks import Ranks
 
@@ -104,6 +106,31 @@ def test_auto_on_a_cpu(overrides, compiler, bf16, expected, quick, monkeypatch):
     monkeypatch.setattr(runtime, "has_bf16", lambda device: bf16)
     chosen = runtime.choose_runtime(job_for(*quick, *overrides), torch.device("cpu"), Ranks())
     assert (chosen.precision, chosen.compile) == expected
+
+
+def test_a_run_too_short_to_compile_alone_compiles_in_a_large_sweep(quick, monkeypatch):
+    monkeypatch.setenv("CXX", "sh")
+    flops_per_step = cost((probe := job_for(*quick)).architecture).flops_per_token * probe.spec.train.tokens / 8
+    job = job_for(*quick, f"train.steps={round(3e12 / flops_per_step)}")
+    compiles = [
+        runtime.choose_runtime(dataclasses.replace(job, runs_alike=runs), torch.device("cpu"), Ranks()).compile
+        for runs in (1, 2, 20)
+    ]
+    assert compiles == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["train.steps=150"], [37, 74, 111, 150]),
+        (["train.steps=200"], [50, 100, 150, 200]),
+        (["train.steps=150", "train.eval_every=70"], [70, 140, 150]),
+        (["train.steps=150", "train.eval_every=null"], [150]),
+    ],
+)
+def test_a_run_does_not_evaluate_twice_at_its_end(overrides, expected, micro, out):
+    train = job_for(*micro, f"output_dir={out}", *overrides).spec.train
+    assert [step for step in range(1, train.steps + 1) if train.evaluates_at(step)] == expected
 
 
 def test_auto_on_a_gpu(quick, monkeypatch):

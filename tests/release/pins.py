@@ -31,6 +31,7 @@ EVERYWHERE = ["train.device=cpu", "train.precision=fp32", "train.compile=false",
 FIELDS = [
     "seed=1",
     "model.bias=true",
+    "init.by_position=true init=xavier",
     "model.dropout=0.1 attention.dropout=0.1",
     "model.mask_documents=true",
     "attention.sinks=true attention.gate=true attention.v_norm=true",
