@@ -1,6 +1,6 @@
 """Where the noise of a paired difference comes from, and what lowers it.
 
-    python benchmarks/noise.py FOLDER [sources] [ideas] [held_out]
+    python benchmarks/noise.py FOLDER [sources] [ideas] [more_ideas] [held_out]
 
 Results are kept in FOLDER, so a stopped script goes on. docs/method.md has the figures.
 """
@@ -34,10 +34,27 @@ IDEAS = {
     "the same, with overlapping init": f"schedule=linear {OVERLAP}",
     "the same, with Muon": f"schedule=linear {OVERLAP} optimizer=muon",
 }
+MORE_CHOOSING = [*CHOOSING, "block=parallel", "stability=qk_norm", "model.ffn_ratio=2"]
+MORE_CHOOSING_SEEDS = range(6)
+MORE_IDEAS = {  # each on top of linear decay and overlapping init
+    "nothing more": "",
+    "a small init": "init=gpt2",
+    "a small init, with Muon": "init=gpt2 optimizer=muon",
+    "a warmup of 40%": "schedule.warmup=0.4",
+    "a weight decay of 1": "optimizer.weight_decay=1",
+    "twice the batch, for half the steps": "train.batch_size=32 train.steps=200",
+    "twice the steps, at twice the cost": "train.steps=800",
+}
 # Fixed before any of them was trained.
-HELD_OUT = ["activation=gelu", "block=parallel", "stability=qk_norm", "model.ffn_ratio=2"]
-HELD_OUT_SEEDS = range(100, 108)
-RATES = (8e-3, 1.6e-2, 3.2e-2, 6.4e-2)
+HELD_OUT = [
+    "activation=relu2",
+    "position=alibi",
+    "norm_placement=double",
+    "model.tie_embeddings=true",
+    "pattern=sliding",
+]
+HELD_OUT_SEEDS = range(200, 208)
+RATES = (4e-3, 8e-3, 1.6e-2, 3.2e-2, 6.4e-2)
 
 
 def train(case):
@@ -135,6 +152,16 @@ def ideas(lab):
             show(title, [lab.differences(tuned, arm, seeds, key, with_extras=not recipe) for arm in CHOOSING])
 
 
+def more_ideas(lab):
+    seeds = [(seed, None) for seed in MORE_CHOOSING_SEEDS]
+    recipes = {"default": ""} | {name: f"schedule=linear {OVERLAP} {own}" for name, own in MORE_IDEAS.items()}
+    for name, recipe in recipes.items():
+        tuned = lab.tuned(recipe)
+        show(name, [lab.differences(tuned, arm, seeds) for arm in MORE_CHOOSING])
+        baseline = lab.results([(f"{tuned}  seed={seed}", None, False) for seed, _ in seeds])
+        print(f"    the baseline ends at {statistics.mean(run['loss'] for run in baseline):.3f}: {tuned}", flush=True)
+
+
 def held_out(lab):
     seeds = [(seed, None) for seed in HELD_OUT_SEEDS]
     for recipe in ("recipe=standard", "recipe=quiet"):
@@ -143,6 +170,6 @@ def held_out(lab):
 
 if __name__ == "__main__":
     laboratory = Lab(Path(sys.argv[1]).absolute())
-    for study in (ideas, sources, held_out):
+    for study in (ideas, more_ideas, sources, held_out):
         if study.__name__ in sys.argv or len(sys.argv) == 2:
             study(laboratory)
