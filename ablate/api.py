@@ -15,7 +15,7 @@ from ablate.model.transformer import Transformer
 from ablate.paths import user_path
 from ablate.records.model import ModelFolder
 from ablate.records.run import RunFolder
-from ablate.training.runtime import check_weights_fit
+from ablate.training.memory import check_weights_fit
 
 
 def build_model(
@@ -40,7 +40,7 @@ def build_model(
         getattr(spec.attention, "kernel", "auto") not in ("auto", "dense", "blocked", "sdpa")
         and torch.cuda.is_available()
     )
-    hardware = hardware_of(torch.device("cuda"), bf16=True) if on_gpu else Hardware()
+    hardware = hardware_of(torch.device("cuda"), "bf16") if on_gpu else Hardware()
     model = Transformer(architecture, architecture.kernel(hardware), spec.seed)
     if origin := planner.origin(spec):
         origin.load_into(model)

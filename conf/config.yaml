@@ -49,17 +49,21 @@ model:
 train:
   steps: ???
   batch_size: ???  # sequences in a step, over all ranks
-  micro_batch_size: null  # the most sequences in one forward pass; null: no limit
+  micro_batch_size: auto  # the most sequences in one forward pass; auto: what fits; null: no limit
   seq_len: ???
   grad_clip: 1.0  # null: no clipping
   eval_every: ${part:${.steps},4}
   probe_every: 10  # steps between per-layer diagnostics; null: none
   skip_batches: []  # steps that take another batch in place of their own
   device: auto  # or cpu, cuda, cuda:N
-  precision: auto  # or fp32, bf16
+  precision: auto  # or fp32, bf16, fp16
+  tf32: false  # a GPU's fp32 matrix products on its tensor cores
+  bf16_stream: false  # the residual stream in bf16
   compile: auto  # or true, false
   cuda_graphs: auto  # or true, false; auto: for small steps on one GPU
   parallel: ddp  # or fsdp, on several ranks
+  bf16_gather: false  # fsdp gathers the layers' weights in bf16
+  reduce_once: false  # fsdp exchanges gradients once in a step, and holds them whole until then
   activation_checkpointing: false
   checkpoint_every: ???  # steps; null: only by the clock
   checkpoint_minutes: 10.0

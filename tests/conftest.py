@@ -1,12 +1,15 @@
 import gc
 import os
 import random
+from pathlib import Path
 
 import pytest
 import torch
 from support import cli, start_mock_wandb
 
 from ablate import plugins
+
+collect_ignore = [] if "NULL_GPU" in os.environ else ["rehearsal"]  # `make rehearse` runs those
 
 torch.set_num_threads(1)
 gc.set_threshold(50_000)  # walking torch's and transformers' objects again and again takes a tenth of the suite's time
@@ -22,6 +25,9 @@ def sealed_environment(tmp_path_factory):
             patch.delenv(name)
         for name in ("CONFIG", "CACHE", "DATA"):
             patch.setenv(f"WANDB_{name}_DIR", str(home))
+        if "NULL_GPU" not in os.environ:  # which has caches of its own
+            patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
+            patch.setenv("XDG_CACHE_HOME", str(home))
         patch.setenv("NETRC", str(home / "netrc"))
         patch.setenv("WANDB_MODE", "disabled")
         patch.setenv("WANDB_BASE_URL", mock.url)

@@ -68,6 +68,11 @@ def patched(source):
     return [sys.executable, "-c", f"{source}\nfrom ablate.cli import main\nmain()"]
 
 
+def pretend_bf16(monkeypatch, has_bf16):
+    for ability in ("avx512_bf16", "amx_tile"):
+        monkeypatch.setattr(torch.cpu, f"_is_{ability}_supported", lambda: has_bf16)
+
+
 def wait_for(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not (value := condition()):

@@ -7,8 +7,9 @@ import random
 from ablate.execute.run import new_record
 from ablate.execute.standing import look_up
 from ablate.records.store import Store
+from ablate.training.devices import choose_device
 from ablate.training.ranks import Ranks
-from ablate.training.runtime import choose_device, choose_runtime
+from ablate.training.runtime import choose_runtime
 
 
 def write_run(job, loss, **fields):

@@ -45,12 +45,15 @@ def read_curves(run: Found, metric: str) -> Curves:
     starts = np.arange(0, len(rows), -(-record.steps // _POINTS))
     sizes = np.diff(starts, append=len(rows))
     ends, unit = tokens[starts + sizes - 1], record.unit_of(metric)
+    has_gradient = np.array([not row.get("train/skipped") for row in rows], dtype=bool)
+    with np.errstate(invalid="ignore"):  # fp16's loss scale may have skipped a whole stretch
+        mean_norm = np.add.reduceat(np.where(has_gradient, norm, 0), starts) / np.add.reduceat(has_gradient, starts)
     evaluated = [row for row in rows if "val/loss" in row]
     val_tokens, val = (np.array([row[key] for row in evaluated], dtype=float) for key in ("tokens", "val/loss"))
     return Curves(
         train_loss=Series(ends, np.add.reduceat(loss, starts) / sizes * unit),
         val_loss=Series(val_tokens, val * unit),
-        grad_norm=Series(ends, np.add.reduceat(norm, starts) / sizes),
+        grad_norm=Series(ends, mean_norm),
         peak_grad_norm=Series(ends, np.fmax.reduceat(norm, starts)),
         diverged=record.status == "diverged",
         is_whole=not record.done or len(rows) >= record.step,

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ablate.records.measures import LAYER_SIGNALS, SPIKE_SD, by_layer
+from ablate.records.measures import LAYER_SIGNALS, SPIKE_SD, by_layer, without_skipped
 from ablate.records.run import Row, RunRecord
 
 Finding = Literal[
@@ -57,14 +57,20 @@ class Diagnosis:
 
 
 def diagnose(record: RunRecord, rows: Sequence[Row], against: Sequence[Row] | None, odd_batch: OddBatch) -> Diagnosis:
-    of_weights = [*_logits(rows), *_gradient_flow(rows), *_log_z(rows, record.vocab_size), *_stream(rows)]
+    of_weights = [
+        *_logits(rows),
+        *_gradient_flow(without_skipped(rows)),
+        *_log_z(rows, record.vocab_size),
+        *_stream(rows),
+    ]
     spikes = list(_spikes(rows, odd_batch))
     events = of_weights + spikes + list(_endings(record, rows, {event.step for event in spikes}))
     # A probe sees a change up to one period late, so it still comes before a loss that moved since the last probe.
     probed = [0, *by_layer(rows, "grad_norm")[0]]
     began = {event: max(step for step in probed if step < event.step) + 1 for event in of_weights}
     events.sort(key=lambda event: began.get(event, event.step))
-    departures = sorted(_departures(rows, against), key=lambda event: event.step) if against else []
+    departures = list(_departures(without_skipped(rows), without_skipped(against))) if against else []
+    departures.sort(key=lambda event: event.step)
     return Diagnosis(events, departures)
 
 
@@ -134,7 +140,7 @@ def _spikes(rows: Sequence[Row], odd_batch: OddBatch) -> Iterator[Event]:
             text += {True: ", on an unusual batch", False: ", on a batch that looks ordinary", None: ""}[odd]
             yield Event(at + 1, "loss", None, text, "bad_batch" if odd else "unknown", sudden=True)
             quiet_from = at + (2 if alone else _SETTLING)
-        elif norm[at] > _GRADIENT_JUMP * (usual := np.median(norm[recent])):
+        elif norm[at] > _GRADIENT_JUMP * (usual := np.nanmedian(norm[recent])):
             text = f"the gradient norm jumped from {usual:.3g} to {norm[at]:.3g}"
             yield Event(at + 1, "grad_norm", None, text, "unknown", sudden=True)
             quiet_from = at + _MEMORY

@@ -9,11 +9,12 @@ from ablate.errors import UsageError
 from ablate.measures.decode_speed import time_decoding
 from ablate.measures.taking import for_decoding
 from ablate.model.cost import cost
-from ablate.model.kernels.choice import hardware_of
 from ablate.model.mixers.deltanet import GatedDeltaNet
 from ablate.model.transformer import Transformer
 from ablate.spec import key_of
-from ablate.training.runtime import check_weights_fit, runtime_for_inference
+from ablate.training.kernel_check import checked_kernel
+from ablate.training.memory import check_weights_fit
+from ablate.training.runtime import runtime_for_inference
 
 _VARIANTS = [f"attention={kind}" for kind in ("mha", "gqa", "mqa", "mla")]
 _VARIANTS += [f"pattern={kind}" for kind in ("sliding", "alternating", "local_global", "chunked", "hybrid_deltanet")]
@@ -39,7 +40,8 @@ def measure_decoding(
                 trained = planner.architecture(planner.spec([*overrides, *variant]), vocab_size)
                 architecture = trained.at_length(context)
                 check_weights_fit(architecture, device, bytes_each=4)
-                kernel = architecture.kernel(hardware_of(device, bf16=precision == "bf16"))
+                kernel, notices = checked_kernel(architecture, device, precision)
+                notes += notices
             except UsageError as error:
                 if own:
                     raise

@@ -14,16 +14,22 @@ from ablate.bench.timing import Contender, race, speed_ratio
 from ablate.data.batches import training_batch
 from ablate.errors import UsageError
 from ablate.jobs.job import Job
-from ablate.training.runtime import Runtime, has_bf16
+from ablate.terminal import warn_once
+from ablate.training.devices import has_bf16
+from ablate.training.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
 Peer = tuple[nn.Module, Callable[[Tensor], Tensor]]  # a model, and its logits for tokens
 
 
-def check_installed() -> None:
-    if not all(importlib.util.find_spec(name) for name in ("transformers", "x_transformers")):
-        raise UsageError("--peers needs transformers and x-transformers: pip install -e '.[peers]'")
+def missing_peers() -> list[str]:
+    """They are skipped, unless all are missing."""
+    missing = [name for name, module in _MODULES.items() if not importlib.util.find_spec(module)]
+    if len(missing) == len(PEERS):
+        raise UsageError("--peers needs transformers or x-transformers: pip install -e '.[peers]'")
+    warn_once(f"{name} is not installed, and is skipped." for name in missing)
+    return missing
 
 
 def llama(job: Job, fused_attention: bool | None) -> Peer:
@@ -73,12 +79,17 @@ def x_transformer(job: Job, fused_attention: bool | None) -> Peer:
 
 
 PEERS = {"transformers Llama": llama, "x-transformers": x_transformer}
+_MODULES = {"transformers Llama": "transformers", "x-transformers": "x_transformers"}
 
 
 def against_peers(default: Contender, job: Job, runtime: Runtime, seconds: float) -> list[dict[str, Any]]:
     finalists = []
-    for name in PEERS:
-        finalists += [_contender(name, job, runtime, None, False, False), _best(name, job, runtime, seconds)]
+    for name in [name for name in PEERS if name not in missing_peers()]:
+        try:
+            finalists.append(_contender(name, job, runtime, None, False, False))
+        except torch.OutOfMemoryError:
+            log.warning(f"{name} ran out of memory as it comes.")
+        finalists += _best(name, job, runtime, seconds)
     race([default, *finalists], seconds)
     return [
         {"peer": peer.name, "tokens_per_s": peer.tokens_per_s, "ablate_ratio": speed_ratio(default, peer)}
@@ -86,8 +97,8 @@ def against_peers(default: Contender, job: Job, runtime: Runtime, seconds: float
     ]
 
 
-def _best(name: str, job: Job, runtime: Runtime, seconds: float) -> Contender:
-    """Both attention forms in each precision, and then compiled in the precision that won."""
+def _best(name: str, job: Job, runtime: Runtime, seconds: float) -> list[Contender]:
+    """Both attention forms in each precision, and then compiled in the precision that won. None may fit."""
     precisions = [False, True] if has_bf16(runtime.device) or runtime.precision == "bf16" else [False]
     cuda, tried = runtime.device.type == "cuda", dict[tuple[bool, bool, bool], Contender]()
 
@@ -104,10 +115,12 @@ def _best(name: str, job: Job, runtime: Runtime, seconds: float) -> Contender:
 
     for fused, bf16 in itertools.product([True, False], precisions):
         attempt(fused, bf16, False)
+    if not tried:
+        return []
     fused, bf16, _ = fastest()
     for form in [fused] if cuda else [True, False]:  # on a CPU, compiling can reverse their order
         attempt(form, bf16, True)
-    return tried[fastest()]
+    return [tried[fastest()]]
 
 
 def _contender(name: str, job: Job, runtime: Runtime, fused: bool | None, bf16: bool, compiled: bool) -> Contender:
@@ -130,7 +143,7 @@ def _contender(name: str, job: Job, runtime: Runtime, fused: bool | None, bf16: 
 
     def step() -> None:
         batch = training_batch(job.corpus, 0, next(numbers), train.batch_size, train.seq_len)
-        inputs, targets = (torch.from_numpy(array).to(device).split(train.micro_batch(1)) for array in batch)
+        inputs, targets = (torch.from_numpy(array).to(device).split(runtime.micro_batch) for array in batch)
         for part in zip(inputs, targets, strict=True):
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
                 value = loss(*part) / len(inputs)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import psutil
-import torch
 
 from ablate.bench.timing import Contender, race, speed_ratio
 from ablate.config.overrides import quoted
@@ -23,12 +22,15 @@ from ablate.jobs.settings import Wandb
 from ablate.measures.probes import probed_trainer
 from ablate.model.architecture import Design
 from ablate.model.cost import cost
+from ablate.model.kernels.compiler import many_recompiles
 from ablate.records.run import RunFolder
 from ablate.spec import key_of
+from ablate.terminal import warn_once
 from ablate.tracking.connection import choose_mode
 from ablate.tracking.mirror import Mirror
+from ablate.training.devices import choose_device
 from ablate.training.ranks import Ranks
-from ablate.training.runtime import Runtime, check_memory, choose_device, choose_runtime, matrix_rate
+from ablate.training.runtime import Runtime, choose_runtime, matrix_rate
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +47,9 @@ class Setting:
 
     def job(self, *more: str) -> tuple[Job, Runtime]:
         job = self.planner.job([*self.overrides, *more])
-        device = choose_device(job.spec.train.device, Ranks())
-        check_memory(job, device, Ranks())
-        return job, choose_runtime(job, device, Ranks())
+        runtime = choose_runtime(job, choose_device(job.spec.train.device, Ranks()), Ranks())
+        warn_once(runtime.notices)
+        return job, runtime
 
 
 @contextmanager
@@ -89,15 +91,16 @@ def ours(name: str, job: Job, runtime: Runtime, scratch: Path) -> Iterator[Conte
 def measure(setting: Setting, seconds: float, *, peers: bool, every_option: bool) -> dict[str, Any]:
     job, runtime = setting.job()
     if peers:
-        from ablate.bench.peers import check_installed
+        from ablate.bench.peers import missing_peers
 
-        check_installed()
+        missing = missing_peers()
     before = 0 if runtime.device.type == "cuda" else psutil.Process().memory_info().rss
     with runtime.applied(), ours("ablate", job, runtime, setting.scratch) as default:
         race([default], seconds)
         costs, peak, rate = cost(job.architecture), runtime.peak_memory(), matrix_rate(runtime)
         result = {
             **runtime.describe(),
+            "micro_batch": runtime.micro_batch,
             "params": costs.params,
             "flops_per_token": costs.flops_per_token,
             "tokens_per_s": default.tokens_per_s,
@@ -108,11 +111,12 @@ def measure(setting: Setting, seconds: float, *, peers: bool, every_option: bool
             "compile_s": max(0, default.first_step_s - min(default.samples)) if runtime.compile else 0.0,
         }
         # Every contender stays compiled while the others compile.
-        with torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096):
+        with many_recompiles():
             if peers:
                 from ablate.bench.peers import against_peers
 
                 result["peers"] = against_peers(default, job, runtime, seconds)
+                result["missing_peers"] = missing
             if every_option:
                 result["options"] = list(_against_options(setting, default, job, seconds))
     return result

@@ -22,6 +22,7 @@ COMMANDS = {
     "import": "MODEL: keep a transformers model as ablate's own, for init_from",
     "export": "RUN DIR: write a folder that transformers loads",
     "prepare": "[OVERRIDES]: tokenize the data once, and count it",
+    "doctor": "[--precision P]: what this machine will use, and each attention kernel against the reference",
     "bench": "[OVERRIDES]: tokens/s, utilisation and memory; --peers, --all and --decode compare",
     "profile": "[OVERRIDES]: each class of operator's share of the FLOPs and of the time",
     "status": "[DIR]: the runs in an output folder or a sweep, also while they train",

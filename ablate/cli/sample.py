@@ -22,8 +22,8 @@ def main(arguments: list[str]) -> None:
 
     from ablate.jobs.opening import codec_of, open_origin
     from ablate.model.decoding import generate
+    from ablate.training.devices import choose_device
     from ablate.training.ranks import Ranks
-    from ablate.training.runtime import choose_device
 
     origin = open_origin(args.run)
     if (codec := codec_of(origin)) is None:

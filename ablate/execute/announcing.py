@@ -19,19 +19,20 @@ def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> No
     if spec.init_from:
         parts.append(f"from {spec.init_from}")
     amount = "drawn afresh" if job.corpus.task else f"{count(len(job.corpus.train))} tokens"
+    in_parts = f", {runtime.micro_batch} at a time" if runtime.micro_batch * record.ranks < train.batch_size else ""
     lines = {
         "run": f"{record.label}, resuming after step {record.step}" if record.step else record.label,
         "model": ", ".join(parts),
         "size": f"{spec.model.n_layers} layers of width {spec.model.d_model}, {count(record.params)} parameters "
         f"({count(record.params_non_embedding)} non-embedding)",
         "data": f"{job.corpus.label.partition('=')[2]}, {amount}, vocabulary {record.vocab_size:,}",
-        "budget": f"{train.steps} steps of {train.batch_size} x {train.seq_len} tokens: {record.epochs:.2g} epochs, "
-        f"{record.tokens_per_param:.3g} tokens per parameter",
+        "budget": f"{train.steps} steps of {train.batch_size} x {train.seq_len} tokens{in_parts}: "
+        f"{record.epochs:.2g} epochs, {record.tokens_per_param:.3g} tokens per parameter",
         "runtime": f"{record.ranks} ranks ({train.parallel}) on {runtime}" if record.ranks > 1 else str(runtime),
         "wandb": OFFLINE_HINT.removeprefix("wandb is ") if needs_hint(spec.wandb) else in_wandb,
     }
     log.info("\n".join(f"{title:9}{text}" for title, text in lines.items()))
-    if notice := epochs_notice(job):
+    for notice in filter(None, [*runtime.notices, epochs_notice(job)]):
         log.warning(notice)
 
 

@@ -1,8 +1,10 @@
 """The devices of one machine, and handing them to jobs so that none is oversubscribed."""
 
+import multiprocessing
 import os
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 from pydantic import Field
@@ -37,6 +39,7 @@ class Seats:
         fit = len(self.gpus) * self._per_gpu // self.ranks if self.gpus else settings.cpu_jobs or cores
         self.capacity = max(1, min(fit, jobs))
         self.threads = max(1, cores // (self.capacity * self.ranks))
+        self.per_device = -(-self.capacity * self.ranks // len(self.gpus)) if self.gpus else self.capacity
         self._load = Counter[str]()
         self._taken = 0
 
@@ -73,11 +76,18 @@ def _chosen(settings: PoolSettings, gpus: Sequence[str]) -> list[str]:
 
 
 def visible_gpus() -> list[str]:
-    """Counted through NVML, which leaves CUDA untouched so that forked workers can still choose theirs."""
+    count, listed = _count_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [str(index) for index in range(count)] if listed is None else listed.replace(" ", "").split(",")[:count]
+
+
+def _count_gpus() -> int:
+    """In another process. Under MIG, and wherever NVML fails, counting starts CUDA, which no later fork can use."""
     import torch
 
-    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [str(index) for index in range(count)] if listed is None else listed.replace(" ", "").split(",")[:count]
+    if not torch.backends.cuda.is_built():
+        return 0
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as elsewhere:
+        return elsewhere.submit(torch.cuda.device_count).result()
 
 
 def usable_cores() -> int:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 from hydra.core.utils import JobStatus
 from hydra.plugins.launcher import Launcher
 
@@ -22,8 +21,9 @@ from ablate.records.files import write_text
 from ablate.records.store import Store
 from ablate.terminal import warn_once
 from ablate.tracking.connection import OFFLINE_HINT, choose_mode, needs_hint
+from ablate.training.devices import choose_device
 from ablate.training.ranks import Ranks
-from ablate.training.runtime import check_memory, choose_device, choose_runtime
+from ablate.training.runtime import choose_runtime
 
 Failures = dict[str, str]  # what went wrong, by the job's hash
 
@@ -83,7 +83,6 @@ class PoolExecutor:
             job.spec.train.check_ranks(seats.ranks)
             if not seats.gpus:  # asking a GPU anything would initialise CUDA, which a fork does not survive
                 choose_runtime(job, choose_device(job.spec.train.device, Ranks()), Ranks())
-                check_memory(job, torch.device("cpu"), Ranks())
         return seats
 
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from ablate.errors import Interrupted
 from ablate.execute.board import Board
 from ablate.execute.devices import Seat, Seats
+from ablate.execute.run import retrying_with, with_half_the_micro_batch
 from ablate.execute.standing import look_up
 from ablate.execute.worker import GRACE_S, failure_in, work
 from ablate.jobs.job import Job
@@ -26,7 +27,7 @@ from ablate.records.files import in_use, is_in_use, locked, remove
 from ablate.records.listing import Listed
 from ablate.records.run import Cause
 from ablate.records.store import Store
-from ablate.terminal import counted
+from ablate.terminal import counted, warn_once
 from ablate.training.signals import HeldSignals
 
 log = logging.getLogger(__name__)
@@ -105,7 +106,7 @@ class Pool:
                     board.ended(self.runs[job.hash])
                 continue
             scratch = Path(tempfile.mkdtemp(dir=self._scratch))
-            arguments = job, seat, scratch, os.getpid(), self.environment
+            arguments = replace(job, runs_on_device=self.seats.per_device), seat, scratch, os.getpid(), self.environment
             process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
             process.start()
             self._attempts.append(_Attempt(task, seat, process, scratch))
@@ -120,6 +121,8 @@ class Pool:
                     self.runs[job.hash] = replace(self._look(job), status="running", error=None)
                 continue
             cause, message = self._release(attempt)
+            if record := self.runs[job.hash].record:
+                warn_once(record.notices)
             if self._done(job):
                 board.ended(self.runs[job.hash])
                 continue
@@ -132,11 +135,10 @@ class Pool:
 
     def _retry(self, task: _Task, cause: Cause) -> str:
         """Ready the task for another attempt and say how, or return nothing if there is to be none."""
-        train = task.job.spec.train
-        if cause == "memory" and (size := train.micro_batch(self.seats.ranks)) > 1:
-            smaller = train.model_copy(update={"micro_batch_size": (size + 1) // 2})
-            task.job = replace(task.job, spec=task.job.spec.model_copy(update={"train": smaller}))
-            return f"Retrying with train.micro_batch_size={smaller.micro_batch_size} and the same batch."
+        record = self.runs[task.job.hash].record
+        if cause == "memory" and record and (smaller := with_half_the_micro_batch(task.job, record)):
+            task.job = smaller
+            return retrying_with(smaller)
         if cause == "crash" and task.retries:
             task.retries -= 1
             return f"Retrying from its last checkpoint ({task.retries} more retries after this one)."

@@ -1,13 +1,14 @@
 """One job from start to end: claim its folder, then skip, resume or begin it, and record how it ended."""
 
 import errno
+import gc
 import logging
 import platform
 import secrets
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -29,21 +30,51 @@ from ablate.spec import digest
 from ablate.tracking.connection import choose_mode
 from ablate.tracking.mirror import Mirror, mirror_curves
 from ablate.training.checkpoints import Checkpoints
+from ablate.training.devices import choose_device, choose_precision
 from ablate.training.ranks import Ranks
-from ablate.training.runtime import Runtime, check_memory, choose_device, choose_precision, choose_runtime
+from ablate.training.runtime import Runtime, as_before, choose_runtime
 from ablate.training.session import Session
 from ablate.version import __version__
 
 log = logging.getLogger(__name__)
 
 
-def run(job: Job, on_claim: Callable[[RunFolder], object] = lambda folder: None) -> Found:
+def run(job: Job) -> Found:
+    """After running out of GPU memory it goes on with half the micro-batch. Several ranks cannot agree on that."""
+    while True:
+        folders: list[RunFolder] = []
+        try:
+            return attempt(job, folders.append)
+        except RunFailed as failure:
+            is_alone = Ranks.from_environment().size == 1
+            smaller = (
+                is_alone and explain(failure)[0] == "memory" and with_half_the_micro_batch(job, folders[0].record())
+            )
+            if not smaller:
+                raise
+        job = smaller
+        log.warning(f"Out of GPU memory. {retrying_with(job)}")
+        gc.collect()  # the failed attempt's tensors
+        torch.cuda.empty_cache()
+
+
+def with_half_the_micro_batch(job: Job, record: RunRecord) -> Job | None:
+    if not record.micro_batch or record.micro_batch == 1:
+        return None
+    train = job.spec.train.model_copy(update={"micro_batch_size": (record.micro_batch + 1) // 2})
+    return replace(job, spec=job.spec.model_copy(update={"train": train}))
+
+
+def retrying_with(job: Job) -> str:
+    return f"Retrying with train.micro_batch_size={job.spec.train.micro_batch_size} and the same batch."
+
+
+def attempt(job: Job, on_claim: Callable[[RunFolder], object]) -> Found:
     ranks = Ranks.from_environment()
     device = choose_device(job.spec.train.device, ranks)
     if job.sweep and job.spec.train.precision == "auto":
         job.sweep.agree_on_precision(choose_precision("auto", device))
     runtime = choose_runtime(job, device, ranks)
-    check_memory(job, device, ranks)
     choose_mode(job.spec.wandb)
     with ranks.joined(device), ExitStack() as stack:
         folder, standing = ranks.from_leader(lambda: stack.enter_context(_claimed(job, on_claim)))
@@ -54,7 +85,7 @@ def run(job: Job, on_claim: Callable[[RunFolder], object] = lambda folder: None)
                 _say_already_done(job, folder, record)
         else:
             before = earlier or (job.fork.record if job.fork and job.fork.keeps_runtime else None)
-            runtime = runtime.as_before(before) if before else runtime
+            runtime = as_before(job, runtime, ranks, before) if before else runtime
             record = new_record(job, runtime, ranks, earlier)
             if standing.passed_over and standing.lacks:
                 record.repeats = standing.passed_over.path.name
@@ -164,7 +195,10 @@ def explain(error: BaseException) -> tuple[Cause, str]:
     if isinstance(error, UsageError):
         return "usage", str(error)
     if isinstance(error, torch.OutOfMemoryError):
-        return "memory", "Out of GPU memory. A smaller train.micro_batch_size keeps the batch and the result."
+        return "memory", (
+            "Out of GPU memory. A smaller train.micro_batch_size, train.activation_checkpointing=true and "
+            "train.parallel=fsdp each keep the batch and the result."
+        )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
             "disk",
@@ -201,6 +235,8 @@ def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | No
         kernel=runtime.kernel,
         threads=runtime.threads,
         ranks=ranks.size,
+        micro_batch=runtime.micro_batch,
+        notices=list(dict.fromkeys([*(earlier.notices if earlier else []), *runtime.notices])),
         versions={
             "python": platform.python_version(),
             "torch": str(torch.__version__),

@@ -20,7 +20,7 @@ import torch
 
 from ablate.errors import Interrupted
 from ablate.execute.devices import Seat
-from ablate.execute.run import explain, run
+from ablate.execute.run import attempt, explain
 from ablate.jobs.job import Job
 from ablate.records.run import Cause, RunFolder
 from ablate.tracking import connection
@@ -61,7 +61,7 @@ def _train(job: Callable[[], Job], scratch: Path) -> None:
         _send_output_to(folder.log)
 
     try:
-        run(job(), on_claim)
+        attempt(job(), on_claim)  # the pool retries, in a new process
     except Interrupted as stop:
         sys.exit(128 + stop.signum)
     except Exception as error:

@@ -12,15 +12,15 @@ from ablate.model.layer import Layer
 from ablate.model.masks import Causal
 from ablate.model.mixers.deltanet import DeltaNet
 from ablate.spec import Option, show
+from ablate.training.devices import choose_device, choose_precision
 from ablate.training.ranks import Ranks
-from ablate.training.runtime import choose_device, choose_precision
 
 
 def describe(planner: Planner, overrides: list[str], vocab_size: int | None) -> dict[str, Any]:
     spec = planner.spec(overrides)
     architecture, device = planner.architecture(spec, vocab_size), choose_device(spec.train.device, Ranks())
     shape, layers = architecture.model, architecture.layers()
-    hardware = hardware_of(device, bf16=choose_precision(spec.train.precision, device) == "bf16")
+    hardware = hardware_of(device, choose_precision(spec.train.precision, device))
     return {
         "embedding": _embedding(architecture),
         "layers": [_layer(architecture, layer) for layer in layers],

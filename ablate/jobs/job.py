@@ -40,6 +40,7 @@ class _FrozenJob(Stored):
     vocab_size: int | None
     sweep: Path | None
     runs_alike: int
+    runs_on_device: int
     hash: str
     code: str
 
@@ -55,6 +56,7 @@ class Job:
     vocab_size: int | None = None  # the model's, where it is larger than the tokenizer's
     sweep: SweepFolder | None = None  # whose runs agree on one precision
     runs_alike: int = 1  # how many runs of its sweep share its compiled graphs
+    runs_on_device: int = 1  # how many share its device's memory
 
     @functools.cached_property
     def architecture(self) -> Architecture:
@@ -112,6 +114,7 @@ class Job:
             vocab_size=self.vocab_size,
             sweep=self.sweep.path if self.sweep else None,
             runs_alike=self.runs_alike,
+            runs_on_device=self.runs_on_device,
             hash=self.hash,
             code=self.code,
         ).model_dump_json()
@@ -137,6 +140,7 @@ class Job:
             vocab_size=frozen.vocab_size,
             sweep=SweepFolder(frozen.sweep) if frozen.sweep else None,
             runs_alike=frozen.runs_alike,
+            runs_on_device=frozen.runs_on_device,
         )
         if (job.hash, job.code) != (frozen.hash, frozen.code):
             raise UsageError("The data or ablate's numerics changed after this run was planned. Run the command again.")

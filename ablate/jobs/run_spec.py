@@ -31,6 +31,7 @@ BOOKKEEPING = (
     "train.device",
     "train.cuda_graphs",
     "train.parallel",
+    "train.reduce_once",
     "train.activation_checkpointing",
     "train.checkpoint_every",
     "train.checkpoint_minutes",

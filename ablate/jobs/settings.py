@@ -14,17 +14,21 @@ DEVICES = r"auto|cpu|cuda(:\d+)?"
 class Training(Spec):
     steps: int = Field(ge=1)
     batch_size: int = Field(ge=1)
-    micro_batch_size: int | None = Field(default=None, ge=1)
+    micro_batch_size: Annotated[int, Field(ge=1)] | Literal["auto"] | None = None
     seq_len: int = Field(ge=2, le=2**20)
     grad_clip: float | None = Field(default=1.0, gt=0)
     eval_every: int | None = Field(default=None, ge=1)
     probe_every: int | None = Field(default=10, ge=1)
     skip_batches: tuple[Annotated[int, Field(ge=1)], ...] = ()
     device: str = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    tf32: bool = False
+    bf16_stream: bool = False
     compile: Literal["auto"] | bool = "auto"
     cuda_graphs: Literal["auto"] | bool = "auto"
     parallel: Literal["ddp", "fsdp"] = "ddp"
+    bf16_gather: bool = False
+    reduce_once: bool = False
     activation_checkpointing: bool = False
     checkpoint_every: int | None = Field(default=None, ge=1)
     checkpoint_minutes: float | None = Field(default=None, gt=0)
@@ -41,6 +45,13 @@ class Training(Spec):
     def _skips_its_own_steps(self) -> Self:
         if max(self.skip_batches, default=0) > self.steps:
             raise ValueError(f"train.skip_batches has {max(self.skip_batches)}, past train.steps={self.steps}.")
+        return self
+
+    @model_validator(mode="after")
+    def _sharding_options_have_shards(self) -> Self:
+        for key in ("bf16_gather", "reduce_once"):
+            if getattr(self, key) and self.parallel != "fsdp":
+                raise ValueError(f"train.{key}=true has an effect only with train.parallel=fsdp.")
         return self
 
     def batch_of(self, step: int) -> int:
@@ -63,8 +74,10 @@ class Training(Spec):
         if self.batch_size % ranks:
             raise UsageError(f"train.batch_size={self.batch_size} does not divide among {ranks} ranks.")
 
-    def micro_batch(self, ranks: int) -> int:
-        return min(self.micro_batch_size or self.batch_size, self.batch_size // ranks)
+    def largest_micro_batch(self, ranks: int) -> int:
+        """`auto` may come to fewer sequences than this, once the device is known."""
+        share = self.batch_size // ranks
+        return min(self.micro_batch_size, share) if isinstance(self.micro_batch_size, int) else share
 
 
 class Wandb(Spec):

@@ -1,5 +1,6 @@
 """What decoding costs: time, cache and arithmetic intensity."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -7,11 +8,16 @@ from dataclasses import dataclass
 
 import torch
 
+from ablate.errors import UsageError
 from ablate.model.cost import cost
 from ablate.model.decoding import Decoder
 from ablate.model.transformer import Transformer
 
 _STEPS = 16
+
+
+class CannotReplay(UsageError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -32,16 +38,16 @@ def time_decoding(model: Transformer, batch: int, context: int, repeats: int = 3
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.architecture.vocab_size, (batch, context), generator=generator).to(device)
 
-    def seconds(feed: Callable[[torch.Tensor], torch.Tensor], part: torch.Tensor) -> float:
-        began = time.perf_counter()
-        feed(part)[0, 0].item()  # reading a value waits for a GPU
-        return time.perf_counter() - began
-
     prefills, decodes = [], []
-    for _ in range(1 + repeats):
+    for repeat in range(1 + repeats):
         decoder = Decoder(model, context)
-        prefills.append(seconds(decoder.feed, tokens[:, : context - steps]))
-        decodes += [seconds(decoder.feed, tokens[:, at : at + 1]) for at in range(context - steps, context - 1)]
+        prefills.append(_seconds(functools.partial(decoder.feed, tokens[:, : context - steps]), device))
+        for at in range(context - steps, context - 1):
+            step: Callable[[], object] = functools.partial(decoder.feed, tokens[:, at : at + 1])
+            if device.type == "cuda" and repeat:  # the first pass warms up, and is not counted
+                step = _captured(step).replay
+                step()  # the first replay also sends the graph to the card
+            decodes.append(_seconds(step, device))
     with FlopCounterMode(display=False) as counter:
         decoder.feed(tokens[:, -1:])
     costs, (vocabulary, width) = cost(model.architecture), model.embedding.weight.shape
@@ -54,3 +60,31 @@ def time_decoding(model: Transformer, batch: int, context: int, repeats: int = 3
         cache_bytes=decoder.cache.size(),
         flops_per_byte=counter.get_total_flops() / (weights + decoder.cache.size()),
     )
+
+
+def _captured(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """Launched one by one, a step's small kernels take longer to start than to run, whatever the cache's size."""
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            step()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise CannotReplay(
+            "Decoding is not timed, since a step cannot be replayed as a CUDA graph, as when a part reads a tensor's "
+            f"value. Its time would not compare with other arms'. torch says: {str(error).splitlines()[0]}"
+        ) from error
+    return graph
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    def wait() -> None:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began

@@ -12,7 +12,7 @@ from ablate.model.cost import one_thread
 from ablate.model.kernels.base import Hardware
 from ablate.model.transformer import Transformer
 from ablate.spec import derive_seed
-from ablate.training.runtime import check_weights_fit
+from ablate.training.memory import check_weights_fit
 
 SAME = 1e-5  # of the logits' scale; a router's uneven products round differently
 MOST_VOCABULARY = 512

@@ -23,6 +23,7 @@ from ablate.training.ranks import Ranks, whole
 from ablate.training.runtime import Runtime
 
 _MOST_QUERIES = 128  # in each sequence, so that the scores take memory linear in the context
+_MOST_COPIED = 2**25  # weights, to measure the update by. A larger model gives every few columns of each matrix
 
 
 class Probes:
@@ -97,6 +98,9 @@ def _bent(x: Tensor, cap: float) -> Tensor:
 def _around_update(model: Transformer, found: Signals) -> Iterator[None]:
     """Each layer's gradient norm before clipping, and the size of its matrices' update relative to them."""
     matrices = [[p.detach() for p in block.parameters() if p.ndim > 1] for block in model.blocks]
+    stride = -(-sum(matrix.numel() for layer in matrices for matrix in layer) // _MOST_COPIED)
+    if stride > 1:
+        matrices = [[matrix[:, ::stride] for matrix in layer] for layer in matrices]
     before = [[matrix.clone() for matrix in layer] for layer in matrices]
     for layer, block in enumerate(model.blocks):
         gradients = [p.grad for p in block.parameters() if p.grad is not None]

@@ -4,20 +4,21 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from safetensors.torch import load_file
 
 from ablate.jobs.job import Job
 from ablate.measures import long_context
-from ablate.measures.decode_speed import time_decoding
+from ablate.measures.decode_speed import CannotReplay, time_decoding
 from ablate.model.architecture import Architecture
-from ablate.model.kernels.choice import hardware_of
 from ablate.model.transformer import Transformer
 from ablate.records.run import Curve, RunFolder, RunRecord, finite
+from ablate.terminal import warn_once
+from ablate.training.kernel_check import checked_kernel
 from ablate.training.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
+_MOST_DECODED_TOKENS = 32_768  # in the batch that `measure=[decode]` times
 
 Curves = dict[str, Curve]
 
@@ -42,8 +43,15 @@ def _take_long_context(job: Job, runtime: Runtime, folder: RunFolder, record: Ru
 def _take_decoding(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> Curves:
     train = job.spec.train
     model = for_decoding(_trained(job.architecture, runtime, folder, train.seq_len), runtime)
-    speed = time_decoding(model, train.micro_batch(1), train.seq_len)
-    record.measures |= {metric: getattr(speed, metric) for metric in MEASURES["decode"].metrics}
+    batch = train.largest_micro_batch(1)
+    if train.micro_batch_size == "auto":  # which differs between arms and cards
+        batch = min(batch, max(1, _MOST_DECODED_TOKENS // train.seq_len))
+    try:
+        speed = time_decoding(model, batch, train.seq_len)
+        record.measures |= {metric: getattr(speed, metric) for metric in MEASURES["decode"].metrics}
+    except CannotReplay as error:
+        log.warning(str(error))
+        record.measures |= dict.fromkeys(MEASURES["decode"].metrics)
     folder.write_record(record)
     return {}
 
@@ -95,11 +103,12 @@ def curve_name(rope: str, times: int) -> str:
 
 def for_decoding(model: Transformer, runtime: Runtime) -> Transformer:
     """With its weights in the precision, as a model is served. Autocast would convert them for every token."""
-    return model.to(runtime.device, torch.bfloat16 if runtime.precision == "bf16" else torch.float32).eval()
+    return model.to(runtime.device, runtime.dtype).eval()
 
 
 def _trained(architecture: Architecture, runtime: Runtime, folder: RunFolder, length: int) -> Transformer:
-    hardware = hardware_of(runtime.device, bf16=runtime.precision == "bf16")
-    model = Transformer(architecture, architecture.kernel(hardware, wanted="auto", length=length))
+    kernel, notices = checked_kernel(architecture, runtime.device, runtime.precision, wanted="auto", length=length)
+    warn_once(notices)
+    model = Transformer(architecture, kernel)
     model.load_state_dict(load_file(folder.final_weights))
     return model.to(runtime.device).eval()

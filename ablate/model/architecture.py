@@ -10,7 +10,7 @@ from ablate.model.activations import Activation
 from ablate.model.block import Block
 from ablate.model.feedforward import Mlp
 from ablate.model.init import Init
-from ablate.model.kernels.base import Hardware
+from ablate.model.kernels.base import Hardware, Scoring
 from ablate.model.kernels.choice import choose_kernel
 from ablate.model.layer import FeedForward, Layer, Mixer
 from ablate.model.masks import Causal, Chunk, Window
@@ -113,7 +113,17 @@ class Architecture(Design):
 
     def kernel(self, hardware: Hardware, wanted: str | None = None, length: int | None = None) -> str:
         """`wanted` replaces the spec's own `attention.kernel`, and `length` its context."""
-        # A plug-in's mixer may have an attention inside.
-        attention = self.attention if isinstance(self.attention, Attention) else MultiHead()
-        scorings = [attention.scoring(layer) for layer in self.period() if not isinstance(layer.mixer, DeltaNet)]
-        return choose_kernel(wanted or attention.kernel, scorings, hardware, length or self.seq_len)
+        return choose_kernel(wanted or self.wanted_kernel, self.scorings(), hardware, length or self.seq_len)
+
+    @property
+    def wanted_kernel(self) -> str:
+        return self._attention.kernel
+
+    def scorings(self) -> list[Scoring]:
+        """What the attention layers of one period ask of a kernel."""
+        return [self._attention.scoring(layer) for layer in self.period() if not isinstance(layer.mixer, DeltaNet)]
+
+    @property
+    def _attention(self) -> Attention:
+        """A plug-in's mixer may have an attention inside."""
+        return self.attention if isinstance(self.attention, Attention) else MultiHead()

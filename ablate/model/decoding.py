@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ablate.errors import UsageError
 from ablate.model.layer import Branch, Cache, Frame, mixers_in
-from ablate.model.transformer import Transformer
+from ablate.model.transformer import Head, Transformer
 
 
 class Decoder:
@@ -19,6 +19,7 @@ class Decoder:
         self.model, self.cache = model, Cache(capacity)
         self._forgetful = [mixer for mixer in mixers_in(model) if not mixer.caches]
         self._seen: list[Tensor] = []
+        self._head: Head | None = None
 
     @torch.no_grad()
     def feed(self, tokens_BT: Tensor) -> Tensor:
@@ -32,7 +33,8 @@ class Decoder:
                 self._seen = [torch.cat([*self._seen, part], 1)]
                 stream = self.model.stream(self._seen[0], self.cache)
                 self.cache.position = self._seen[0].shape[1]
-        return self.model.logits(stream[:, -1])
+        self._head = self._head or self.model.padded_head()
+        return self.model.logits(stream[:, -1], self._head)
 
 
 @contextmanager

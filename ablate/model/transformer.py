@@ -22,11 +22,14 @@ from ablate.spec import derive_seed
 
 _VOCABULARY_MULTIPLE = {"cuda": 128}
 
+Head = tuple[Tensor, Tensor | None]  # its weight and its bias
+
 
 class Transformer(nn.Module):
     """Without a seed, its weights are unset until `load_state_dict`."""
 
     recompute_blocks = False  # activation checkpointing: keep only each block's input for the backward pass
+    stream_dtype: torch.dtype | None = None  # of the residual stream, if not that of the embedding
 
     def __init__(self, architecture: Architecture, kernel: str, seed: int | None = None) -> None:
         super().__init__()
@@ -78,7 +81,7 @@ class Transformer(nn.Module):
         ]
         embedded_BTD = self.embedding(tokens_BT[:, start:]) * self.embedding_scale
         embedded_BTD = frames[0].scheme.embed(embedded_BTD, positions_T)
-        x_BTD: Tensor = self.dropout(self.embedding_norm(embedded_BTD))
+        x_BTD: Tensor = self.dropout(self.embedding_norm(embedded_BTD)).to(self.stream_dtype)
         for block, scheme in zip(self.blocks, self.scheme_of_block, strict=True):
             if self.recompute_blocks and self.training:
                 x_BTD = checkpoint(block, x_BTD, frames[scheme], use_reentrant=False)
@@ -93,18 +96,20 @@ class Transformer(nn.Module):
                 f"and cannot extrapolate to {length}."
             )
 
-    def logits(self, x_BTD: Tensor) -> Tensor:
-        return softcap(self.uncapped_logits(x_BTD), self.logit_cap)
+    def logits(self, x_BTD: Tensor, head: Head | None = None) -> Tensor:
+        """`head` is what `padded_head` gave, for a caller that would otherwise copy it again and again."""
+        return softcap(self.uncapped_logits(x_BTD, head), self.logit_cap)
 
-    def uncapped_logits(self, x_BTD: Tensor) -> Tensor:
-        logits_BTV = F.linear(self.head_input(x_BTD), *self.padded_head())[..., : self.architecture.vocab_size]
+    def uncapped_logits(self, x_BTD: Tensor, head: Head | None = None) -> Tensor:
+        weight_VD, bias_V = head or self.padded_head()
+        logits_BTV = F.linear(self.head_input(x_BTD), weight_VD, bias_V)[..., : self.architecture.vocab_size]
         return logits_BTV.to(torch.promote_types(logits_BTV.dtype, torch.float32))
 
     def head_input(self, x_BTD: Tensor) -> Tensor:
         normed_BTD: Tensor = self.final_norm(x_BTD)
         return normed_BTD if self.logit_scale == 1 else normed_BTD * self.logit_scale
 
-    def padded_head(self) -> tuple[Tensor, Tensor | None]:
+    def padded_head(self) -> Head:
         """A GPU's fast kernels need a round vocabulary. The added rows are no parameters, and never scored."""
         weight_VD, bias_V = (self.embedding if self.head is None else self.head).weight, self.head_bias
         if not (extra := -len(weight_VD) % _VOCABULARY_MULTIPLE.get(weight_VD.device.type, 1)):

@@ -12,6 +12,10 @@ _ADAMW_RMS = 0.2
 
 
 class MuonOptimizer(torch.optim.Optimizer):
+    # As torch's fused optimizers do, it skips a step by this tensor, so that the host need not read it.
+    _step_supports_amp_scaling = True
+    found_inf: Tensor | None = None
+
     def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float) -> None:
         super().__init__(groups, {"lr": lr, "momentum": momentum})
 
@@ -23,8 +27,11 @@ class MuonOptimizer(torch.optim.Optimizer):
                 by_shape[parameter.shape].append(parameter)
             for shape, parameters in by_shape.items():
                 updates = orthogonalized(torch.stack([self._nesterov(p, group["momentum"]) for p in parameters]))
+                kept: Tensor | float = 1 - group["lr"] * group["weight_decay"]
+                if self.found_inf is not None:
+                    kept, updates = torch.where(self.found_inf > 0, 1.0, kept), updates * (self.found_inf == 0)
                 for parameter, update in zip(parameters, updates, strict=True):
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                    parameter.mul_(kept)
                     parameter.add_(update, alpha=-group["lr"] * _ADAMW_RMS * max(shape) ** 0.5)
 
     def _nesterov(self, parameter: Tensor, momentum: float) -> Tensor:
@@ -32,13 +39,17 @@ class MuonOptimizer(torch.optim.Optimizer):
         state = self.state[parameter]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(parameter)
-        return parameter.grad.lerp(state["momentum_buffer"].lerp_(parameter.grad, 1 - momentum), momentum)
+        gradient, average = parameter.grad, state["momentum_buffer"]
+        if self.found_inf is not None:  # which leaves the average as it is
+            gradient = torch.where(self.found_inf > 0, average, gradient)
+        return gradient.lerp(average.lerp_(gradient, 1 - momentum), momentum)
 
 
 def orthogonalized(matrices: Tensor) -> Tensor:
-    """Newton-Schulz steps that bring every singular value near 1, in bf16 on a GPU."""
+    """Newton-Schulz steps that bring every singular value near 1, in bf16 on a GPU that has it."""
     tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], _QUINTIC
-    x = (matrices.mT if tall else matrices).to(torch.bfloat16 if matrices.is_cuda else torch.float32)
+    has_bf16 = matrices.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    x = (matrices.mT if tall else matrices).to(torch.bfloat16 if has_bf16 else torch.float32)
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
         gram = x @ x.mT

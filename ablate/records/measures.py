@@ -37,7 +37,13 @@ def by_layer(rows: Sequence[Row], signal: str) -> tuple[np.ndarray, list[int], n
     return np.array([row["step"] for row in probed]), [int(key.rpartition("_")[2]) for key in keys], values
 
 
+def without_skipped(rows: Sequence[Row]) -> list[Row]:
+    """A step that fp16's loss scale skipped has no gradient and no update. The last row always stays."""
+    return [*(row for row in rows[:-1] if not row.get("train/skipped")), *rows[-1:]]
+
+
 def summarize(rows: Sequence[Row], clip: float | None) -> dict[str, float | None]:
+    rows = without_skipped(rows)
     loss, norm = (np.array([row[key] for row in rows], dtype=float) for key in ("train/loss", "train/grad_norm"))
     good = np.isfinite(loss) & np.isfinite(norm)
     found: dict[str, float | None] = {"clip_rate": float((norm > clip).mean()) if clip else None}

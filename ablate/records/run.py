@@ -102,6 +102,8 @@ class RunRecord(Stored):
     kernel: str
     threads: int
     ranks: int
+    micro_batch: int | None = None
+    notices: list[str] = Field(default_factory=list)  # where it could not run as it would have chosen to
     versions: dict[str, str]
 
     data_hash: str

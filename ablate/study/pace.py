@@ -14,8 +14,7 @@ from ablate.records.run import RunRecord
 from ablate.records.store import Store
 from ablate.spec import key_of
 from ablate.terminal import counted
-from ablate.training.ranks import Ranks
-from ablate.training.runtime import choose_device, choose_runtime, matrix_rate
+from ablate.training.runtime import matrix_rate, runtime_for_inference
 
 _UTILISATION = {"cpu": 0.5, "cuda": 0.3}  # of the matrix rate, until a run has been timed
 _SECONDS_PER_RUN = 1.5
@@ -27,7 +26,7 @@ class Pace:
 
     def __init__(self, job: Job, store: Store, devices: int | None) -> None:
         """`job` stands for the sweep's runs."""
-        runtime = choose_runtime(job, choose_device(job.spec.train.device, Ranks()), Ranks())
+        runtime = runtime_for_inference(job.spec.train.device, job.spec.train.precision)
         is_gpu = runtime.device.type == "cuda"
         self.devices = devices or (torch.cuda.device_count() if is_gpu else runtime.threads)
         self.where = counted(self.devices, "GPU" if is_gpu else "CPU core")

@@ -30,6 +30,7 @@ class State(Stored):
     # Of a plug-in's optimizer: the plain numbers in its state, by `PARAMETER/NAME`, and in each of its groups.
     numbers: dict[str, int | float] = Field(default_factory=dict)
     groups: list[dict[str, int | float]] = Field(default_factory=list)
+    loss_scale: tuple[float, float] | None = None  # in fp16: the factor, and the steps since it changed
 
 
 class Checkpoints:
@@ -44,12 +45,14 @@ class Checkpoints:
         moments = {key: whole(value).cpu() for key, value in state.items() if isinstance(value, Tensor)}
         numbers = {key: value for key, value in state.items() if key not in moments}
         groups = [] if is_built_in(trainer.spec.optimizer) else [_numbers_in(group) for group in trainer.groups]
+        loss_scale = trainer.loss_scale.state() if trainer.loss_scale else None
         if trainer.ranks.leads:
             with staged(self.path(row["step"])) as draft:
                 draft.mkdir()
                 _write(weights, draft / "model.safetensors")
                 _write(moments, draft / "optimizer.safetensors")
-                State(step=row["step"], row=row, numbers=numbers, groups=groups).write(draft / "state.json")
+                rest = State(step=row["step"], row=row, numbers=numbers, groups=groups, loss_scale=loss_scale)
+                rest.write(draft / "state.json")
 
     def save_final(self, trainer: Trainer) -> None:
         weights = _weights(trainer)
@@ -92,6 +95,8 @@ class Checkpoints:
             optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
         for group, numbers in zip(trainer.groups, saved.groups, strict=False):
             group |= numbers
+        if trainer.loss_scale and saved.loss_scale:
+            trainer.loss_scale.restore(*saved.loss_scale)
 
     def prune(self, keep: int | str, step: int, first_sign: int | None, *, finished: bool) -> None:
         """Keep the newest few up to `step`, and the last before the first sign of divergence."""

@@ -16,7 +16,9 @@ _NO_BETTER = 0.99  # of the unigram's loss, which is itself an estimate
 
 
 def has_diverged(row: Row) -> bool:
-    watched = (row[key] for key in ("train/loss", "train/grad_norm", "val/loss") if key in row)
+    """The gradients of a step that fp16's loss scale skipped say nothing."""
+    keys = ("train/loss", "val/loss") if row.get("train/skipped") else ("train/loss", "train/grad_norm", "val/loss")
+    watched = (row[key] for key in keys if key in row)
     return any(value is None or not math.isfinite(value) for value in watched)
 
 
@@ -40,8 +42,8 @@ class Watch:
             self.first_sign = row["step"]
 
     def _looks_bad(self, row: Row) -> bool:
-        step, gradient = row["step"], row["train/grad_norm"]
-        jumped = gradient > _GRADIENT_JUMP * self._gradient
+        step, gradient = row["step"], self._gradient if row.get("train/skipped") else row["train/grad_norm"]
+        jumped = gradient > _GRADIENT_JUMP * self._gradient > 0  # there is no mean yet if every step so far was skipped
         weight = max(_SMOOTHING, 1 / step)
         self._loss += weight * (row["train/loss"] - self._loss)
         self._gradient += weight * (gradient - self._gradient)

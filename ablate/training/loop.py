@@ -20,6 +20,7 @@ from ablate.model.transformer import Transformer
 from ablate.records.run import Row
 from ablate.spec import derive_seed
 from ablate.training.loss import Objective
+from ablate.training.loss_scale import LossScale, step_unless
 from ablate.training.ranks import Ranks, accumulating, whole
 from ablate.training.replay import Replay
 from ablate.training.runtime import Runtime
@@ -50,17 +51,19 @@ class Trainer:
             if isinstance(module, Kernel):
                 module.prepare(train.seq_len, runtime.device)
         self.model.recompute_blocks = train.activation_checkpointing
+        self.model.stream_dtype = torch.bfloat16 if train.bf16_stream else None
         self._bare_objective = objective = Objective(self.model)
         if runtime.compile:
             objective.compile_parts()
         self.objective = ranks.distribute(
-            objective, self.model.blocks, train.parallel, runtime.device, not job.architecture.built_in
+            objective, self.model.blocks, train, runtime.device, not job.architecture.built_in
         )
         self.optimizers = job.spec.optimizer._built(self.model)
         self._check_optimizers()
         for group in self.groups:
             group["settings"] = {key: value for key, value in group.items() if key != "params"}
-        self.micro_batch = train.micro_batch(ranks.size)
+        self.micro_batch = runtime.micro_batch
+        self.loss_scale = LossScale(runtime.device) if runtime.precision == "fp16" else None
         # A GPU's metrics are read one step late, so that it always has the next step queued.
         self.lag = int(runtime.device.type == "cuda")
         self._replay: Replay | None = None
@@ -85,9 +88,10 @@ class Trainer:
             queued.append(self._begin(step))
             in_flight = 0 if needs_model_at(step) or step == train.steps else self.lag
             while len(queued) > in_flight:
-                row = queued.popleft()()
-                yield row | {"perf/tokens_per_s": train.batch_size * train.seq_len / (time.perf_counter() - clock)}
-                clock = time.perf_counter()
+                row, arrived = queued.popleft()(), time.perf_counter()
+                yield row | {"perf/tokens_per_s": train.batch_size * train.seq_len / (arrived - clock)}
+                # A step that is queued goes on while the row is logged, so that time is its own.
+                clock = arrived if queued else time.perf_counter()
 
     def _begin(self, step: int) -> Callable[[], Row]:
         """Queue a step, and return the function that waits for its metrics."""
@@ -99,8 +103,10 @@ class Trainer:
         torch.manual_seed(derive_seed(self.spec.seed, "dropout", step, self.ranks.rank))
         batch = training_batch(self.corpus, self.spec.seed, train.batch_of(step), train.batch_size, train.seq_len)
         loss, *reported = self.backward(batch)
+        if self.loss_scale:
+            self.loss_scale.unscale(self._gradients())
         with self.probe.around_update(self.model, signals) if probing else nullcontext():
-            found = {"train/loss": loss, "train/grad_norm": self.update(lr)}
+            found = {"train/loss": loss, **self.update(lr)}
         found |= dict(zip(self._reported, reported, strict=True)) | signals
         values = torch.stack(list(found.values())).to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream().record_event() if self.runtime.device.type == "cuda" else None
@@ -129,7 +135,8 @@ class Trainer:
         def of_part(tokens: Tensor, targets: Tensor) -> Tensor:
             with self.runtime.autocast():
                 objective, nats = self.objective(tokens, targets)
-            (objective * (self.ranks.size / scored)).backward()  # the ranks' gradients get averaged
+            mean = objective * (self.ranks.size / scored)  # the ranks' gradients get averaged
+            (mean * self.loss_scale.factor if self.loss_scale else mean).backward()
             self._reported = list(self._bare_objective.reported)
             return torch.stack([nats, *self._bare_objective.reported.values()])
 
@@ -138,23 +145,33 @@ class Trainer:
             return self._replay(*parts[0]) / scored
         total = torch.zeros((), device=self.runtime.device)
         for index, part in enumerate(parts, start=1):
-            with accumulating(self.objective, last=index == len(parts)):
+            with accumulating(self.objective, self.spec.train, last=index == len(parts)):
                 total = total + of_part(*part)
         return self.ranks.sum(total) / scored
 
-    def update(self, lr: float) -> Tensor:
-        """Clip and step. Returns the gradient norm before clipping."""
-        parameters = list(self.model.parameters())
-        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+    def update(self, lr: float) -> Signals:
+        """Clip and step. Returns the gradient norm before clipping, and in fp16 what the loss scale did."""
+        norm = torch.nn.utils.get_total_norm(self._gradients(), foreach=True)
+        found = {"train/grad_norm": whole(norm)}
         if self.spec.train.grad_clip is not None:
-            torch.nn.utils.clip_grads_with_norm_(parameters, self.spec.train.grad_clip, norm, foreach=True)
+            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), self.spec.train.grad_clip, norm, foreach=True)
+        if self.loss_scale:
+            found["train/loss_scale"] = self.loss_scale.factor.clone()
+            found["train/skipped"] = self.loss_scale.skips(found["train/grad_norm"])
+            self.loss_scale.adapt(found["train/skipped"])
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * (group["settings"]["lr"] / self.spec.optimizer.lr)
-            optimizer.step()
+            if self.loss_scale:
+                step_unless(found["train/skipped"], optimizer)
+            else:
+                optimizer.step()
             if self._replay is None:
                 optimizer.zero_grad()
-        return whole(norm)
+        return found
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
 
     def evaluate(self) -> Row:
         tokens, targets = validation_set(self.corpus, self.spec.train.seq_len)

@@ -17,7 +17,16 @@ from ablate.model.transformer import Transformer
 
 # The most logits that exist at once: a GiB of fp32 on a GPU, and what a CPU's cache holds.
 _MOST_LOGITS = {"cuda": 2**28, "cpu": 2**23}
+# Compiled, a GPU holds no fp32 copies of them. Each chunk adds up the head's whole gradient, so fewer are faster.
+_MOST_COMPILED_LOGITS = {"cuda": 2**29}
 _LEAST_ROWS = 256  # or adding up the weight's gradient would cost more than computing it
+
+
+def rows_at_once(tokens: int, vocab_size: int, device: torch.device, compiled: bool) -> int:
+    """How many of a micro-batch's tokens are scored together."""
+    most = _MOST_LOGITS | (_MOST_COMPILED_LOGITS if compiled else {})
+    rows = max(_LEAST_ROWS, most[device.type] // vocab_size)
+    return tokens if rows >= tokens else 1 << rows.bit_length() - 1
 
 
 class Objective(nn.Module):
@@ -29,14 +38,16 @@ class Objective(nn.Module):
         z_loss = model.architecture.stability.z_loss
         self.z_weight = z_loss.weight if z_loss else 0.0
         self.score, self.score_chunk = self._score, _chunk_with_gradients
+        self._is_compiled = False
         self._may_report = [] if model.architecture.built_in else list(model.modules())
         self.reported: dict[str, Tensor] = {}  # by the last forward pass, as sums over its scored tokens
 
     def compile_parts(self) -> None:
         """Blocks compile one by one, so that equal blocks compile once whatever the depth."""
         whole = self.model.architecture.built_in  # `ablate check` warns of a plug-in that breaks the graph
+        self._is_compiled = True
         for block in self.model.blocks:
-            block.compile(fullgraph=self.model.kernel.traceable and whole, dynamic=False)
+            block.compile(fullgraph=self.model.kernel.is_traceable() and whole, dynamic=False)
         self.score = torch.compile(self._score, fullgraph=whole, dynamic=False)
         self.score_chunk = torch.compile(_chunk_with_gradients, fullgraph=True, dynamic=False)
 
@@ -67,10 +78,9 @@ class Objective(nn.Module):
         return found | ({"train/aux_loss": torch.stack(losses).sum()} if losses else {})
 
     def _sums(self, x_ND: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:
-        rows = max(_LEAST_ROWS, _MOST_LOGITS[x_ND.device.type] // self.model.architecture.vocab_size)
-        if rows >= len(targets_N):
+        rows = rows_at_once(len(targets_N), self.model.architecture.vocab_size, x_ND.device, self._is_compiled)
+        if rows == len(targets_N):
             return self.score(x_ND, targets_N)
-        rows = 1 << rows.bit_length() - 1
         if not torch.is_grad_enabled():
             parts = map(self.score, x_ND.split(rows), targets_N.split(rows))
             objective, nats = torch.stack([torch.stack(part) for part in parts]).sum(0)
@@ -136,10 +146,13 @@ def _chunk_with_gradients(
     ids_V, scored_N1 = torch.arange(len(weight_VD), device=x_ND.device), (targets_N != IGNORE)[:, None]
     capped_NV = softcap(F.linear(x_ND, weight_VD, bias_V).float(), cap)
     logits_NV = capped_NV if len(ids_V) == vocab_size else capped_NV.masked_fill(ids_V >= vocab_size, -torch.inf)
-    log_z_N1 = logits_NV.logsumexp(-1, keepdim=True)
-    nats = ((log_z_N1 - logits_NV.gather(1, targets_N.clamp(min=0)[:, None])) * scored_N1).sum()
+    # Compiled, log_softmax finds the maximum and the sum in one pass over the logits, and logsumexp takes two.
+    log_p_NV, targets_N1 = logits_NV.log_softmax(-1), targets_N.clamp(min=0)[:, None]
+    log_p_N1 = log_p_NV.gather(1, targets_N1)
+    log_z_N1 = logits_NV.gather(1, targets_N1) - log_p_N1
+    nats = -(log_p_N1 * scored_N1).sum()
     objective = nats + z_weight * (log_z_N1.square() * scored_N1).sum()
-    d_NV = (logits_NV - log_z_N1).exp() * (1 + 2 * z_weight * log_z_N1) - (ids_V == targets_N[:, None]).float()
+    d_NV = log_p_NV.exp() * (1 + 2 * z_weight * log_z_N1) - (ids_V == targets_N[:, None]).float()
     if cap is not None:
         d_NV = d_NV * (1 - (capped_NV / cap).square())
     d_NV = (d_NV * scored_N1).type_as(weight_VD)

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ablate.jobs.settings import Training
+
 T = TypeVar("T")
 
 
@@ -63,24 +65,30 @@ class Ranks:
         return tensor.tolist()
 
     def distribute(
-        self, root: nn.Module, blocks: nn.ModuleList, how: str, device: torch.device, may_skip: bool
+        self, root: nn.Module, blocks: nn.ModuleList, train: Training, device: torch.device, may_skip: bool
     ) -> nn.Module:
         """`may_skip`: whether a step can leave parameters unused, as a router does."""
         if self.size == 1:
             return root.to(device)
-        if how == "ddp":
+        if train.parallel == "ddp":
             return DistributedDataParallel(root.to(device), find_unused_parameters=may_skip)
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(device.type, (self.size,))
-        for module in [*blocks, root]:
-            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        policy = MixedPrecisionPolicy()
+        if train.bf16_gather:  # the stream and the exchange of gradients stay in fp32
+            policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        for block in blocks:
+            fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        fully_shard(root, mesh=mesh, reshard_after_forward=True)
         return root
 
 
-def accumulating(module: nn.Module, last: bool) -> AbstractContextManager[None]:
-    """DDP exchanges gradients only after a step's last micro-batch."""
+def accumulating(module: nn.Module, train: Training, last: bool) -> AbstractContextManager[None]:
+    """DDP exchanges gradients only after a step's last micro-batch, and FSDP does so with `reduce_once`."""
+    if train.reduce_once:
+        cast(Any, module).set_requires_gradient_sync(last)
     return module.no_sync() if isinstance(module, DistributedDataParallel) and not last else nullcontext()
 
 

@@ -21,7 +21,8 @@ class Replay:
                 model.zero_grad()
         torch.cuda.current_stream().wait_stream(side)
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+        # On the stream of the warm-up, to which autograd has tied the parameters' gradients.
+        with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
             self._result = backward(*self._batch)
 
     def __call__(self, *batch: Tensor) -> Tensor:

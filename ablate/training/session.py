@@ -138,9 +138,7 @@ class Session:
             outside_graphs = ("seed", "optimizer", "schedule", "init", "train.steps", "train.grad_clip")
             graphs = {key: value for key, value in self.job.spec.identity().items() if not within(key, outside_graphs)}
             graphs["plugins"] = [plugin.hash for plugin in self.job.plugins]
-            key = digest(graphs, __version__, self.job.code, repr(self.runtime), self.job.spec.train.micro_batch(1))[
-                :16
-            ]
+            key = digest(graphs, __version__, self.job.code, repr(self.runtime))[:16]
             marker, first = Path(cache_dir(), "ablate", key), None
             with locked(marker.with_suffix(".lock")):
                 if not marker.exists():
@@ -157,7 +155,7 @@ def _clip_rate(history: list[Row], clip: float) -> float:
         history[-1],
         *itertools.takewhile(lambda row: "probe/log_z" not in row, itertools.islice(reversed(history), 1, None)),
     ]
-    return sum(not row["train/grad_norm"] <= clip for row in since) / len(since)
+    return sum(not (row.get("train/skipped") or row["train/grad_norm"] <= clip) for row in since) / len(since)
 
 
 def _due(step: int, every: int | None) -> bool:

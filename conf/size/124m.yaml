@@ -2,6 +2,6 @@
 # GPT-2's shape (124M with its vocabulary, tied), and 2.5B tokens.
 size: 124m
 model: {d_model: 768, n_layers: 12, n_heads: 12}
-train: {seq_len: 1024, batch_size: 512, micro_batch_size: 32, steps: 4800, checkpoint_every: 500}
+train: {seq_len: 1024, batch_size: 512, steps: 4800, checkpoint_every: 500}
 optimizer: {lr: 1e-3}
 data: {val_bytes: 8388608}

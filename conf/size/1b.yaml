@@ -2,6 +2,6 @@
 # 1B parameters in the layers, and 21B tokens.
 size: 1b
 model: {d_model: 2048, n_layers: 20, n_heads: 16}
-train: {seq_len: 2048, batch_size: 512, micro_batch_size: 4, steps: 20000, checkpoint_every: 500}
+train: {seq_len: 2048, batch_size: 512, steps: 20000, checkpoint_every: 500}
 optimizer: {lr: 4e-4}
 data: {val_bytes: 8388608}

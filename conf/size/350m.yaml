@@ -2,6 +2,6 @@
 # GPT-2 medium's shape, and 7B tokens.
 size: 350m
 model: {d_model: 1024, n_layers: 24, n_heads: 16}
-train: {seq_len: 1024, batch_size: 512, micro_batch_size: 16, steps: 13400, checkpoint_every: 500}
+train: {seq_len: 1024, batch_size: 512, steps: 13400, checkpoint_every: 500}
 optimizer: {lr: 6e-4}
 data: {val_bytes: 8388608}

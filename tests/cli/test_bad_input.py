@@ -38,7 +38,10 @@ import pytest
         ("attention.kernel=flex", ["attention.kernel=flex"]),
         ("optimizer=muon train.parallel=fsdp", ["train.parallel=ddp"]),
         ("model.d_model=262144", ["too large for memory", "model.d_model"]),
-        ("train.seq_len=1024 train.batch_size=128 model.n_layers=4096", ["too large", "train.micro_batch_size"]),
+        (
+            "train.seq_len=1024 train.batch_size=128 model.n_layers=4096 train.micro_batch_size=null",
+            ["too large", "train.micro_batch_size"],
+        ),
         ("wandb.mode=online", ["wandb login"]),
         ("wandb.project=a/b", ["wandb.project"]),
         ("data.path=null", ["data.path="]),

@@ -46,6 +46,7 @@ OTHER_VALUES = {
 }
 NEEDS = {
     "tokenizer.train_bytes": ["tokenizer.vocab_size=290"],
+    **dict.fromkeys(["train.bf16_gather", "train.reduce_once"], ("train.parallel=fsdp",)),
     "position.local_theta": ["pattern=alternating"],
     "position.scaling": ["position.factor=2"],
     "position.factor": ["position.scaling=ntk"],

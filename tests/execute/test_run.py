@@ -4,13 +4,15 @@ import dataclasses
 import math
 import os
 import pty
+import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 import yaml
-from support import ABLATE, curves, job_for, metrics, only_run, record, shell
+from support import pretend_bf16, ABLATE, curves, job_for, metrics, only_run, record, shell
 
 import ablate as library
 from ablate.config.application import open_application
@@ -18,6 +20,7 @@ from ablate.data.batches import validation_set
 from ablate.execute.hydra_task import HydraTask
 from ablate.model.cost import cost
 from ablate.training import runtime
+from ablate.training.loop import Trainer
 from ablate.training.ranks import Ranks
 
 
@@ -103,7 +106,7 @@ def test_a_terminal_gets_a_live_bar(quick):
 )
 def test_auto_on_a_cpu(overrides, compiler, bf16, expected, quick, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(runtime, "has_bf16", lambda device: bf16)
+    pretend_bf16(monkeypatch, bf16)
     chosen = runtime.choose_runtime(job_for(*quick, *overrides), torch.device("cpu"), Ranks())
     assert (chosen.precision, chosen.compile) == expected
 
@@ -133,16 +136,46 @@ def test_a_run_does_not_evaluate_twice_at_its_end(overrides, expected, micro, ou
     assert [step for step in range(1, train.steps + 1) if train.evaluates_at(step)] == expected
 
 
-def test_auto_on_a_gpu(quick, monkeypatch):
+def test_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(runtime, "_compile_obstacle", lambda cuda: "")
-    device = runtime.choose_device("auto", Ranks(rank=3, size=4, local_rank=1))
-    chosen = runtime.choose_runtime(job_for(*quick), device, Ranks())
-    assert (str(device), chosen.precision, chosen.compile, chosen.kernel) == ("cuda:1", "bf16", True, "sdpa")
-    assert chosen.cuda_graphs
-    assert not runtime.choose_runtime(job_for(*quick, "train.micro_batch_size=2"), device, Ranks()).cuda_graphs
+    assert str(runtime.choose_device("auto", Ranks(rank=3, size=4, local_rank=1))) == "cuda:1"
+
+
+def test_without_pythons_headers_nothing_is_compiled(quick, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "sh")
+    monkeypatch.setattr("ablate.model.kernels.compiler.sysconfig", SimpleNamespace(get_path=lambda name: tmp_path))
+    chosen = runtime.choose_runtime(job_for(*quick, "train.steps=100000"), torch.device("cpu"), Ranks())
+    assert (chosen.compile, "Python.h" in chosen.why_eager) == (False, True)
+
+
+def test_a_single_run_goes_on_after_running_out_of_memory(ablate, quick, out, monkeypatch):
+    backward = Trainer.backward
+
+    def needing_room(self, batch):
+        if self.micro_batch > 2 or self.spec.seed == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return backward(self, batch)
+
+    monkeypatch.setattr(Trainer, "backward", needing_room)
+    result = ablate(*quick)
+    assert (result.code, record(only_run(out))["micro_batch"]) == (0, 2)
+    assert re.findall(r"Retrying with train.micro_batch_size=(\d)", result.text) == ["4", "2"]
+    hopeless = ablate(*quick, "seed=1")
+    assert (hopeless.code, "train.activation_checkpointing=true" in hopeless.text) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("train.tf32=true", "needs a GPU"),
+        ("train.bf16_stream=true train.precision=fp32", "needs train.precision=bf16"),
+        ("train.reduce_once=true", "only with train.parallel=fsdp"),
+        ("train.bf16_gather=true train.precision=bf16 train.parallel=fsdp", "only on several ranks"),
+    ],
+)
+def test_a_speed_option_that_would_do_nothing_is_refused(overrides, words, ablate, quick):
+    result = ablate(*quick, *overrides.split())
+    assert (result.code, words in result.text) == (2, True), result.text
 
 
 @pytest.mark.gpu

@@ -148,6 +148,7 @@ def test_the_survey(ablate, tmp_path):
 def test_a_preset_of_the_users_own_has_no_published_figures(ablate, tmp_path):
     (tmp_path / "preset").mkdir()
     (tmp_path / "preset" / "mine.yaml").write_text("# @package _global_\npreset: mine\nmodel: {bias: true}\n")
-    (line,) = [line for line in ablate("survey", "--config-dir", tmp_path).out.splitlines() if line.startswith("mine")]
+    lines = ablate("survey", "--config-dir", tmp_path).out.splitlines()
+    line = " ".join(line for line in lines if line.startswith("mine"))  # a wide table comes in parts
     assert line.count("undisclosed") == 4
     assert "all*" in line

@@ -1,20 +1,17 @@
 import random
-import sys
-import types
 
 import flash_stand_ins
 import pytest
 import torch
 from support import every_option, randomize, tokens
 from torch.nn.attention import SDPBackend
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import ablate
 from ablate.errors import UsageError
 from ablate.model.kernels import flex
 from ablate.model.kernels.base import Hardware, Scoring
 from ablate.model.kernels.choice import KERNELS, choose_kernel, hardware_of
-from ablate.model.kernels.flash import installed_versions
 from ablate.model.kernels.sdpa import backends
 from ablate.model.masks import Causal, Chunk, Stride, Window
 from ablate.model.transformer import Transformer
@@ -33,13 +30,13 @@ FEATURES = [
 GPU = Hardware(cuda=True, bf16=True, generation=9)
 GPU_WITH_FLASH = Hardware(cuda=True, bf16=True, generation=9, flash_attn=frozenset({2, 3, 4}))
 AMPERE_WITH_FLASH = Hardware(cuda=True, bf16=True, generation=8, flash_attn=frozenset({2, 4}))
+BLACKWELL = Hardware(cuda=True, bf16=True, generation=10, flash_attn=frozenset({4}))
 FLASHES = ["flash2", "flash3", "flash4"]
 
 
 @pytest.fixture
 def stand_ins(monkeypatch):
-    for name, module in flash_stand_ins.MODULES.items():
-        monkeypatch.setitem(sys.modules, name, module)
+    flash_stand_ins.install(monkeypatch, 2, 3, 4)
     monkeypatch.setattr(flex, "_compiled", lambda: flex_attention)
 
 
@@ -119,10 +116,31 @@ def test_changing_one_document_never_moves_another(kernel, stand_ins):
     assert moved.tolist() == [[position < start for position in range(32)] for start in (7, 12)]
 
 
-def test_flash_versions_are_found_by_their_function(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace())  # as version 4 alone installs it
-    monkeypatch.setitem(sys.modules, "flash_attn.cute", flash_stand_ins.MODULES["flash_attn.cute"])
-    assert installed_versions() - {3} == {4}
+@pytest.mark.parametrize("mask", [Causal(), Window(200)])
+@pytest.mark.parametrize("seed", range(3))
+def test_flex_skips_the_blocks_of_earlier_documents_and_no_others(mask, seed):
+    documents = (torch.rand(3, 700, generator=torch.Generator().manual_seed(seed)) < 1 / 200).cumsum(1)
+    kernel, index = flex.Flex(Scoring(16, 1.0, mask, documents=True)), torch.arange(700)
+    kernel.prepare(700, torch.device("cpu"))
+    visible = mask.allows(index[:, None], index) & (documents[:, :, None] == documents[:, None])
+    needed = torch.nn.functional.pad(visible, (0, 68, 0, 68)).view(3, 6, 128, 6, 128).any(4).any(2)
+    ours = kernel.within_documents(documents)
+    assert torch.equal(ours.to_dense()[:, 0].bool(), needed)
+    assert needed.sum() < 3 * kernel.block_mask.to_dense().sum()
+    # torch's own lists for the backward pass.
+    theirs = BlockMask.from_kv_blocks(
+        ours.kv_num_blocks, ours.kv_indices, ours.full_kv_num_blocks, ours.full_kv_indices
+    )
+    for name in ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"):
+        assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
+
+
+@pytest.mark.parametrize("kernel", ["flash2", "flash3"])
+def test_flash_with_document_masks_compiles_as_one_graph(kernel, stand_ins):
+    reference, other = twins("model.mask_documents=true model.n_layers=1", kernel, GPU_WITH_FLASH)
+    other.blocks[0].compile(backend="aot_eager", fullgraph=True)
+    actual, expected = outputs_and_gradients(other, tokens()), outputs_and_gradients(reference, tokens())
+    torch.testing.assert_close(actual, expected, atol=3e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("mask", "keys"), [(Chunk(4), [12, 13, 14]), (Stride(4), [2, 6, 10, 11, 12, 13, 14])])
@@ -149,10 +167,17 @@ def test_keys_of_position_14(mask, keys):
         ({"mask": Window(8)}, AMPERE_WITH_FLASH, 1024, "flash2"),
         ({"mask": Window(8), "cap": 50.0}, GPU_WITH_FLASH, 1024, "flash3"),
         ({"mask": Window(8), "dropout": 0.1}, GPU, 1024, "sdpa"),
+        ({"mask": Window(8)}, Hardware(cuda=True, bf16=True, cannot_compile="no gcc"), 1024, "sdpa"),
+        ({"cap": 50.0}, Hardware(cuda=True, bf16=True, cannot_compile="no gcc"), 1024, "dense"),
+        ({"head_dim": 128, "cap": 50.0}, BLACKWELL, 1024, "flash4"),
+        ({"head_dim": 256, "mask": Window(8)}, BLACKWELL, 1024, "flash4"),
+        ({"head_dim": 192, "mask": Window(8)}, BLACKWELL, 1024, "flex"),
+        ({"head_dim": 256, "cap": 50.0}, BLACKWELL, 1024, "flex"),
     ],
 )
 def test_automatic_choice(features, hardware, seq_len, expected):
-    assert choose_kernel("auto", [Scoring(64, 1.0), Scoring(64, 1.0, **features)], hardware, seq_len) == expected
+    scorings = [Scoring(64, 1.0), Scoring(**{"head_dim": 64, "scale": 1.0, **features})]
+    assert choose_kernel("auto", scorings, hardware, seq_len) == expected
 
 
 @pytest.mark.parametrize(
@@ -208,6 +233,7 @@ def through(name, scoring, tensors, documents, device="cpu", dtype=torch.float32
     """The output, and the gradients of q, k, v and the bias table."""
     q, k, v, upstream = (tensor.detach().to(device, dtype).requires_grad_() for tensor in tensors[:4])
     table, kernel = tensors[4].detach().to(device).requires_grad_(), KERNELS[name](scoring).to(device)
+    kernel.prepare(q.shape[1], q.device)
     bias = {
         None: None,
         "linear": lambda head, query, key: (key - query) * torch.exp2(-1.0 - head),
@@ -239,7 +265,7 @@ ON_A_GPU = {
 def test_bf16_on_a_gpu_agrees_with_the_fp32_reference(kernel, feature, length):
     plain = {"mask": Causal(), "bias": None, "cap": None, "documents": False}
     scoring, tensors, documents = random_case(random.Random(0), length, 64, **plain | ON_A_GPU[feature])
-    if obstacle := KERNELS[kernel].obstacle(scoring, hardware_of(torch.device("cuda"), bf16=True)):
+    if obstacle := KERNELS[kernel].obstacle(scoring, hardware_of(torch.device("cuda"), "bf16")):
         pytest.skip(f"{kernel} {obstacle}")
     torch.compiler.reset()
     tensors = [tensor.bfloat16().float() for tensor in tensors]
@@ -254,7 +280,7 @@ def test_bf16_on_a_gpu_agrees_with_the_fp32_reference(kernel, feature, length):
 @pytest.mark.parametrize("mask", [Causal(), Window(70)])
 def test_attention_dropout_on_a_gpu_drops_its_share(mask):
     scoring = Scoring(256, 1.0, mask, dropout=0.1)
-    kernel = KERNELS[choose_kernel("auto", [scoring], hardware_of(torch.device("cuda"), bf16=True), 256)](scoring)
+    kernel = KERNELS[choose_kernel("auto", [scoring], hardware_of(torch.device("cuda"), "bf16"), 256)](scoring)
     blank = torch.zeros(8, 256, 4, 256, device="cuda", dtype=torch.bfloat16)
     kept = kernel(blank, blank, blank + torch.eye(256).to(blank)[:, None], None, None).count_nonzero().item()
     assert kept / (32 * sum(map(mask.keys_seen, range(256)))) == pytest.approx(0.9, abs=0.005)

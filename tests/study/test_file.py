@@ -74,7 +74,7 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x,x]\n" + "".join(
         (TWO + "base: [norm: layernorm]", ["base", '["norm=layernorm"]']),
         (TWO + "  c: [nrom=layernorm]", ["arms.c", "Did you mean norm?"]),
         (TWO + "  c: ['norm=layernorm,rmsnorm']", ["arms.c", "several values"]),
-        (TWO + "  c: [optimizer.lr=1e-3]", ["arms.c", "tune: none"]),
+        (TWO + "  c: [optimizer.lr=1e-3]", ["a and c", "tune: none"]),
         (TWO + "  c: [train.steps=9]", ["arms.c", "train.steps=8 on the command line would be ignored"]),
         (TWO + "  c: [data.val_fraction=0.3]", ["arms.c", "other validation text"]),
         (TWO + "  c: [model.n_layers=6]", ["arms.c", "size differs", "match: none"]),
@@ -208,7 +208,7 @@ def test_a_multiple_follows_the_command_line_and_the_rung(dry):
         ("model.head_dim*=2", "not set"),
         ("model.bias*=2", "no number"),
         ("model.n_layers*=two", "should be a number"),
-        ("optimizer.lr*=2", "tuning would ignore it"),
+        ("optimizer.lr*=2", "add tune: none"),
     ],
 )
 def test_a_multiple_of_what_has_none_is_refused(override, words, dry):
@@ -224,7 +224,9 @@ def test_a_mistyped_key_gets_a_suggestion(typed, meant, dry):
 
 @pytest.mark.parametrize("change", ["model.ffn_ratio=2", "model.ffn_ratio=8", "preset=gemma2", "attention=mqa"])
 def test_matching_keeps_the_head_dimension_and_a_gpus_widths(change, dry):
-    arm = dry(f"arms: {{a: [], b: [{change}]}}", "size=124m").arms["b"]
+    result = dry(f"arms: {{a: [], b: [{change}]}}", "size=124m", "data.val_bytes=4096", "train.batch_size=8")
+    assert result.code == 0, result.text
+    arm = result.arms["b"]
     before, after = (
         job_for("size=124m", "data=recall", change, *matched).architecture for matched in ([], arm["matched"])
     )
@@ -238,7 +240,8 @@ def test_the_plan_gives_the_share_of_weights_that_are_paired(dry):
     arms = dry(
         f"plugins: ['{example}']\narms: {{a: [], conv: [attention=short_conv], relu: [activation=relu]}}\nmatch: none"
     ).arms
-    assert arms["conv"]["paired_share"] == 1
+    drawn = sum(weight.numel() for weight in library.build_model(["size=micro"]).parameters() if weight.ndim == 2)
+    assert arms["conv"]["paired_share"] == pytest.approx(drawn / (drawn + 4 * 64 * 4))  # all but the convolutions
     model = library.build_model(["size=micro", "activation=relu"])
     matrices = {name: weight.numel() for name, weight in model.named_parameters() if weight.ndim == 2}
     outside_the_ffn = sum(count for name, count in matrices.items() if ".ffn." not in name)

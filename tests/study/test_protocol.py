@@ -34,6 +34,16 @@ def post_wins_at_its_own_rate(spec):
     return 2 + noise(spec) + (bowl(spec, 1e-3) - 0.05 if is_post(spec) else bowl(spec))
 
 
+def test_tuning_runs_evaluate_only_at_their_end_unless_asked(sweep, quick):
+    def periods(*arguments):
+        trained = sweep(PRE_POST, post_wins_at_its_own_rate, *arguments).trained
+        return {(spec.wandb.job_type, spec.train.eval_every) for spec in trained}
+
+    quick.remove("train.eval_every=null")
+    assert periods() == {("tune", None), ("confirm", 2)}
+    assert periods("train.eval_every=4", "norm=layernorm") == {("tune", 4), ("confirm", 4)}
+
+
 def test_each_arm_gets_its_own_rate_and_fresh_paired_seeds(sweep):
     result = sweep(PRE_POST, post_wins_at_its_own_rate)
     assert result.code == 0, result.text
@@ -42,8 +52,6 @@ def test_each_arm_gets_its_own_rate_and_fresh_paired_seeds(sweep):
     assert [spec.optimizer.lr for spec in tuning if is_post(spec)] == [4e-3, 8e-3, 1.6e-2, 2e-3, 1e-3, 5e-4]
     assert {(is_post(s), s.seed) for s in confirming} == {(post, seed) for post in (False, True) for seed in range(5)}
     assert all(s.optimizer.lr == pytest.approx(1e-3 if is_post(s) else 8e-3, rel=0.1) for s in confirming)
-    assert {spec.train.eval_every for spec in tuning} == {None}
-    assert {spec.train.eval_every for spec in confirming} == {2}
     assert not {spec.seed for spec in tuning} & {spec.seed for spec in confirming}
     (effect,) = result.report["comparisons"]
     pre, post = ([run["value"] for run in arm["runs"]] for arm in result.report["arms"])

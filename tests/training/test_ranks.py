@@ -21,6 +21,16 @@ def command(quick):
     return [*quick, "train.precision=fp32", "preset=gemma2", "position=t5_relative", "train.steps=24"]
 
 
+def test_fsdps_faster_exchanges_train_nearly_as_one_process_does(ablate, quick, out, tmp_path):
+    command = [*quick, "train.precision=bf16", "model.n_layers=2", "train.micro_batch_size=2", "train.steps=4"]
+    ablate(*command, f"output_dir={tmp_path / 'alone'}")
+    result = shell(*command, "train.parallel=fsdp", "train.bf16_gather=true", "train.reduce_once=true", command=TORCHRUN)
+    assert result.code == 0, result.text
+    for key in ("train/loss", "train/grad_norm"):
+        ours, theirs = ([row[key] for row in metrics(only_run(own))] for own in (out, tmp_path / "alone"))
+        assert ours == pytest.approx(theirs, rel=0.02)
+
+
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_a_run_moves_between_one_process_and_two_ranks(parallel, ablate, command, out, tmp_path):
     ablate(*command, f"output_dir={tmp_path / 'alone'}")

@@ -6,7 +6,7 @@ import signal
 import time
 
 import pytest
-from support import (
+from support import pretend_bf16, (
     curves,
     finish,
     metrics,
@@ -127,7 +127,7 @@ def test_a_full_disk(ablate, stopped, unbroken, out):
 
 def test_a_resume_keeps_its_precision_and_kernel(ablate, stopped, out, monkeypatch):
     before = record(only_run(out))
-    monkeypatch.setattr("ablate.training.runtime.has_bf16", lambda device: before["precision"] != "bf16")
+    pretend_bf16(monkeypatch, before["precision"] != "bf16")
     monkeypatch.setattr("ablate.training.runtime._FLOPS_WORTH_COMPILING", 0)
     monkeypatch.setattr("ablate.model.kernels.choice._by_speed", lambda *_: ["sdpa"])
     ablate(*stopped)

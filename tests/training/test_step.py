@@ -1,6 +1,7 @@
 """One step's arithmetic: the loss, accumulation, clipping, the optimizers and the schedules."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,7 +58,7 @@ def test_the_logged_norm_is_before_clipping(clip, quick):
     trainer.optimizers[0].register_step_pre_hook(lambda *_: seen.append(norm()))
     trainer.backward(batch())
     before = norm()
-    assert trainer.update(1e-3).item() == pytest.approx(before, rel=1e-4)
+    assert trainer.update(1e-3)["train/grad_norm"].item() == pytest.approx(before, rel=1e-4)
     assert seen == pytest.approx([before if clip == "null" else 0.01], rel=1e-3)
 
 
@@ -153,7 +154,7 @@ def test_chunks_and_a_padded_vocabulary_leave_the_loss_and_gradients_as_they_are
     monkeypatch.setattr("ablate.training.loss._LEAST_ROWS", 1)
     with torch.profiler.profile(record_shapes=True) as profile:
         torch.testing.assert_close(scored(), expected, atol=1e-5, rtol=1e-5)
-    assert max(event.input_shapes[0][0] for event in profile.events() if event.name == "aten::logsumexp") == 64
+    assert max(event.input_shapes[0][0] for event in profile.events() if event.name == "aten::log_softmax") == 64
 
 
 def test_the_chunked_loss_traces_and_holds_in_bf16(quick, monkeypatch):
@@ -178,6 +179,51 @@ def test_reading_metrics_a_step_late_changes_nothing(quick):
         ]
 
     assert rows(lag=1) == rows(lag=0)
+
+
+@pytest.mark.parametrize(("lag", "seconds"), [(0, 3), (1, 4)])
+def test_a_step_that_runs_on_while_its_predecessor_is_logged_is_timed_in_full(lag, seconds, quick, monkeypatch):
+    """By a made-up clock, waiting for a step takes 3 s and logging a row 1 s."""
+    trainer, clock = trainer_for(*quick), SimpleNamespace(now=0)
+
+    def read():
+        clock.now += 3
+        return {}
+
+    trainer.lag, trainer._begin = lag, lambda step: read
+    monkeypatch.setattr("ablate.training.loop.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    speeds = []
+    for row in trainer.steps(1):
+        speeds.append(row["perf/tokens_per_s"])
+        clock.now += 1
+    assert speeds[1:] == [8 * 32 / seconds] * 7
+
+
+def test_a_bf16_stream_is_in_bf16_and_near_the_usual_one(quick):
+    usual, low = (trainer_for(*quick, "train.precision=bf16", f"train.bf16_stream={on}") for on in ("false", "true"))
+    with low.eval_mode(eager=True):
+        streams = [trainer.model.stream(torch.from_numpy(batch()[0])) for trainer in (usual, low)]
+    assert [stream.dtype for stream in streams] == [torch.float32, torch.bfloat16]
+    assert low.backward(batch()).item() == pytest.approx(usual.backward(batch()).item(), rel=2e-3)
+
+
+def test_a_large_models_update_is_measured_on_some_columns(quick, monkeypatch):
+    exact = next(trainer_for(*quick).steps(1))
+    monkeypatch.setattr("ablate.measures.probes._MOST_COPIED", 50_000)
+    sampled = next(trainer_for(*quick).steps(1))
+    assert sampled["update_ratio/layer_0"] != exact["update_ratio/layer_0"]
+    assert sampled["update_ratio/layer_0"] == pytest.approx(exact["update_ratio/layer_0"], rel=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["precision=fp16", "tf32=true", "bf16_stream=true"])
+def test_each_faster_arithmetic_trains_as_fp32_does(option, quick):
+    losses = []
+    for own in ("precision=fp32", option):
+        trainer = trainer_for(*quick, f"train.{own}", "train.compile=false", device="cuda:0")
+        with trainer.runtime.applied():
+            losses.append([row["train/loss"] for row in trainer.steps(1)])
+    assert losses[1] == pytest.approx(losses[0], rel=0.01)
 
 
 @pytest.mark.gpu

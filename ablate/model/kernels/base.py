@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,7 @@ class Scoring:
     documents: bool = False  # whether a query sees only its own document
     dropout: float = 0.0
     sinks: int = 0  # the number of heads, if each has a trained score that takes weight and gives no value
+    grouped: bool = False  # whether keys and values have fewer heads than queries
 
     @property
     def plain(self) -> bool:
@@ -37,6 +38,8 @@ class Hardware:
     bf16: bool = False
     generation: int = 0  # the major number of the GPU's compute capability
     flash_attn: frozenset[int] = frozenset()  # the installed versions
+    fp16: bool = False
+    cannot_compile: str = ""  # what a GPU's machine lacks for that
 
 
 class Kernel(nn.Module):
@@ -45,12 +48,15 @@ class Kernel(nn.Module):
     Shapes: B batch, T queries, S keys, H query heads, G key-value heads, R = T * H / G rows, K head width.
     """
 
-    traceable: ClassVar[bool] = True  # whether a block that calls it compiles as one graph
-
     def __init__(self, scoring: Scoring) -> None:
         super().__init__()
         self.scoring = scoring
         self.sinks = nn.Parameter(torch.zeros(scoring.sinks)) if scoring.sinks else None
+
+    @classmethod
+    def is_traceable(cls) -> bool:
+        """Whether a block that calls it compiles as one graph."""
+        return True
 
     @classmethod
     def obstacle(cls, scoring: Scoring, hardware: Hardware) -> str | None:
@@ -63,7 +69,7 @@ class Kernel(nn.Module):
         return documents_BT
 
     def prepare(self, seq_len: int, device: torch.device) -> None:
-        """Do ahead of compilation whatever depends only on the length."""
+        """Do ahead of compilation whatever depends only on the length and the device."""
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor: ...

@@ -1,6 +1,6 @@
 """Which kernel a model uses: a pure function, so it is tested with no GPU."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Literal
 
 import torch
@@ -8,8 +8,10 @@ import torch
 from ablate.errors import UsageError
 from ablate.model.kernels.base import Hardware, Kernel, Scoring
 from ablate.model.kernels.blocked import Blocked
+from ablate.model.kernels.compiler import compile_obstacle
 from ablate.model.kernels.dense import Dense
-from ablate.model.kernels.flash import Flash2, Flash3, Flash4, installed_versions
+from ablate.model.kernels.flash import Flash2, Flash3, Flash4
+from ablate.model.kernels.flash_packages import installed_versions
 from ablate.model.kernels.flex import Flex
 from ablate.model.kernels.sdpa import Sdpa
 
@@ -18,20 +20,35 @@ KERNELS: dict[str, type[Kernel]] = {"dense": Dense, "blocked": Blocked, "sdpa": 
 KERNELS |= {"flash2": Flash2, "flash3": Flash3, "flash4": Flash4}
 
 
-def hardware_of(device: torch.device, *, bf16: bool) -> Hardware:
+def hardware_of(device: torch.device, precision: str) -> Hardware:
     if device.type != "cuda":
-        return Hardware(bf16=bf16)
-    return Hardware(True, bf16, torch.cuda.get_device_capability(device)[0], installed_versions())
+        return Hardware(bf16=precision == "bf16", fp16=precision == "fp16")
+    return Hardware(
+        cuda=True,
+        bf16=precision == "bf16",
+        fp16=precision == "fp16",
+        generation=torch.cuda.get_device_capability(device)[0],
+        flash_attn=installed_versions(),
+        cannot_compile=compile_obstacle(cuda=True),
+    )
 
 
 def choose_kernel(wanted: str, scorings: Collection[Scoring], hardware: Hardware, seq_len: int) -> str:
     """One kernel for all layers: the wanted one, or for `auto` the fastest that can serve them."""
+    return next(usable_kernels(wanted, scorings, hardware, seq_len))
+
+
+def usable_kernels(wanted: str, scorings: Collection[Scoring], hardware: Hardware, seq_len: int) -> Iterator[str]:
+    """Those that `wanted` stands for and that can serve every layer, the fastest first. There is at least one."""
     flashes = [f"flash{version}" for version in sorted(hardware.flash_attn, reverse=True)] or ["flash2"]
-    for name in {"auto": _by_speed(scorings, hardware, seq_len), "flash": flashes}.get(wanted, [wanted]):
-        obstacle = next(filter(None, (KERNELS[name].obstacle(s, hardware) for s in scorings)), None)
-        if obstacle is None:
-            return name
-    raise UsageError(f"attention.kernel={wanted} {obstacle}. Use attention.kernel=auto.")
+    names = {"auto": _by_speed(scorings, hardware, seq_len), "flash": flashes}.get(wanted, [wanted])
+    obstacles = {
+        name: next(filter(None, (KERNELS[name].obstacle(scoring, hardware) for scoring in scorings)), None)
+        for name in names
+    }
+    if all(obstacles.values()):
+        raise UsageError(f"attention.kernel={wanted} {obstacles[names[-1]]}. Use attention.kernel=auto.")
+    return (name for name in names if obstacles[name] is None)
 
 
 def _by_speed(scorings: Collection[Scoring], hardware: Hardware, seq_len: int) -> list[str]:

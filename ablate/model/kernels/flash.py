@@ -3,37 +3,17 @@
 Their fourth positional arguments all differ, so everything after q, k and v goes by keyword.
 """
 
-import importlib
-from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ablate.model.kernels.base import Hardware, Kernel, Scoring, equally_wide
+from ablate.model.kernels.flash_packages import can_be_traced, find_package
 from ablate.model.masks import Causal, Window
 from ablate.model.positions import ScoreBias
 
-_MODULES = {
-    2: ["flash_attn"],
-    3: ["flash_attn_3.flash_attn_interface", "flash_attn_interface"],
-    4: ["flash_attn.cute"],
-}
-
-
-def _module(version: int) -> ModuleType | None:
-    for name in _MODULES[version]:
-        try:
-            module = importlib.import_module(name)
-        except ImportError:
-            continue
-        if hasattr(module, "flash_attn_func"):  # version 4 alone installs an empty `flash_attn`
-            return module
-    return None
-
-
-def installed_versions() -> frozenset[int]:
-    return frozenset(version for version in _MODULES if _module(version))
+_BLACKWELL = 10
 
 
 class _Flash(Kernel):
@@ -43,15 +23,21 @@ class _Flash(Kernel):
 
     def __init__(self, scoring: Scoring) -> None:
         super().__init__(scoring)
-        module: Any = _module(self.version)
+        module: Any = find_package(self.version).module
         self.whole_rows, self.packed = module.flash_attn_func, module.flash_attn_varlen_func
+        if not self.is_traceable():
+            self.whole_rows, self.packed = map(torch.compiler.disable, (self.whole_rows, self.packed))
         # flash-attn counts the keys before the query's own.
         self.window = (scoring.mask.size - 1, 0) if isinstance(scoring.mask, Window) else self.unlimited
 
     @classmethod
+    def is_traceable(cls) -> bool:
+        return can_be_traced(cls.version)
+
+    @classmethod
     def obstacle(cls, scoring: Scoring, hardware: Hardware) -> str | None:
-        if not (hardware.cuda and hardware.bf16):
-            return "needs a GPU and bf16"
+        if not (hardware.cuda and (hardware.bf16 or hardware.fp16)):
+            return "needs a GPU, and bf16 or fp16"
         if cls.version not in hardware.flash_attn:
             return f"needs the flash-attn package, version {cls.version}"
         if hardware.generation not in cls.generations:
@@ -80,7 +66,8 @@ class _Flash(Kernel):
         settings |= {"softcap": self.scoring.cap or 0.0, **self.extras(q, bias)}
         if documents is None:
             return self.output(self.whole_rows(q, k, v, **settings))[..., :width]
-        settings |= {"cu_seqlens_q": documents, "cu_seqlens_k": documents}
+        # The compiler refuses an autograd function that is given one tensor twice.
+        settings |= {"cu_seqlens_q": documents, "cu_seqlens_k": documents.clone()}
         settings |= {"max_seqlen_q": q.shape[1], "max_seqlen_k": q.shape[1]}
         out = self.output(self.packed(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **settings))
         return out.view_as(q)[..., :width]
@@ -109,8 +96,12 @@ class Flash3(_Flash):
 
 class Flash4(_Flash):
     version, generations, unlimited = 4, (9, 10), (None, None)
-    traceable = False  # it registers no operator with torch
 
-    def __init__(self, scoring: Scoring) -> None:
-        super().__init__(scoring)
-        self.whole_rows, self.packed = map(torch.compiler.disable, (self.whole_rows, self.packed))
+    @classmethod
+    def obstacle(cls, scoring: Scoring, hardware: Hardware) -> str | None:
+        if obstacle := super().obstacle(scoring, hardware):
+            return obstacle
+        is_served = scoring.head_dim <= 128 or (scoring.head_dim == 256 and not scoring.cap)
+        if hardware.generation == _BLACKWELL and not is_served:
+            return "takes a head dimension up to 128 on Blackwell, or 256 with no soft-cap"
+        return None

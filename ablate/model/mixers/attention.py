@@ -5,6 +5,7 @@ Shapes: B batch, T positions, S cached positions, H heads (fewer for keys and va
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +55,9 @@ class SharedHeads(Attention):
 
     @abstractmethod
     def count_kv_heads(self, shape: Shape) -> int: ...
+
+    def scoring(self, layer: Layer) -> Scoring:
+        return replace(super().scoring(layer), grouped=self.count_kv_heads(layer.shape) < layer.shape.n_heads)
 
     def build(self, layer: Layer) -> nn.Module:
         return SelfAttention(self, layer)

@@ -1,0 +1,72 @@
+"""Every option trains, probes, evaluates and decodes, with no wait for the GPU in a step."""
+
+import pytest
+from stage import on_a_card, rehearse
+from support import MODEL_GROUPS, ROOT, every_option
+
+import ablate
+
+FIELDS = [
+    "attention.sinks=true attention.gate=true attention.v_norm=true",
+    "model.dropout=0.1 attention.dropout=0.1 model.bias=true",
+    "model.mask_documents=true",
+    "model.mask_documents=true pattern=hybrid_deltanet",
+    "position.scaling=yarn position.factor=4",
+    "train.activation_checkpointing=true",
+    "train.batch_size=4 train.micro_batch_size=3",
+    "train.bf16_stream=true",
+    "train.precision=fp16",
+    "train.precision=fp16 optimizer=muon",
+    "train.precision=fp32 train.tf32=true",
+]
+COMPILED = {
+    "": "sdpa",
+    "pattern=sliding": "flex",
+    "position=t5_relative": "flex",
+    "stability=[attn_softcap,logit_softcap]": "flex",
+    "attention=mla": "sdpa",
+    "pattern=hybrid_deltanet": "sdpa",
+    "model.mask_documents=true": "flex",
+}
+
+
+def with_documents(overrides, corpus, options):
+    """Token files name no separator."""
+    if "mask_documents" not in options:
+        return overrides
+    others = [line for line in overrides if not line.startswith(("data=", "data.path", "data.vocab_size"))]
+    return [*others, "data=text", f"data.path={corpus}"]
+
+
+@pytest.mark.parametrize(("options", "kernel"), COMPILED.items())
+@pytest.mark.parametrize("card", ["h100", "3090"])
+@on_a_card
+def test_compiled(card, options, kernel, wide, corpus):
+    runtime = rehearse(*with_documents(wide, corpus, options), *options.split()).runtime
+    assert (runtime.precision, runtime.compile, runtime.cuda_graphs, runtime.kernel) == ("bf16", True, True, kernel)
+
+
+@pytest.mark.parametrize(("card", "wanted", "precision"), [("t4", "auto", "fp32"), ("t4", "fp16", "fp16")])
+@on_a_card
+def test_compiled_with_no_bf16(card, wanted, precision, wide):
+    result = rehearse(*wide, f"train.precision={wanted}")
+    assert (result.runtime.precision, result.runtime.compile) == (precision, True)
+    assert ("train/loss_scale" in result.row) == (precision == "fp16")
+
+
+@pytest.mark.parametrize("options", [*every_option([*MODEL_GROUPS, "optimizer", "schedule", "recipe"]), *FIELDS])
+@on_a_card
+def test_eager(options, small, corpus):
+    assert rehearse(*with_documents(small, corpus, options), *options.split()).runtime.kernel != "dense"
+
+
+@pytest.mark.parametrize("task", ["copy", "recall"])
+@on_a_card
+def test_a_task(task, out):
+    assert rehearse("size=micro", f"data={task}", "train.compile=false", f"output_dir={out}").launches > 0
+
+
+@on_a_card
+def test_a_plugin(small):
+    ablate.load_plugin(ROOT / "examples/short_conv.py")
+    assert not rehearse(*small, "attention=short_conv").runtime.cuda_graphs
