@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+CUDA_TORCH ?= 2.14.1
+CUDA_VENV ?= .venv-cuda
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint rehearse gpu
 
 install: .venv/installed
 
@@ -11,6 +14,13 @@ demo: .venv/installed
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses=2
+
+rehearse: $(CUDA_VENV)/installed-$(CUDA_TORCH)
+	$(CUDA_VENV)/bin/python tests/rehearsal/null_gpu.py h100 \
+		$(CUDA_VENV)/bin/pytest --quiet --numprocesses=2 --dist=worksteal tests/rehearsal
+
+gpu:
+	$(GPU_PYTHON) benchmarks/gpu.py $(PARTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -28,3 +38,10 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
 	touch $@ .venv/installed
+
+$(CUDA_VENV)/installed-$(CUDA_TORCH): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(CUDA_VENV)
+	grep -v -e '^torch==' -e '^setuptools==' constraints.txt > $(CUDA_VENV)/constraints.txt
+	$(CUDA_VENV)/bin/python -m pip install --quiet --constraint $(CUDA_VENV)/constraints.txt \
+		torch==$(CUDA_TORCH) pytest pytest-xdist --editable '.[hf]'
+	touch $@

@@ -188,7 +188,9 @@ def _why_eager(job: Job, device: torch.device) -> str:
 
 
 def footprint_of(job: Job, runtime: Runtime, ranks: Ranks) -> Footprint:
-    return Footprint(job, runtime.device, runtime.precision, runtime.compile, runtime.kernel, ranks.size, runtime.cuda_graphs)
+    return Footprint(
+        job, runtime.device, runtime.precision, runtime.compile, runtime.kernel, ranks.size, runtime.cuda_graphs
+    )
 
 
 def _with_batching(job: Job, runtime: Runtime, ranks: Ranks) -> Runtime:

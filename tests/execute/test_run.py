@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
-from support import pretend_bf16, ABLATE, curves, job_for, metrics, only_run, record, shell
+from support import ABLATE, curves, job_for, metrics, only_run, pretend_bf16, record, shell
 
 import ablate as library
 from ablate.config.application import open_application

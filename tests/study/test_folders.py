@@ -157,7 +157,9 @@ def test_the_terminal_names_a_mix_of_precisions(sweep, ablate, out):
 
 
 def on_a_machine(has_bf16):
-    return patched(f"from torch import cpu; cpu._is_avx512_bf16_supported = cpu._is_amx_tile_supported = lambda: {has_bf16}")
+    return patched(
+        f"from torch import cpu; cpu._is_avx512_bf16_supported = cpu._is_amx_tile_supported = lambda: {has_bf16}"
+    )
 
 
 def test_a_sweep_keeps_its_precision_when_it_moves(quick, out, tmp_path):

@@ -24,7 +24,9 @@ def command(quick):
 def test_fsdps_faster_exchanges_train_nearly_as_one_process_does(ablate, quick, out, tmp_path):
     command = [*quick, "train.precision=bf16", "model.n_layers=2", "train.micro_batch_size=2", "train.steps=4"]
     ablate(*command, f"output_dir={tmp_path / 'alone'}")
-    result = shell(*command, "train.parallel=fsdp", "train.bf16_gather=true", "train.reduce_once=true", command=TORCHRUN)
+    result = shell(
+        *command, "train.parallel=fsdp", "train.bf16_gather=true", "train.reduce_once=true", command=TORCHRUN
+    )
     assert result.code == 0, result.text
     for key in ("train/loss", "train/grad_norm"):
         ours, theirs = ([row[key] for row in metrics(only_run(own))] for own in (out, tmp_path / "alone"))

@@ -6,12 +6,13 @@ import signal
 import time
 
 import pytest
-from support import pretend_bf16, (
+from support import (
     curves,
     finish,
     metrics,
     only_run,
     patched,
+    pretend_bf16,
     read_offline_run,
     record,
     shell,
