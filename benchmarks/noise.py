@@ -42,6 +42,7 @@ MORE_IDEAS = {  # each on top of linear decay and overlapping init
     "a small init, with Muon": "init=gpt2 optimizer=muon",
     "a warmup of 40%": "schedule.warmup=0.4",
     "a weight decay of 1": "optimizer.weight_decay=1",
+    "both of these": "schedule.warmup=0.4 optimizer.weight_decay=1",
     "twice the batch, for half the steps": "train.batch_size=32 train.steps=200",
     "twice the steps, at twice the cost": "train.steps=800",
 }

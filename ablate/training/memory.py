@@ -48,6 +48,8 @@ class Footprint:
         at_the_loss = self.of_parameters() + self._of_layers(tokens) + self._of_loss(tokens)
         if micro_batch * self.ranks >= train.batch_size:
             at_the_loss -= 4 * cost(self.job.architecture).params / self._shards
+        if self.job.spec.optimizer.kind == "muon":  # it keeps one moment, and needs as much again only to update
+            at_the_loss -= 4 * cost(self.job.architecture).params_non_embedding
         at_the_update = self.of_parameters() + 8 * self._head_size
         return self._of_workspaces() + max(at_the_loss, at_the_update)
 

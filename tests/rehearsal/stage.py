@@ -9,12 +9,14 @@ import traceback
 import warnings
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch._dynamo  # once, before the forks
 from null_gpu import CARDS
 from support import job_for
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from ablate.measures.decode_speed import time_decoding
 from ablate.measures.probes import probed_trainer
@@ -79,13 +81,24 @@ def never_waiting():
     assert counter("waits") == waits
 
 
+class LonelyDDP(torch.nn.parallel.DistributedDataParallel):
+    """DDP that reads no answer from the other ranks."""
+
+    def __init__(self, *arguments, **named):
+        with mock.patch("torch.nn.parallel.distributed._verify_param_shape_across_processes"):
+            super().__init__(*arguments, **named)
+        self.register_comm_hook(None, noop_hook)
+        type(self.reducer)._rebuild_buckets = lambda reducer: False  # their order would come from the leader
+
+
 @contextmanager
 def fake_ranks(size):
     """The first of this many ranks, whose exchanges do nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
-    yield Ranks(size=size)
+    with mock.patch("ablate.training.ranks.DistributedDataParallel", LonelyDDP):
+        yield Ranks(size=size)
     torch.distributed.destroy_process_group()
 
 
