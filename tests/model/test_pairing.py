@@ -33,8 +33,9 @@ def test_by_position_keeps_the_scale_and_repeats_no_tile():
     assert (torch.corrcoef(tiles) - torch.eye(8)).abs().max() < 4 / 128
 
 
-def test_the_quiet_recipe_is_its_two_settings_and_the_standard_one_is_none(quick):
-    assert job_for(*quick, "recipe=quiet").hash == job_for(*quick, "schedule=linear", "init.by_position=true").hash
+def test_the_quiet_recipe_is_its_settings_and_the_standard_one_is_none(quick):
+    settings = ["schedule=linear", "schedule.warmup=0.4", "optimizer.weight_decay=1", "init.by_position=true"]
+    assert job_for(*quick, "recipe=quiet").hash == job_for(*quick, *settings).hash
     assert job_for(*quick, "recipe=standard").hash == job_for(*quick).hash != job_for(*quick, "recipe=quiet").hash
     assert job_for(*quick, "recipe=quiet", "schedule=cosine").spec.schedule.kind == "cosine"
 
