@@ -168,7 +168,7 @@ def sweep(bench):
 
 
 def decode(bench):
-    shape = ["size=124m", "--vocab-size=50257", "--batches=16", f"--contexts={256 if bench.is_rehearsal else 4096}"]
+    shape = ["size=124m", "--vocab-size=50257", "--batches=16", f"--contexts={512 if bench.is_rehearsal else 4096}"]
     for variant in DECODERS[2:5:2] if bench.is_rehearsal else DECODERS:
         bench.once(variant, lambda variant=variant: bench.bench("--decode", *shape, variant)["rows"][0])
 

@@ -39,7 +39,7 @@ def test_the_rehearsal_notices_a_wait_and_a_failed_capture():
 @pytest.mark.parametrize("card", ["t4"])
 @on_a_card
 def test_the_rehearsal_notices_too_much_shared_memory(card, monkeypatch):
-    monkeypatch.setattr("ablate.model.kernels.flex.tiles_for", lambda *arguments: None)
+    monkeypatch.setattr("ablate.model.kernels.flex.tiles_for", lambda *arguments: {})
     assert "it fails with" in fault_of("flex", Scoring(128, 1.0, Window(8)), GPU, "fp32", anew=True)
 
 

@@ -17,6 +17,9 @@ from ablate.model.kernels.flex_tiles import tiles_for
 from ablate.model.positions import ScoreBias
 from ablate.model.stability import softcap
 
+# torch has another kernel for under 128 queries, with other tiles. It does not compile for grouped heads under a mask.
+_ONE_KERNEL = {"FORCE_USE_FLEX_ATTENTION": True}
+
 
 class Flex(Kernel):
     block_mask: BlockMask | None = None  # of the layer's mask, for every batch
@@ -95,7 +98,7 @@ class Flex(Kernel):
             block_mask=self.block_mask if documents is None else self.within_documents(documents),
             scale=self.scoring.scale,
             enable_gqa=q.shape[2] != k.shape[2],
-            kernel_options=tiles_for(self.scoring, v.element_size(), self._shared_memory),
+            kernel_options=_ONE_KERNEL | tiles_for(self.scoring, v.element_size(), self._shared_memory),
             return_aux=None if self.sinks is None else AuxRequest(lse=True),
         )
         out: Tensor = returned if self.sinks is None else returned[0]

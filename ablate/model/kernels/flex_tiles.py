@@ -22,13 +22,13 @@ _FORWARD = [_Tile(*sizes) for sizes in [(128, 64, 3), (128, 64, 2), (64, 64, 2),
 _BACKWARD = [_Tile(*sizes) for sizes in [(64, 64, 2), (64, 32, 2), (32, 32, 1), (16, 16, 1)]]
 
 
-def tiles_for(scoring: Scoring, item_bytes: int, shared_memory: int | None) -> dict[str, Any] | None:
-    """FlexAttention's `kernel_options`, or None where torch's own tuned tiles fit."""
+def tiles_for(scoring: Scoring, item_bytes: int, shared_memory: int | None) -> dict[str, Any]:
+    """FlexAttention's `kernel_options`, empty where torch's own tuned tiles fit."""
     if shared_memory is None:
-        return None
+        return {}
     widest_tuned = 128 if shared_memory >= _HOPPER_BYTES else 64 if shared_memory >= _AMPERE_BYTES else 0
     if item_bytes == 2 and scoring.bias != "any" and scoring.head_dim <= widest_tuned:
-        return None
+        return {}
     if shared_memory < _AMPERE_BYTES:
         item_bytes = 4  # before Ampere, Triton multiplies in fp32
 
@@ -42,7 +42,6 @@ def tiles_for(scoring: Scoring, item_bytes: int, shared_memory: int | None) -> d
     forward = largest(_FORWARD if item_bytes == 2 else _FORWARD[3:], held_matrices=1)
     backward = largest(_BACKWARD if item_bytes == 2 else _BACKWARD[-1:], held_matrices=2)
     return {
-        "FORCE_USE_FLEX_ATTENTION": True,  # and not the kernel for short queries, which has other tiles
         "fwd_BLOCK_M": forward.held,
         "fwd_BLOCK_N": forward.streamed,
         "fwd_num_stages": forward.stages,
