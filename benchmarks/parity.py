@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import ablate
 
-REAL = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
+REAL = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"]
 LIBRARIES = "import torch, transformers, ablate.hf.importing, ablate.jobs.opening; transformers.AutoConfig"
 
 # First, since a child's peak memory starts from its parent's.
@@ -30,5 +30,6 @@ for family, found in errors.items():
     print(f"| {family} | {1e6 * max(found):.1f} |")
 for name in REAL:
     theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
-    error = (ablate.from_hf(name)(TOKENS) - theirs(TOKENS).logits).abs().max()
-    print(f"| {name} | {error:.0e} | {memory[name] / 4 / theirs.num_parameters():.2f}x |")
+    size = (expected := theirs(TOKENS).logits).abs().max()
+    error = (ablate.from_hf(name)(TOKENS) - expected).abs().max() / size
+    print(f"| {name} | {size:,.0f} | {error:.0e} | {memory[name] / 4 / theirs.num_parameters():.2f}x |")

@@ -45,6 +45,7 @@ model:
   embedding_norm: false  # a norm on the embedding, as in BLOOM
   logit_scale: 1.0  # multiplies the head's input
   mask_documents: false  # a token attends only within its own document
+  restart_positions: false  # with mask_documents: each document's positions start at 0
 
 train:
   steps: ???
@@ -70,9 +71,9 @@ train:
   keep_checkpoints: 0  # resumable checkpoints left after a healthy run: a number, or all
 
 wandb:
-  mode: auto  # online when logged in, else offline; or online, offline, disabled
-  project: ablate
-  entity: null
+  mode: auto  # as wandb was told; else online when logged in, or offline. Or: online, offline, disabled
+  project: null  # null: wandb's own setting, such as WANDB_PROJECT, or else ablate
+  entity: null  # null: wandb's own setting, or else the login's default
   group: null  # these three are set by a sweep
   arm: null
   job_type: null

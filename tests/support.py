@@ -181,6 +181,11 @@ class MockWandb(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.runs, self.views, self.files = f"http://127.0.0.1:{self.server_port}", {}, {}, {}
+        self.deleted = set()
+
+    def delete(self, run_id):
+        self.runs.pop(run_id, None)
+        self.deleted.add(run_id)
 
     def stop(self):
         self.shutdown()
@@ -196,7 +201,8 @@ class MockWandb(ThreadingHTTPServer):
         return {}
 
     def query(self, name, given):
-        project = {"id": "p", "name": "ablate", "entity": {"id": "e", "name": "team"}}
+        entity = {"id": "e", "name": given.get("entity") or "team"}
+        project = {"id": "p", "name": given.get("project") or "ablate", "entity": entity}
         if name == "UpsertBucket":
             run_id = given.get("name") or given["id"]
             blank = SimpleNamespace(history=[], summary={}, config={}, fields={}, exit_code=None)
@@ -218,6 +224,12 @@ class MockWandb(ThreadingHTTPServer):
                 "tags": [],
             }
             return {"model": project | {"bucket": bucket}}
+        if name in ("Run", "RunSampledHistory"):
+            if (run := self.runs.get(given["name"])) is None:
+                return {"project": None}
+            steps = [{"_step": row["_step"], "step": row["step"]} for row in run.history if "step" in row]
+            fields = {"id": given["name"], "name": given["name"], "state": "finished", "sampledHistory": [steps]}
+            return {"project": {"run": fields | {"historyLineCount": len(run.history)}}}
         if name == "CreateRunFiles":
             files = [{"name": file, "uploadUrl": f"{self.url}/{given['run']}/{file}"} for file in given["files"]]
             return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
@@ -247,9 +259,9 @@ class _Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         return gzip.decompress(raw) if self.headers.get("Content-Encoding") == "gzip" else raw
 
-    def _reply(self, values):
+    def _reply(self, values, status=200):
         data = json.dumps(values).encode()
-        self.send_response(200)
+        self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
@@ -264,7 +276,12 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(self.server.stream(self.path.split("/")[-2], body))
         else:
             name = re.search(r"(?:query|mutation)\s+(\w+)", body["query"])[1]
-            self._reply({"data": self.server.query(name, body.get("variables") or {})})
+            given = body.get("variables") or {}
+            if name == "UpsertBucket" and given.get("name") in self.server.deleted:
+                message = f"run {given['name']} was previously created and deleted; try a new run name"
+                self._reply({"errors": [{"message": message}], "data": {"upsertBucket": None}}, status=409)
+            else:
+                self._reply({"data": self.server.query(name, given)})
 
 
 def start_mock_wandb():

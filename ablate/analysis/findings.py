@@ -24,6 +24,7 @@ LimitKind = Literal[
     "timing",
     "stopped",
     "screening",
+    "unstable",
 ]
 
 

@@ -11,6 +11,7 @@ from ablate.analysis.metrics import LOSSES, METRICS
 from ablate.analysis.proportions import share_interval
 from ablate.analysis.wording import listed
 from ablate.records.run import RunRecord
+from ablate.records.signs import LOGIT_HURTS
 from ablate.records.sweep_folder import SweepRecord
 from ablate.terminal import count
 
@@ -30,6 +31,7 @@ def limits(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> list[L
         *_course(sweep),
         *_matching(sweep, arms),
         *_seeds(sweep, arms),
+        *_huge_logits(arms),
         *_mixed_code(sweep, records),
         *_mixed_runtimes(records),
         *_timing(sweep),
@@ -184,6 +186,20 @@ def _mixed_code(sweep: SweepRecord, records: Sequence[RunRecord]) -> Iterator[Li
     if reasons:
         why = "; ".join(dict.fromkeys(reason for own in reasons.values() for reason in own))
         yield Limit("mixed_code", f"Stale runs were used, {len(reasons)} in all, so today's code may differ: {why}.")
+
+
+def _huge_logits(arms: Sequence[ArmRuns]) -> Iterator[Limit]:
+    """Of the runs that the verdicts rest on. A rate that tuning tried and left may well be too high."""
+    peaks = {}
+    for runs in arms:
+        finished = [found[1] for found in runs.confirming if found and found[1].status == "finished"]
+        peaks[runs.arm.label] = max((record.measures.get("max_attention_logit") or 0 for record in finished), default=0)
+    if hurt := [label for label, peak in peaks.items() if peak >= LOGIT_HURTS]:
+        yield Limit(
+            "unstable",
+            f"Attention logits reached up to {max(peaks.values()):,.0f} in {listed(hurt)}, which hurts training. "
+            "A difference may come from that; stability=qk_norm bounds them.",
+        )
 
 
 def _mixed_runtimes(records: Sequence[RunRecord]) -> Iterator[Limit]:

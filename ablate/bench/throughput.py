@@ -77,7 +77,7 @@ def ours(name: str, job: Job, runtime: Runtime, scratch: Path) -> Iterator[Conte
     job = replace(job, spec=job.spec.model_copy(update=changes | {"wandb": Wandb(mode=mode)}))
     folder, record = RunFolder(Path(tempfile.mkdtemp(dir=scratch))), new_record(job, runtime, Ranks(), None)
     with ExitStack() as stack:
-        metrics, mirror = stack.enter_context(folder.metrics_after([])), Mirror(job, record, folder.path)
+        metrics, mirror = stack.enter_context(folder.metrics_after([])), Mirror.of(job, record, folder.path)
         stack.callback(mirror.finish, record)
         steps = probed_trainer(job, runtime, Ranks()).steps(1)
 

@@ -16,7 +16,7 @@ COMMANDS = {
     "survey": "[MODEL ...]: each preset's design decisions, and where a config.json or hub model departs",
     "check": "[OVERRIDES]: look for leaks, dead parameters and a wrong cache, in seconds",
     "diagnose": "RUN: which signal moved first, where, and what to try",
-    "fork": "RUN [OVERRIDES]: branch from the checkpoint at --step N",
+    "fork": "RUN [OVERRIDES]: branch from a checkpoint; -m tries several fixes",
     "eval": "RUN: loss by position, out to 8 times the training length",
     "sample": "RUN: continue a --prompt",
     "import": "MODEL: keep a transformers model as ablate's own, for init_from",

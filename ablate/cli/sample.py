@@ -33,7 +33,9 @@ def main(arguments: list[str]) -> None:
     # By default it stays within the context that it was trained at.
     count = args.tokens or min(200, max(model.architecture.seq_len + 1 - len(prompt), 1 if model.longest else 32))
     drawn = generate(model, prompt, count, args.temperature, args.top_k, args.seed, codec.vocab_size)
-    tokens = list(itertools.takewhile(lambda token: token != codec.separator, drawn))
+    special = origin.special_tokens()
+    ends = {codec.separator, *(special.end_ids if special else [])}
+    tokens = list(itertools.takewhile(lambda token: token not in ends, drawn))
     text = codec.show(prompt + tokens, "")[len(codec.show(prompt, "")) :]
     if args.json:
         print_json({"prompt": args.prompt, "text": text, "tokens": tokens})

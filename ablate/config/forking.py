@@ -22,6 +22,10 @@ from ablate.terminal import warn_once
 _DECIDE_THE_RUNTIME = ("train.precision", "train.compile", "train.device", "attention", "pattern", "stability")
 
 
+class NeedsStepZero(UsageError):
+    """The overrides make sense, but not for the parent's checkpoint."""
+
+
 def forked(planner: Planner, folder: RunFolder, step: int, overrides: Sequence[str]) -> Job:
     record, before = folder.record(), stored_spec(folder, **relocated(folder))
     if step and step not in folder.checkpoint_steps():
@@ -85,16 +89,16 @@ def _checked_names(values: dict[str, object], parent: RunSpec) -> dict[str, obje
 def _check_goes_on(before: RunSpec, job: Job, vocab_size: int, step: int) -> None:
     spec = job.spec
     if spec.init != before.init:
-        raise UsageError(f"init would have no effect on a fork at step {step}, whose weights are its parent's.")
+        raise NeedsStepZero(f"init would have no effect on a fork at step {step}, whose weights are its parent's.")
     if step >= spec.train.steps:
         raise UsageError(f"Nothing is left to train after step {step}. Raise train.steps, or fork earlier.")
     skips_changed = set(spec.train.skip_batches) ^ set(before.train.skip_batches)
     if past := [skipped for skipped in skips_changed if skipped <= step]:
         raise UsageError(f"train.skip_batches: step {past[0]} is already behind the checkpoint at {step}.")
     if spec.optimizer.kind != before.optimizer.kind:
-        raise UsageError(f"The checkpoint holds the state of optimizer={before.optimizer.kind}, and of no other.")
+        raise NeedsStepZero(f"The checkpoint holds the state of optimizer={before.optimizer.kind}, and of no other.")
     theirs, ours = map(parameter_shapes, (before.sized(vocab_size, before.train.seq_len, 0), job.architecture))
     if changed := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
-        raise UsageError(
+        raise NeedsStepZero(
             f"These overrides change the parameters ({changed[0]}), so the checkpoint does not fit. Fork at 0."
         )

@@ -99,9 +99,12 @@ def open_planner(
 def _check_origin(job: Job, origin: Origin) -> None:
     origin.files()
     if job.corpus.vocab_size > origin.architecture.vocab_size:
+        advice = ""
+        if job.corpus.codec and job.corpus.codec.adds_separator:
+            advice = " It names no end token, so one was added. If it was imported earlier, import it again."
         raise UsageError(
             f"init_from={origin.name} has a vocabulary of {origin.architecture.vocab_size:,}, and the tokenizer "
-            f"has {job.corpus.vocab_size:,}."
+            f"has {job.corpus.vocab_size:,}.{advice}"
         )
     fresh, unused = origin.differences(job.architecture)
     if not fresh and job.spec.init.kind != "fan_in":

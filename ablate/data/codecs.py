@@ -1,7 +1,9 @@
 """Tokenizers that are ready for use."""
 
+import functools
 import io
 import itertools
+import json
 import os
 import re
 from abc import abstractmethod
@@ -18,6 +20,7 @@ _BLOCK = 1 << 22  # bytes in one call to the tokenizer
 _PIECE = 1 << 16  # a longer document is cut, so that all cores get work and memory stays flat
 # Tokenizers split at a lone space before a word anyway, so a cut there changes no token.
 _LAST_GAP = re.compile(rb"(?s).*[!-~](?= [!-~])")
+_ONE_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "<|eos|>", "[EOS]", "[SEP]")
 
 
@@ -28,6 +31,7 @@ class Codec:
     separator: int
     hash: str
     json: str | None = None  # tokenizer.json, where there is one
+    adds_separator = False  # whether the separator is a token that the tokenizer did not have
 
     @abstractmethod
     def encode_stream(self, text: BinaryIO) -> Iterator[np.ndarray]: ...
@@ -40,8 +44,19 @@ class Codec:
     def as_library(self) -> Any:
         """A `tokenizers.Tokenizer` that gives the same ids."""
 
+    def as_published(self) -> Any:
+        """The same, without a separator that ablate added."""
+        return self.as_library()
+
+    @abstractmethod
     def count_bytes(self, tokens: Sequence[int]) -> int:
-        return len(self.decode(tokens).encode())
+        """The UTF-8 bytes that tokens with no separator stand for, even where they hold only part of a character."""
+
+    def count_scored_bytes(self, tokens: Sequence[int]) -> int:
+        """The bytes of all tokens after the first. The first is decoded too, as it decides the space after it."""
+        runs = itertools.groupby(tokens, lambda token: token == self.separator)
+        in_all = sum(self.count_bytes(list(run)) for is_separator, run in runs if not is_separator)
+        return in_all if tokens[0] == self.separator else in_all - self.count_bytes(tokens[:1])
 
     def show(self, tokens: Sequence[int], separator: str = "\n<new document>\n") -> str:
         """The text of any tokens."""
@@ -98,12 +113,13 @@ class LibraryCodec(Codec):
 
     json: str
 
-    def __init__(self, json: str, origin: str) -> None:
+    def __init__(self, definition: str, origin: str, separator: str | None = None) -> None:
+        """`separator` spells the token that starts a document, where that is not the usual end-of-text token."""
         from tokenizers import Tokenizer
 
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # or it warns in each forked worker
         try:
-            self._tokenizer = tokenizer = Tokenizer.from_str(json)
+            self._tokenizer = tokenizer = Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing more specific
             raise UsageError(f"{origin} is not a tokenizer.json: {error}") from None
         tokenizer.no_truncation()
@@ -111,13 +127,18 @@ class LibraryCodec(Codec):
         if getattr(tokenizer.model, "dropout", None):
             raise UsageError(f"{origin} has BPE dropout, so it would not give the same tokens twice.")
         special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
-        self._end = next((spelling for spelling in _ENDS if spelling in special), None) or "<|endoftext|>"
+        if separator is not None and (len(separator) < 2 or tokenizer.token_to_id(separator) is None):
+            raise UsageError(f"tokenizer.separator={separator} is no special token of {origin}.")
+        usual = next((spelling for spelling in _ENDS if spelling in special), None)
+        self._end = separator or usual or _ENDS[0]
+        self.adds_separator = tokenizer.token_to_id(self._end) is None
         tokenizer.add_special_tokens([self._end])  # a new token only where it has none of its own
         tokenizer.encode_special_tokens = True  # their spellings are ordinary text
         self.separator = int(tokenizer.token_to_id(self._end) or 0)
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
-        self.json = tokenizer.to_str()
-        self.hash = digest(json)[:16]
+        self.json, self._definition = tokenizer.to_str(), definition
+        is_usual = self._end == (usual or _ENDS[0])
+        self.hash = digest(definition)[:16] if is_usual else digest(definition, separator)[:16]
 
     def encode_stream(self, text: BinaryIO) -> Iterator[np.ndarray]:
         rest = b""
@@ -146,8 +167,31 @@ class LibraryCodec(Codec):
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
 
+    def count_bytes(self, tokens: Sequence[int]) -> int:
+        spellings = [self._tokenizer.id_to_token(token) or "" for token in tokens]
+        if self._spells_bytes:
+            added = self._tokenizer.get_added_tokens_decoder()
+            pairs = zip(tokens, spellings, strict=True)
+            return sum(len(spelling.encode() if token in added else spelling) for token, spelling in pairs)
+        # A byte of a cut character would decode to U+FFFD, which is three bytes. The byte of "A" stands in for it.
+        stand_in = self._tokenizer.token_to_id("<0x41>")
+        whole = [
+            stand_in if stand_in is not None and _ONE_BYTE.fullmatch(spelling) else token
+            for token, spelling in zip(tokens, spellings, strict=True)
+        ]
+        return len(self.decode(whole).encode())
+
+    @functools.cached_property
+    def _spells_bytes(self) -> bool:
+        """Whether each letter of a token's spelling stands for one byte, as in GPT-2's vocabulary."""
+        decoder = json.loads(self.json)["decoder"] or {}
+        return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
+
     def as_library(self) -> Any:
         return type(self._tokenizer).from_str(self.json)
+
+    def as_published(self) -> Any:
+        return type(self._tokenizer).from_str(self._definition)
 
 
 def _cut(document: bytes) -> Iterator[bytes]:

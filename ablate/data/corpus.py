@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+import ablate.data.hub  # noqa: F401  (it joins its group as it is imported)
 from ablate.data.codecs import ByteCodec, Codec
 from ablate.data.sources import Source, TextSource, TokenFiles
 from ablate.data.tasks import Task
@@ -47,6 +48,10 @@ class Corpus:
     @property
     def val_tokens(self) -> int:
         return int(self.scored.sum())
+
+    @property
+    def val_tokens_per_byte(self) -> float | None:
+        return self.val_tokens / self.val_bytes if self.val_bytes else None
 
     def check_length(self, batch_size: int, seq_len: int) -> None:
         if self.task and (self.task.distance > seq_len or self.task.length > seq_len):
@@ -151,14 +156,14 @@ def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
     codec = None if source.vocab_size else tokenizer.build(None, source.cache)
     vocab_size = codec.vocab_size if codec else source.vocab_size or 0
     train, held_out = (
-        Tokens([Shard.open(file, source.dtype) for file in files], vocab_size) for files in source.files()
+        Tokens([Shard.open(file, source.dtype, vocab_size) for file in files], vocab_size) for files in source.files()
     )
     if not len(held_out):
         train, held_out = train.split(int(len(train) * (1 - source.held_out)))
     parts = [held_out[span] for span in stretches(len(held_out), source.val_bytes)]
     masks = [(np.arange(len(part)) > 0) & (part != (codec.separator if codec else -1)) for part in parts]
     val, scored = np.concatenate(parts).astype(np.int64), np.concatenate(masks)
-    targets = (part[mask].tolist() for part, mask in zip(parts, masks, strict=True))
+    held_out.check_unchanged()
     val_hash, tokenizer_hash = digest(val[scored].tolist())[:16], codec.hash if codec else f"unknown-{vocab_size}"
     return Corpus(
         label=source.label,
@@ -167,7 +172,7 @@ def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
         train=train,
         val=val,
         scored=scored,
-        val_bytes=sum(map(codec.count_bytes, targets)) if codec else None,
+        val_bytes=sum(codec.count_scored_bytes(part.tolist()) for part in parts) if codec else None,
         val_hash=val_hash,
         tokenizer_hash=tokenizer_hash,
         hash=digest(train.fingerprint(), tokenizer_hash, val_hash)[:16],

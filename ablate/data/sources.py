@@ -12,7 +12,8 @@ from typing import Annotated, ClassVar, Literal, Self, TextIO
 
 from pydantic import AfterValidator, Field, model_validator
 
-from ablate.data.files import ENCODING_ADVICE, find_files, format_of, open_text, reading, refuse_lfs_pointer
+from ablate.data.files import ENCODING_ADVICE, format_of, open_text, reading, refuse_lfs_pointer
+from ablate.data.finding import find_files, is_saved_dataset
 from ablate.errors import UsageError
 from ablate.paths import user_path
 from ablate.spec import Option
@@ -74,6 +75,9 @@ class TextSource(Source):
         """None where they are to be held out from the rest."""
         return self.documents(files) if files else None
 
+    def on_prepared(self) -> None:
+        """Called once all of its text is in the cache."""
+
 
 class _AtPath(Source):
     suffixes: ClassVar[tuple[str, ...]] = ()  # of the files to take from a folder
@@ -91,6 +95,9 @@ class _AtPath(Source):
     def files(self) -> tuple[list[Path], list[Path]]:
         if not self.path:
             raise UsageError(f"data={self.kind} needs data.path=FILE, FOLDER or GLOB.")
+        for given in filter(None, [self.path, self.val_path]):
+            if is_saved_dataset(user_path(given)):
+                raise UsageError(f"{given} was written by save_to_disk. Use data=hub data.name={given}")
         val = find_files("data.val_path", self.val_path, self.suffixes) if self.val_path else []
         train = [file for file in find_files("data.path", self.path, self.suffixes) if file not in val]
         if not train:
@@ -163,7 +170,7 @@ class JsonLines(_AtPath, TextSource, kind="jsonl"):
                 _refuse_nul(line, path, self.encoding)
                 reason = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
                 raise UsageError(f"{where} is not JSON ({reason}): {line[:60].strip()!r}") from None
-            yield _document(record, self.field, where)
+            yield document_in(record, self.field, where)
 
 
 class Parquet(_AtPath, TextSource, kind="parquet"):
@@ -178,60 +185,12 @@ class Parquet(_AtPath, TextSource, kind="parquet"):
             try:
                 with reading(path), pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
                     if self.field not in (columns := file.schema_arrow.names):
-                        _document(dict.fromkeys(columns), self.field, str(path))
+                        document_in(dict.fromkeys(columns), self.field, str(path))
                     batches = file.iter_batches(256, columns=[self.field], use_threads=False)
                     for row, record in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
-                        yield _document(record, self.field, f"{path}, row {row}")
+                        yield document_in(record, self.field, f"{path}, row {row}")
             except pyarrow.ArrowException as error:
                 raise UsageError(f"{path} is truncated, or is not Parquet: {error}") from None
-
-
-class Hub(TextSource, kind="hub"):
-    name: str | None = None
-    subset: str | None = None
-    revision: str | None = None
-    split: str = "train"
-    val_split: str | None = None
-    field: str = "text"
-    max_tokens: int = Field(ge=1)
-    # The budget is taken in bytes, so that every tokenizer gets the same text.
-    bytes_per_token: float = Field(default=5.0, gt=0)
-
-    @model_validator(mode="after")
-    def _checked(self) -> Self:
-        return self._one_validation("val_split")
-
-    @property
-    def label(self) -> str:
-        return f"data.name={self.name}"
-
-    def files(self) -> tuple[list[Path], list[Path]]:
-        if not self.name:
-            raise UsageError("data=hub needs data.name=OWNER/DATASET, or the folder of a dataset.")
-        return find_files("data.name", self.name) if user_path(self.name).is_dir() else [], []
-
-    def documents(self, files: list[Path]) -> Iterator[Document]:
-        room = 1 if self.val_split else 1 - self.held_out
-        return self._stream(self.split, self.max_tokens * self.bytes_per_token / room)
-
-    def validation_documents(self, files: list[Path]) -> Iterator[Document] | None:
-        return self._stream(self.val_split, self.max_tokens * self.bytes_per_token) if self.val_split else None
-
-    def _stream(self, split: str, budget: float) -> Iterator[Document]:
-        import datasets
-
-        name = str(user_path(str(self.name)))
-        try:
-            rows = datasets.load_dataset(name, self.subset, split=split, revision=self.revision, streaming=True)
-            for row, record in enumerate(rows, 1):
-                document = _document(record, self.field, f"{self.label}, row {row} of {split}")
-                yield document
-                if (budget := budget - len(document[0].encode())) <= 0:
-                    return
-        except UsageError:
-            raise
-        except Exception as error:  # `datasets` has no common base for a bad name, split, file or connection
-            raise UsageError(f"{self.label} could not be streamed: {type(error).__name__}: {error}") from None
 
 
 class TokenFiles(_AtPath, kind="tokens"):
@@ -255,7 +214,8 @@ def _words(file: Path) -> list[str]:
     return "".join(letter if letter.isalpha() else " " for letter in file.stem.lower()).split()
 
 
-def _document(record: object, field: str, where: str) -> list[str]:
+def document_in(record: object, field: str, where: str) -> list[str]:
+    """The text in a record's field, as a document of one piece."""
     if not isinstance(record, Mapping):
         raise UsageError(f"{where} is a {type(record).__name__}, and should be an object with the field {field!r}.")
     if field not in record:

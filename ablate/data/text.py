@@ -97,6 +97,7 @@ def split_text(source: TextSource) -> SplitText:
             remove(folder)
             (cache / "new").rename(folder)
         write_text(pointer, folder.name)
+        source.on_prepared()
         return SplitText(folder, meta)
 
 

@@ -36,6 +36,7 @@ class Bytes(Tokenizer, kind="bytes"):
 
 class Pretrained(Tokenizer, kind="pretrained"):
     name: str | None = None
+    separator: str | None = None
 
     def build(self, text: SplitText | None, cache: Path) -> Codec:
         if not self.name:
@@ -43,9 +44,9 @@ class Pretrained(Tokenizer, kind="pretrained"):
         path = user_path(self.name)
         if path.exists() or path.suffix.lower() == ".json" or self.name.startswith(("/", ".", "~")):
             with open_text(path / "tokenizer.json" if path.is_dir() else path, "utf-8") as file:
-                return LibraryCodec(file.read(), self.name)
+                return LibraryCodec(file.read(), self.name, self.separator)
         # A copy in the cache lets a cluster's nodes do without the network.
-        return LibraryCodec(_kept(cache, digest("hub", self.name), self._download), self.name)
+        return LibraryCodec(_kept(cache, digest("hub", self.name), self._download), self.name, self.separator)
 
     def _download(self) -> str:
         from huggingface_hub import hf_hub_download

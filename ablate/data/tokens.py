@@ -11,7 +11,7 @@ from tokenize import TokenError
 
 import numpy as np
 
-from ablate.data.files import reading, refuse_lfs_pointer
+from ablate.data.files import Stamp, reading, refuse_lfs_pointer, stamp
 from ablate.data.text import stretches
 from ablate.errors import UsageError
 
@@ -20,6 +20,7 @@ _HEADER_BYTES = 1024
 _HEADERS = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
 _READ_WHOLE = 1 << 28  # bytes; more than this is sampled, so that a run starts at once
 _SAMPLED = 1 << 20  # tokens
+_LOOKED_AT = 4096  # the first ids of a raw file, which show whether its width is right
 
 
 @dataclass(frozen=True)
@@ -28,25 +29,62 @@ class Shard:
     dtype: np.dtype
     offset: int
     length: int
-    modified: int = 0
+    stamp: Stamp | None = None  # of a user's file, as it was opened
 
     @classmethod
-    def open(cls, path: Path, dtype: str | None) -> "Shard":
+    def open(cls, path: Path, dtype: str | None, vocab_size: int) -> "Shard":
         """`dtype` is what the user says it holds."""
         refuse_lfs_pointer(path)
+        state = stamp(path)
         with reading(path):
-            declared = _npy(path) if path.suffix.lower() == ".npy" else _with_header(path)
-            size, modified = path.stat().st_size, path.stat().st_mtime_ns
+            declared = _npy(path) if _has_npy_header(path) else _with_header(path)
+            shard = declared or _raw(path, state.size, dtype, vocab_size)
         if declared and dtype and declared.dtype != dtype:
             raise UsageError(f"data.dtype={dtype}, but {path} says that it holds {declared.dtype}.")
-        raw = np.dtype(dtype or "uint16")
-        shard = declared or cls(path, raw, 0, -(-size // raw.itemsize))
-        if size != (expected := shard.offset + shard.length * shard.dtype.itemsize):
-            how = "is truncated" if size < expected else "is longer than its header says"
-            raise UsageError(f"{path} {how}: it has {size:,} bytes, and {shard.length:,} tokens take {expected:,}.")
+        if state.size != (expected := shard.offset + shard.length * shard.dtype.itemsize):
+            how = "is truncated" if state.size < expected else "is longer than its header says"
+            sizes = f"it has {state.size:,} bytes, and {shard.length:,} tokens take {expected:,}."
+            advice = "" if declared else f" If its ids are not {shard.dtype}, set data.dtype."
+            raise UsageError(f"{path} {how}: {sizes}{advice}")
         if not shard.length:
             raise UsageError(f"{path} is empty.")
-        return replace(shard, modified=modified)
+        return replace(shard, stamp=state)
+
+    def check_unchanged(self) -> None:
+        if self.stamp and stamp(self.path) != self.stamp:
+            raise UsageError(
+                f"{self.path} has changed since this command read it, so what was planned can no longer be trained. "
+                "Run the command again."
+            )
+
+
+def _raw(path: Path, size: int, named_dtype: str | None, vocab_size: int) -> Shard:
+    """Unless the user names it, the width follows the vocabulary, and the first ids have to bear that out."""
+    dtype = np.dtype(named_dtype or ("uint16" if vocab_size <= 2**16 else "uint32"))
+    if not named_dtype and (doubt := _doubt_about(path, dtype, vocab_size)):
+        raise UsageError(f"{path} {doubt}")
+    return Shard(path, dtype, 0, -(-size // dtype.itemsize))
+
+
+def _doubt_about(path: Path, dtype: np.dtype, vocab_size: int) -> str | None:
+    if path.suffix.lower() == ".npy":
+        return (
+            "is truncated, or is no .npy of token ids: it has no header. If it holds raw ids, as OLMo's shards do, "
+            "name their width, as in data.dtype=uint32."
+        )
+    ids = np.fromfile(path, dtype, _LOOKED_AT)
+    reading_it = f"has no header, and is read as {dtype} for a vocabulary of {vocab_size:,}."
+    if dtype == "uint32" and (ids >= vocab_size).any():
+        return f"{reading_it} That gives the id {ids.max():,}. Set data.dtype, or name the tokenizer that made it."
+    # The upper half of a wider id is nearly always 0, or 1 in a vocabulary that is larger than the user said.
+    if len(ids) >= 64 and ids[1::2].max() <= 3 and ids[::2].max() > 16:
+        return f"{reading_it} Every second id is then next to 0, as if they were wider. Set data.dtype."
+    return None
+
+
+def _has_npy_header(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
 
 
 def _npy(path: Path) -> Shard:
@@ -92,6 +130,7 @@ class Tokens:
         index = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
             shard, first = self.shards[index], self._starts[index]
+            shard.check_unchanged()  # reading a mapped file that was cut short would kill the process
             part = self._mapped(shard)[start - first : stop - first]
             if part.max() >= self.vocab_size or (part.dtype.kind == "i" and part.min() < 0):
                 at = int(np.argmax((part >= self.vocab_size) | (part < 0)))
@@ -102,6 +141,10 @@ class Tokens:
                 )
             yield part
             start, index = start + len(part), index + 1
+
+    def check_unchanged(self) -> None:
+        for shard in self.shards:
+            shard.check_unchanged()
 
     def split(self, at: int) -> tuple["Tokens", "Tokens"]:
         before, after = [], []
@@ -120,7 +163,8 @@ class Tokens:
         spans = [slice(start, start + _SAMPLED) for start in range(0, len(self), _SAMPLED)][: _READ_WHOLE // _SAMPLED]
         if 4 * len(self) > _READ_WHOLE:
             spans = stretches(len(self), _SAMPLED)
-            hasher.update(str([shard.modified for shard in self.shards]).encode())
+            hasher.update(str([shard.stamp.modified for shard in self.shards if shard.stamp]).encode())
         for span in spans:
             hasher.update(self[span].astype("<u4").tobytes())
+        self.check_unchanged()
         return hasher.hexdigest()

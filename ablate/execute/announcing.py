@@ -4,6 +4,7 @@ import logging
 
 from ablate.jobs.job import Job
 from ablate.records.run import RunRecord
+from ablate.records.signs import LOGIT_HURTS
 from ablate.terminal import count
 from ablate.tracking.connection import OFFLINE_HINT, needs_hint
 from ablate.training.runtime import Runtime
@@ -46,6 +47,13 @@ def epochs_notice(job: Job) -> str | None:
 
 
 def outcome(record: RunRecord) -> str:
+    logit = record.measures.get("max_attention_logit") or 0
+    if logit < LOGIT_HURTS:
+        return _ending(record)
+    return f"{_ending(record)}\nIts attention logits reached {logit:,.0f}, which hurts training. QK-norm bounds them."
+
+
+def _ending(record: RunRecord) -> str:
     if record.status == "diverged":
         how = (
             f"at step {record.step}" if record.divergence != "unigram" else "(it ended no better than a unigram model)"

@@ -27,7 +27,7 @@ from ablate.records.numerics import EarlierNumerics
 from ablate.records.run import Cause, Row, RunFolder, RunRecord
 from ablate.records.store import Found, Store
 from ablate.spec import digest
-from ablate.tracking.connection import choose_mode
+from ablate.tracking.connection import choose_mode, destination
 from ablate.tracking.mirror import Mirror, mirror_curves
 from ablate.training.checkpoints import Checkpoints
 from ablate.training.devices import choose_device, choose_precision
@@ -114,7 +114,7 @@ def _claimed(job: Job, on_claim: Callable[[RunFolder], object]) -> Iterator[tupl
 def _say_already_done(job: Job, folder: RunFolder, record: RunRecord) -> None:
     log.info(f"Already {record.status}, so it is not trained again.")
     if choose_mode(job.spec.wandb) != "disabled" and not (folder.path / "wandb").exists():
-        log.warning("It was trained with wandb disabled, so wandb does not have its curves.")
+        log.warning("It was trained with wandb disabled, so wandb lacks it. Use `ablate sync --include-disabled`.")
 
 
 def _train(
@@ -131,7 +131,7 @@ def _train(
             if earlier:
                 _note_resuming(job, folder, record, earlier)
             _write_inputs(job, folder, record)
-            mirror = Mirror(job, record, folder.path)
+            mirror = Mirror.of(job, record, folder.path, history)
             announce(job, runtime, record, mirror.where)
         on_row = mirror.log if mirror else lambda row: None
         Session(job, runtime, ranks, folder, record, on_row).train(probed_trainer, history)
@@ -173,6 +173,8 @@ def _write_inputs(job: Job, folder: RunFolder, record: RunRecord) -> None:
     folder.write_config(job.spec.dump())
     if job.corpus.codec and job.corpus.codec.json:
         write_text(folder.tokenizer, job.corpus.codec.json)
+    if job.origin and (special_tokens := job.origin.special_tokens()):
+        special_tokens.write_into(folder.path)
     for name, plugin in zip(record.plugins, job.plugins, strict=True):
         write_text(folder.plugins / name, plugin.source)
         for module in plugin.modules:
@@ -211,6 +213,8 @@ def explain(error: BaseException) -> tuple[Cause, str]:
 
 def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | None) -> RunRecord:
     costs, train = cost(job.architecture), job.spec.train
+    wandb_mode = choose_mode(job.spec.wandb)
+    project, entity = (None, None) if wandb_mode == "disabled" else destination(job.spec.wandb)
     return RunRecord(
         status="running",
         label=earlier.label if earlier else job.label,
@@ -244,12 +248,15 @@ def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | No
         },
         data_hash=job.corpus.hash,
         val_hash=job.corpus.val_hash,
-        val_tokens_per_byte=job.corpus.val_tokens / job.corpus.val_bytes if job.corpus.val_bytes else None,
+        val_tokens_per_byte=job.corpus.val_tokens_per_byte,
         separator=job.corpus.separator,
         tokenizer_hash=job.corpus.tokenizer_hash,
         # Random, because wandb never takes the id of a deleted run again.
         wandb_id=earlier.wandb_id if earlier else secrets.token_hex(8),
         wandb_arm=job.spec.wandb.arm,
+        wandb_mode=wandb_mode,
+        wandb_project=project,
+        wandb_entity=entity,
         parent=job.fork.parent if job.fork else None,
         init_hash=job.origin.hash if job.origin else None,
         plugins={f"{slug(Path(plugin.path).stem)}-{plugin.hash[:6]}.py": plugin.hash for plugin in job.plugins},

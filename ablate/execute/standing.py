@@ -1,5 +1,6 @@
 """Where a job stands in an output folder: which stored run answers it, and why the others do not."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +39,7 @@ class Standing:
 def look_up(job: Job, store: Store) -> Standing:
     usable, unusable = [], []
     for folder, record in store.siblings(job.hash):
-        stale = why_stale(job.spec, record)
+        stale = why_stale(job.spec, record) + _miscounted_bytes(job, record)
         if stale and job.spec.stale != "reuse":
             unusable.append(Standing(passed_over=folder, stale=stale))
         elif lacks := _shortfalls(job, folder, record):
@@ -49,6 +50,14 @@ def look_up(job: Job, store: Store) -> Standing:
     if usable:
         return max(usable, key=lambda ranked: ranked[0])[1]
     return unusable[0] if unusable else Standing()
+
+
+def _miscounted_bytes(job: Job, record: RunRecord) -> list[str]:
+    """A finished run's bits per byte can be compared only with those of runs that counted the same bytes."""
+    stored, now = record.val_tokens_per_byte, job.corpus.val_tokens_per_byte
+    if record.status == "finished" and stored and now and not math.isclose(stored, now):
+        return [f"its bits per byte rest on a count of the validation text's bytes that is {now / stored - 1:+.2%} off"]
+    return []
 
 
 def _shortfalls(job: Job, folder: RunFolder, record: RunRecord) -> list[str]:

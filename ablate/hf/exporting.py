@@ -1,214 +1,117 @@
-"""A model as a folder that transformers loads.
-
-Each family is offered the architecture in every spelling that it knows. Reading that config back shows which
-knobs it could not take.
-"""
+"""A model as a folder that transformers loads. What is written is loaded again, and compared with the model."""
 
 import logging
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ablate.data.codecs import Codec
 from ablate.errors import UsageError
+from ablate.hf.export_tokens import ExportedTokens
 from ablate.hf.families import FAMILIES
-from ablate.hf.fields import parse_config, require_transformers
-from ablate.hf.importing import architecture_of
-from ablate.hf.reading import GATED, PLAIN, yarn_gain
+from ablate.hf.fields import parse_config
 from ablate.hf.weights import bare, links
+from ablate.hf.writing import Config, nearest_family, quiet
 from ablate.model.architecture import Architecture
-from ablate.model.knobs import knobs, letters
+from ablate.model.knobs import knobs
 from ablate.model.transformer import Transformer
 from ablate.spec import show
 
 log = logging.getLogger(__name__)
 
-Config = dict[str, Any]
+TOLERANCE = 1e-4  # of the largest logit's size
+_MOST_POSITIONS = 256  # in the sample
 
 
-def nearest_family(architecture: Architecture) -> tuple[Config, dict[str, tuple[Any, Any]]]:
-    """Its config, and each knob in the way: the model's value and the family's."""
-    require_transformers()
-    tried, refusals = [], []
-    for family in FAMILIES:
-        try:
-            tried.append(as_family(architecture, family))
-        except UsageError as error:
-            refusals.append(f"{family}: {error}")
-        if tried and not tried[-1][1]:
-            break
-    if not tried:
-        raise UsageError(f"No family of transformers has this shape. {refusals[0]}")
-    return min(tried, key=lambda pair: len(pair[1]))
+@dataclass(frozen=True)
+class Exported:
+    family: str
+    logit_error: float  # the largest, as a share of the largest logit's size
 
 
-def as_family(architecture: Architecture, family: str) -> tuple[Config, dict[str, tuple[Any, Any]]]:
-    with _quiet():
-        config = _offered(architecture, family)
-        ours, theirs = knobs(architecture), knobs(architecture_of(config))
-    differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-    # A group's fields are beside the point where the option itself differs.
-    telling = [key for key in differing if "." not in key or key.partition(".")[0] not in differing]
-    return config, {key: (ours.get(key), theirs.get(key)) for key in telling}
-
-
-def export(architecture: Architecture, weights: Mapping[str, Tensor], codec: Codec | None, folder: Path) -> str:
-    """Returns the family."""
-    values, in_the_way = nearest_family(architecture)
-    if in_the_way:
-        lines = [f"  {key}: {show(ours)} here, {show(theirs)} there" for key, (ours, theirs) in in_the_way.items()]
+def export(model: Transformer, tokens: ExportedTokens, folder: Path) -> Exported:
+    """The caller keeps the folder only if this returns."""
+    with quiet():
+        architecture, config = _first_that_fits(model.architecture, tokens)
+        _write_model(architecture, config | tokens.config_ids(), model.state_dict(), folder)
+        tokens.write_generation_config(folder)
+        tokens.write_tokenizer(folder)
+        family, error = str(config["model_type"]), _logit_error(model, folder)
+    if not error <= TOLERANCE:
         raise UsageError(
-            f"No family of transformers expresses this variant. The nearest is {values['model_type']}, and in the "
-            "way are:\n" + "\n".join(lines)
+            f"As {family} it would be another model, so nothing is exported: its logits differ by {error:.1e} of "
+            f"their size, and the limit is {TOLERANCE:.0e}."
         )
-    from transformers import AutoModelForCausalLM
-
-    ends = dict.fromkeys(["bos_token_id", "eos_token_id"], codec.separator if codec else None)
-    with _quiet():
-        with torch.device("meta"):
-            ours = Transformer(architecture, "dense")
-            theirs = AutoModelForCausalLM.from_config(parse_config(values | ends | {"pad_token_id": None}))
-        blank = theirs.state_dict()
-        filled = {
-            link.theirs: link.join(weights) for link in links(FAMILIES[values["model_type"]], ours, [*map(bare, blank)])
-        }
-        filled |= {bare(name): torch.ones(1) for name in blank if name.endswith(".layer_scalar")}
-        filled.setdefault("lm_head.weight", filled[f"{FAMILIES[values['model_type']].outer['embedding']}.weight"])
-        theirs.load_state_dict(
-            {name: filled[bare(name)].view(tensor.shape) for name, tensor in blank.items()}, assign=True
-        )
-        theirs.tie_weights()
-        theirs.save_pretrained(folder)
-        if codec:
-            _save_tokenizer(codec, folder)
-    if not codec:
+    if not tokens.codec:
         log.warning("The model has no tokenizer, so the folder has none.")
     if architecture.model.mask_documents:
         log.warning("transformers does not mask documents, so the logits agree only within one document.")
-    return str(values["model_type"])
+    return Exported(family, error)
 
 
-def _save_tokenizer(codec: Codec, folder: Path) -> None:
-    from transformers import PreTrainedTokenizerFast
-
-    tokenizer = codec.as_library()
-    end = tokenizer.id_to_token(codec.separator)
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=end, eos_token=end).save_pretrained(folder)
-
-
-def _offered(architecture: Architecture, family: str) -> Config:
-    blank = parse_config({"model_type": family})
-    known = {*blank.to_dict(), "head_dim"} if "num_key_value_heads" in blank.to_dict() else set(blank.to_dict())
-    spelled = {blank.attribute_map.get(key, key): value for key, value in _spellings(architecture, family).items()}
-    config = {key: value for key, value in spelled.items() if key in known and (key, family) != ("head_dim", "falcon")}
-    config |= {key: 0.0 for key in known if key.endswith(("dropout", "_pdrop"))}
-    if "full_attention" in (blank.to_dict().get("rope_parameters") or {}):
-        local = knobs(architecture).get("position.local_theta")
-        windowed = {"rope_type": "default", "rope_theta": local} if local else config["rope_parameters"]
-        config["rope_parameters"] = {"full_attention": config["rope_parameters"], "sliding_attention": dict(windowed)}
-    if family == "gemma4_text":
-        config["global_head_dim"] = config["head_dim"]
-    return config | {"model_type": family}
+def _first_that_fits(architecture: Architecture, tokens: ExportedTokens) -> tuple[Architecture, Config]:
+    """A family must express the model, and also leave its tokenizer alone. Some force their own on any folder."""
+    refusals = []
+    for spelling in _same_functions(architecture):
+        config, in_the_way = nearest_family(spelling)
+        if in_the_way:
+            lines = [f"  {key}: {show(ours)} here, {show(theirs)} there" for key, (ours, theirs) in in_the_way.items()]
+            nearest = f"The nearest is {config['model_type']}, and in the way are:"
+            refusals.append("\n".join([f"No family of transformers expresses this variant. {nearest}", *lines]))
+        elif difference := _tokenizer_difference(config, tokens):
+            refusals.append(f"As {config['model_type']} it would be another model: {difference}.")
+        else:
+            return spelling, config
+    raise UsageError(refusals[0])
 
 
-def _spellings(architecture: Architecture, family: str) -> Config:
-    k, layers = knobs(architecture), letters(architecture)
-    heads, bias, parallel = k["model.n_heads"], k["model.bias"], k["block"] == "parallel"
-    kv_heads, two_norms = k.get("attention.kv_heads", heads), parallel and not k["block.shared_norm"]
-    local = "linear_attention" if family == "qwen3_next" else "sliding_attention"
-    is_local = [letter.upper() in ("D" if family == "qwen3_next" else "L") for letter in layers]
-    window = k["pattern.window"] if "L" in layers.upper() else None
-    spellings: dict[tuple[str, ...], Any] = {
-        ("vocab_size", "vocab_size_per_layer_input"): architecture.vocab_size,
-        ("max_position_embeddings",): architecture.seq_len,
-        ("hidden_size", "word_embed_proj_dim"): k["model.d_model"],
-        ("num_hidden_layers", "first_k_dense_replace"): len(layers),
-        ("num_attention_heads",): heads,
-        ("num_key_value_heads", "num_kv_heads"): heads if family == "deepseek_v3" else kv_heads,
-        ("head_dim", "qk_nope_head_dim"): k["model.head_dim"],
-        ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"): k["FFN width"],
-        ("hidden_act", "hidden_activation", "activation_function", "activation"): _activation(k, family),
-        ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps"): k.get("norm.eps", 1e-6),
-        ("layer_norm_elementwise_affine",): k["norm"] != "nonparametric",
-        ("do_layer_norm_before",): k["norm_placement"] != "post",
-        ("tie_word_embeddings",): k["model.tie_embeddings"],
-        ("attention_bias", "enable_bias", "bias"): "qkv" in bias,
-        ("mlp_bias",): "ffn" in bias,
-        ("logit_scale",): float(k["model.logit_scale"]),
-        ("use_parallel_residual", "parallel_attn"): parallel,
-        ("new_decoder_architecture",): parallel and (two_norms or k["attention"] == "gqa"),
-        ("num_ln_in_parallel_attn",): 2 if two_norms else 1,
-        ("multi_query",): kv_heads == 1,
-        ("scale_attn_weights",): k.get("attention.scale") != 1,
-        ("query_pre_attn_scalar",): max(1, round(k.get("attention.scale", 1) ** -2)),
-        ("final_logit_softcapping",): k["stability.logit_softcap"],
-        ("attn_logit_softcapping",): k["stability.attn_softcap"] if family == "gemma2" else None,
-        ("use_qk_norm",): k["stability.qk_norm"] == "each_head",
-        ("layer_types",): [local if is_windowed else "full_attention" for is_windowed in is_local],
-        ("no_rope_layers",): [int(letter.isupper() and k["position"] != "none") for letter in layers],
-        # Some families make a windowed mask that no layer then uses, and need a size for it.
-        ("sliding_window",): window
-        or (architecture.seq_len if family.startswith(("olmo", "cohere", "gemma")) else None),
-        ("use_sliding_window",): window is not None,
-        ("rope_parameters",): _rope(k, partial=family in ("gpt_neox", "nemotron", "qwen3_next")),
-        ("rotary_dim",): round(k.get("position.fraction", 1) * k["model.head_dim"]),
-        ("rope_interleave",): k.get("position.pairing") == "adjacent",
-        ("hidden_size_per_layer_input", "num_nextn_predict_layers"): 0,
-        ("mlp_only_layers",): list(range(len(layers))),
-        ("q_lora_rank",): k.get("attention.q_rank"),
-    }
-    renamed = {"kv_lora_rank": "attention.kv_rank", "qk_rope_head_dim": "attention.rope_dim"}
-    renamed |= {"v_head_dim": "attention.value_dim", "linear_conv_kernel_dim": "pattern.conv_width"}
-    renamed |= {f"linear_num_{part}_heads": f"pattern.{part}_heads" for part in ("key", "value")}
-    renamed |= {f"linear_{part}_head_dim": f"pattern.{part}_dim" for part in ("key", "value")}
-    config = {name: value for names, value in spellings.items() for name in names}
-    if family == "deepseek_v3":
-        del config["head_dim"]  # it means the rotary part there
-        if k.get("position.scaling") == "yarn" and "attention.rope_dim" in k:  # the one way to another scale
-            gain = (k["attention.scale"] * (k["model.head_dim"] + k["attention.rope_dim"]) ** 0.5) ** 0.5
-            config["rope_parameters"]["mscale_all_dim"] = round(
-                (gain - 1) / (yarn_gain(k["position.factor"], 1) - 1), 6
-            )
-    return config | {theirs: k[ours] for theirs, ours in renamed.items() if ours in k}
+def _same_functions(architecture: Architecture) -> Iterator[Architecture]:
+    """The architecture, and then the same with a bias of zero on the attention's output, as Llama has."""
+    yield architecture
+    sites = knobs(architecture)["model.bias"]
+    if "qkv" in sites and "attn_out" not in sites:
+        shape = architecture.model.model_copy(update={"bias": (*sites, "attn_out")})
+        yield architecture.model_copy(update={"model": shape})
 
 
-def _activation(k: Config, family: str) -> str:
-    if k["activation"] == "geglu":
-        return "gelu_pytorch_tanh" if k["activation.tanh"] else "gelu"
-    known = PLAIN if family in ("gpt2", "opt", "gptj", "gpt_neox", "falcon", "nemotron") else GATED
-    return next((name for name, kind in known.items() if kind == k["activation"]), "silu")
+def _tokenizer_difference(config: Config, tokens: ExportedTokens) -> str | None:
+    with tempfile.TemporaryDirectory() as name:
+        parse_config(config | tokens.config_ids()).save_pretrained(name)
+        tokens.write_tokenizer(Path(name))
+        return tokens.difference_in(Path(name))
 
 
-def _rope(k: Config, *, partial: bool) -> Config:
-    method = "proportional" if k["position"] == "p_rope" else k.get("position.scaling", "default")
-    stated = {"rope_type": method, "rope_theta": float(k.get("position.theta", 1e4))}
-    if partial or method == "proportional":
-        stated["partial_rotary_factor"] = k.get("position.fraction", 1.0)
-    names = {"factor": "factor"}
-    if method == "yarn":
-        names |= {"beta_slow": "slow_turns", "beta_fast": "fast_turns", "attention_factor": "magnitude"}
-    if method == "llama3":
-        names |= {"low_freq_factor": "slow_turns", "high_freq_factor": "fast_turns"}
-    if method in ("yarn", "llama3"):
-        stated["original_max_position_embeddings"] = k["position.original_context"]
-    return stated | {theirs: float(k[key]) for theirs, ours in names.items() if (key := f"position.{ours}") in k}
+def _write_model(architecture: Architecture, config: Config, weights: Mapping[str, Tensor], folder: Path) -> None:
+    from transformers import AutoModelForCausalLM
+
+    family = FAMILIES[config["model_type"]]
+    with torch.device("meta"):
+        ours = Transformer(architecture, "dense")
+        theirs = AutoModelForCausalLM.from_config(parse_config(config))
+    added_biases = {name: torch.zeros(blank.shape) for name, blank in ours.state_dict().items() if name not in weights}
+    blanks, weights = theirs.state_dict(), {**weights, **added_biases}
+    filled = {link.theirs: link.join(weights) for link in links(family, ours, [*map(bare, blanks)])}
+    filled |= {bare(name): torch.ones(1) for name in blanks if name.endswith(".layer_scalar")}
+    filled.setdefault("lm_head.weight", filled[f"{family.outer['embedding']}.weight"])
+    theirs.load_state_dict({name: filled[bare(name)].view(blank.shape) for name, blank in blanks.items()}, assign=True)
+    theirs.tie_weights()
+    theirs.save_pretrained(folder)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers comments on every config that is only being tried."""
-    from transformers import logging as theirs
+@torch.no_grad()
+def _logit_error(model: Transformer, folder: Path) -> float:
+    """On one document of random tokens, in fp32."""
+    from transformers import AutoModelForCausalLM
 
-    before, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
-    theirs.set_verbosity_error()
-    theirs.disable_progress_bar()
-    try:
-        yield
-    finally:
-        theirs.set_verbosity(before)
-        if bars:
-            theirs.enable_progress_bar()
+    architecture = model.architecture
+    length = min(architecture.seq_len, _MOST_POSITIONS)
+    tokens_BT = torch.randint(architecture.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    if model.separator is not None:
+        tokens_BT[tokens_BT == model.separator] = (model.separator + 1) % architecture.vocab_size
+    # Only the eager attention applies a soft-cap in every family that has one.
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    ours, theirs = model(tokens_BT), loaded(tokens_BT, use_cache=False).logits
+    return float((ours - theirs).abs().max() / ours.abs().max().clamp(min=1e-6))

@@ -18,8 +18,11 @@ from ablate.hf.weights import bare, links
 from ablate.model.architecture import Architecture
 from ablate.model.transformer import Transformer
 from ablate.paths import user_path
+from ablate.records.special_tokens import SpecialTokens
+from ablate.terminal import warn_once
 
 MOST_JSON_BYTES = 100_000_000
+_TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 # Masks and frequencies that older checkpoints stored, and that the config decides.
 _DERIVED = re.compile(r".*\.((attn|attention)\.(masked_)?bias|inv_freq)")
 
@@ -67,6 +70,37 @@ class Published:
                 return None
             reason = str(error).strip().splitlines()[0]
             raise UsageError(f"{self.name} is no folder, and the hub gave no {name} for it: {reason}") from None
+
+    @functools.cached_property
+    def special_tokens(self) -> SpecialTokens:
+        settings = self._optional_json("special_tokens_map.json") | self._optional_json("tokenizer_config.json")
+        further = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+        template_file, template = self._optional("chat_template.jinja"), settings.get("chat_template")
+        try:
+            if template_file:
+                template = template_file.read_text(encoding="utf-8-sig")
+            elif isinstance(template, list):
+                template = {named["name"]: named["template"] for named in template}
+            return SpecialTokens(
+                spellings={name: _spelling(settings[name]) for name in _TOKEN_NAMES if settings.get(name)},
+                further=[_spelling(token) for token in (further.values() if isinstance(further, dict) else further)],
+                ids={f"{name}_token_id": self.config.get(f"{name}_token_id") for name in ("bos", "eos", "pad")},
+                generation=self._optional_json("generation_config.json"),
+                chat_template=template,
+            )
+        except (ValueError, KeyError, TypeError) as error:
+            reason = " ".join(str(error).split())
+            raise UsageError(f"{self.name}: its special tokens or its chat template cannot be read: {reason}") from None
+
+    def _optional(self, name: str) -> Path | None:
+        try:
+            return self.file(name)
+        except UsageError:  # with no connection, the hub's cache cannot tell whether there is such a file
+            warn_once([f"The hub did not say whether {self.name} has a {name}, so an export will lack what it holds."])
+            return None
+
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        return _read_json(path) if (path := self._optional(name)) else {}
 
     @functools.cached_property
     def shards(self) -> list[Path]:
@@ -120,6 +154,11 @@ class Published:
             if not (repeats or (name.endswith(".layer_scalar") and bool((left == 1).all()))):
                 raise _Mismatch(f"its weights hold {name}, which has no place in what the config describes.")
         return weights
+
+
+def _spelling(token: Any) -> str:
+    """Older files hold a token as an object, with its text as `content`."""
+    return str(token["content"] if isinstance(token, dict) else token)
 
 
 class _Mismatch(Exception):

@@ -1,6 +1,8 @@
 """Opening what `init_from` and the commands name: a run, an imported model, or one of transformers'."""
 
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from ablate import plugins
 from ablate.data.codecs import Codec
+from ablate.data.files import Stamp, stamp
 from ablate.data.tokenizers import Bytes, Pretrained, Tokenizer
 from ablate.errors import UsageError
 from ablate.hf.importing import Published
@@ -20,6 +23,7 @@ from ablate.paths import user_path
 from ablate.records.files import Damaged, staged
 from ablate.records.model import ModelFolder, ModelRecord
 from ablate.records.run import RunFolder
+from ablate.records.special_tokens import SpecialTokens
 from ablate.spec import GROUPS
 from ablate.terminal import warn_once
 
@@ -29,16 +33,50 @@ def open_origin(name: str | os.PathLike[str]) -> Origin:
     if RunFolder(path).exists():
         return _of_run(str(name), RunFolder(path))
     if (folder := ModelFolder(path)).exists():
-        architecture, stored = Architecture.parse(folder.record().architecture), folder.weights
-        return Origin(str(name), architecture, lambda: [stored], lambda: _read(stored), lambda: _at(folder.tokenizer))
+        return _of_import(str(name), folder)
     return published_origin(Published(str(name)))
 
 
 def published_origin(model: Published) -> Origin:
-    def tokenizer() -> Tokenizer | None:
-        return _at(model.file("tokenizer.json"))
+    return Origin(
+        model.name,
+        model.architecture,
+        files=lambda: model.shards,
+        weights=model.weights,
+        tokenizer=lambda: _published_tokenizer(model.file("tokenizer.json"), lambda: model.special_tokens),
+        special_tokens=lambda: model.special_tokens,
+    )
 
-    return Origin(model.name, model.architecture, lambda: model.shards, model.weights, tokenizer)
+
+def _of_import(name: str, folder: ModelFolder) -> Origin:
+    special_tokens = functools.partial(SpecialTokens.in_folder, folder.path)
+    return Origin(
+        name,
+        Architecture.parse(folder.record().architecture),
+        files=lambda: [folder.weights],
+        weights=lambda: _read(folder.weights),
+        tokenizer=lambda: _published_tokenizer(folder.tokenizer, special_tokens),
+        special_tokens=special_tokens,
+    )
+
+
+def _published_tokenizer(file: Path | None, special_tokens: Callable[[], SpecialTokens | None]) -> Tokenizer | None:
+    """Its weights know no token that ablate might add. So with no usual end-of-text token, its own end token serves."""
+    if file is None or not file.is_file():
+        return None
+    codec = _usual_codec(stamp(file))
+    if not codec.adds_separator or (special := special_tokens()) is None:
+        return Pretrained(name=str(file))
+    library = codec.as_published()
+    named = [special.spellings.get("eos_token"), *map(library.id_to_token, special.end_ids)]
+    named.append(special.spellings.get("bos_token"))
+    known = [spelling for spelling in named if spelling and library.token_to_id(spelling) is not None]
+    return Pretrained(name=str(file), separator=known[0] if known else None)
+
+
+@functools.lru_cache(maxsize=4)
+def _usual_codec(file: Stamp) -> Codec:
+    return Pretrained(name=file.path).build(None, Path())
 
 
 def codec_of(origin: Origin) -> Codec | None:
@@ -56,6 +94,7 @@ def import_model(model: Published, target: Path) -> None:
         save_file(weights, folder.weights, {"format": "pt"})
         if tokenizer:
             folder.tokenizer.write_bytes(tokenizer.read_bytes())
+        model.special_tokens.write_into(draft)
         family, architecture = model.config["model_type"], model.architecture.dump()
         folder.write_record(ModelRecord(source=model.name, family=family, architecture=architecture))
 
@@ -87,14 +126,16 @@ def _of_run(name: str, folder: RunFolder) -> Origin:
         return [final]
 
     def tokenizer() -> Tokenizer | None:
-        return Bytes() if record.tokenizer_hash == "bytes" else _at(folder.tokenizer)
+        if record.tokenizer_hash == "bytes":
+            return Bytes()
+        separator = spec.tokenizer.separator if isinstance(spec.tokenizer, Pretrained) else None
+        return Pretrained(name=str(folder.tokenizer), separator=separator) if folder.tokenizer.is_file() else None
+
+    def special_tokens() -> SpecialTokens | None:
+        return SpecialTokens.in_folder(folder.path)
 
     architecture = spec.sized(record.vocab_size, spec.train.seq_len, record.separator)
-    return Origin(name, architecture, files, lambda: _read(*files()), tokenizer, is_run=True)
-
-
-def _at(file: Path | None) -> Tokenizer | None:
-    return Pretrained(name=str(file)) if file and file.is_file() else None
+    return Origin(name, architecture, files, lambda: _read(*files()), tokenizer, special_tokens, is_run=True)
 
 
 def _read(path: Path) -> dict[str, Tensor]:

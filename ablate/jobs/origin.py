@@ -15,6 +15,7 @@ from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
 from ablate.model.kernels.base import Hardware
 from ablate.model.transformer import Transformer
+from ablate.records.special_tokens import SpecialTokens
 from ablate.spec import digest
 
 
@@ -27,10 +28,14 @@ class Origin:
     files: Callable[[], list[Path]]
     weights: Callable[[], dict[str, Tensor]]
     tokenizer: Callable[[], Tokenizer | None]
+    special_tokens: Callable[[], SpecialTokens | None]  # of the published model that it is, or that it started from
     is_run: bool = False
 
     @functools.cached_property
     def hash(self) -> str:
+        return self._hash_now()
+
+    def _hash_now(self) -> str:
         return digest([_hash_of(file, file.stat().st_mtime_ns) for file in self.files()])[:16]
 
     def model(self, architecture: Architecture | None = None, kernel: str | None = None) -> Transformer:
@@ -48,6 +53,8 @@ class Origin:
 
     def load_into(self, model: Transformer) -> None:
         model.load_state_dict(self._fitted(self.weights(), model), strict=False)
+        if self.hash != self._hash_now():
+            raise UsageError(f"init_from={self.name} has changed since this command read it. Run the command again.")
 
     def differences(self, architecture: Architecture) -> tuple[list[str], list[str]]:
         """The parameters that would start afresh, and those left unused. Refuses what cannot be fitted."""

@@ -82,7 +82,7 @@ class Training(Spec):
 
 class Wandb(Spec):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    project: str = "ablate"
+    project: str | None = None
     entity: str | None = None
     group: str | None = Field(default=None, max_length=128)
     arm: str | None = None
@@ -90,7 +90,7 @@ class Wandb(Spec):
 
     @field_validator("project")
     @classmethod
-    def _allowed_project(cls, project: str) -> str:
-        if not re.fullmatch(r"[^/\\#?%:]{1,128}", project):
+    def _allowed_project(cls, project: str | None) -> str | None:
+        if project is not None and not re.fullmatch(r"[^/\\#?%:]{1,128}", project):
             raise ValueError("wandb allows 1 to 128 characters, and none of / \\ # ? % :")
         return project

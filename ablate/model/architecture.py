@@ -66,6 +66,8 @@ class Architecture(Design):
         period = self.period()
         for layer in period:
             layer.mixer.check(layer)
+            if self.model.restart_positions:
+                self._check_restarts(layer)
         if (
             getattr(self.position, "local_theta", None)
             and len({layer.position for layer in period} - {NoPosition()}) < 2
@@ -83,8 +85,21 @@ class Architecture(Design):
             )
         return self
 
-    def period(self) -> list[Layer]:
-        base = Layer(
+    def _check_restarts(self, layer: Layer) -> None:
+        """Only the embedding is given the restarted positions, so nothing else may depend on the place in the row."""
+        if not self.model.mask_documents:
+            raise ValueError("model.restart_positions=true needs model.mask_documents=true.")
+        if isinstance(layer.mask, Chunk):
+            raise ValueError("model.restart_positions=true cannot move the chunks of attention, which follow the row.")
+        if layer.position_hooks - {"embed"} and not layer.position.relative:
+            raise ValueError(
+                f"model.restart_positions=true cannot restart position={layer.position.kind}, which acts within "
+                "attention. If it depends on distances alone, say so in its class with `relative = True`."
+            )
+
+    def base_layer(self) -> Layer:
+        """The layer that the pattern edits."""
+        return Layer(
             shape=self.model,
             seq_len=self.seq_len,
             placement=self.norm_placement,
@@ -96,11 +111,13 @@ class Architecture(Design):
             activation=self.activation,
             stability=self.stability,
         )
+
+    def period(self) -> list[Layer]:
         return [
             replace(layer, position=layer.position.in_windows())
             if isinstance(layer.mask, Window | Chunk) and isinstance(layer.position, Rope)
             else layer
-            for layer in self.pattern.period(base)
+            for layer in self.pattern.period(self.base_layer())
         ]
 
     def at_length(self, seq_len: int) -> "Architecture":

@@ -1,6 +1,7 @@
 """An architecture's design decisions, in a form that is equal wherever the function is."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 from ablate.model.architecture import Architecture
@@ -33,6 +34,8 @@ def knobs(architecture: Architecture) -> dict[str, Any]:
     found["pattern.window"] = next(
         (getattr(layer.mask, "size", None) for layer in layers if layer.mask != Causal()), None
     )
+    if changed := _changed_by_pattern(architecture):
+        found["pattern.changes"] = changed
     for mixer in {layer.mixer for layer in layers if isinstance(layer.mixer, DeltaNet)}:
         found |= {f"pattern.{key}": value for key, value in mixer}
     found["stability.qk_norm"] = tricks.qk_norm and tricks.qk_norm.scope
@@ -42,19 +45,40 @@ def knobs(architecture: Architecture) -> dict[str, Any]:
 
 
 def letters(architecture: Architecture) -> str:
-    """As `pattern.layers` has them, with S for a stride and D for DeltaNet."""
+    """As `pattern.layers` has them, with S for a stride, D for DeltaNet and X for a plug-in's mask."""
 
     def letter(layer: Layer) -> str:
         if isinstance(layer.mixer, DeltaNet):
             return "D"
         stripped = layer.position == NoPosition() != architecture.position
-        return _LETTERS[type(layer.mask)].lower() if stripped else _LETTERS[type(layer.mask)]
+        of_mask = _LETTERS.get(type(layer.mask), "X")
+        return of_mask.lower() if stripped else of_mask
 
     return "".join(map(letter, architecture.layers()))
 
 
 def shortest_period(text: str) -> str:
     return next(text[:n] for n in range(1, len(text) + 1) if text[n:] == text[: len(text) - n])
+
+
+def _changed_by_pattern(architecture: Architecture) -> list[str]:
+    """What a plug-in's pattern does to its layers that the letters and one window do not say."""
+    base, layers = architecture.base_layer(), architecture.period()
+    changed = set()
+    for layer in layers:
+        usual_position = base.position
+        if isinstance(base.position, Rope) and isinstance(layer.mask, Window | Chunk):
+            usual_position = base.position.in_windows()
+        usual = replace(
+            base,
+            mask=layer.mask,
+            mixer=layer.mixer if type(layer.mixer) is DeltaNet else base.mixer,
+            position=NoPosition() if layer.position == NoPosition() else usual_position,
+        )
+        changed |= {name for name, value in vars(layer).items() if value != getattr(usual, name)}
+    if len({layer.mask.size for layer in layers if isinstance(layer.mask, Window | Chunk | Stride)}) > 1:
+        changed.add("window")
+    return sorted(changed)
 
 
 def _fields(group: str, option: Option) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class Scheme(nn.Module):
 
 class Position(Option, group="position"):
     extrapolates: ClassVar[bool] = True  # whether it has positions past train.seq_len
+    relative: ClassVar[bool] = False  # whether its rotation and its bias depend on distances alone
     linear_bias: ClassVar[bool] = False  # a kernel may then take the slopes in place of the function
 
     def check(self, shape: Shape) -> None:
@@ -77,6 +78,8 @@ class Learned(Position, kind="learned"):
 class T5Relative(Position, kind="t5_relative"):
     """Adds a trained number per head and bucket of distance, shared by the layers. Raffel et al. 2020."""
 
+    relative = True
+
     buckets: int = Field(default=32, ge=2, le=2**16)
     max_distance: int = 128
 
@@ -94,6 +97,7 @@ class T5Relative(Position, kind="t5_relative"):
 class Alibi(Position, kind="alibi"):
     """Subtracts slope * distance from the scaled score, with slopes 2^(-8h/H). Press et al. 2021."""
 
+    relative = True
     linear_bias = True
 
     def build(self, shape: Shape, seq_len: int) -> Scheme:

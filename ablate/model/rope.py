@@ -25,6 +25,8 @@ class Rope(Position, kind="rope"):
     (ntk), or only the slow ones (yarn, Peng et al. 2023; llama3, Grattafiori et al. 2024).
     """
 
+    relative = True
+
     theta: float = Field(default=1e4, gt=1)
     pairing: Literal["half", "adjacent"] = "half"
     local_theta: float | None = Field(default=None, gt=1)

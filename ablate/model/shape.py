@@ -25,6 +25,7 @@ class Shape(Spec):
     embedding_norm: bool = False
     logit_scale: float = Field(default=1.0, gt=0)
     mask_documents: bool = False
+    restart_positions: bool = False
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:

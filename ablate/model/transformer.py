@@ -80,7 +80,13 @@ class Transformer(nn.Module):
             if isinstance(scheme, Scheme)
         ]
         embedded_BTD = self.embedding(tokens_BT[:, start:]) * self.embedding_scale
-        embedded_BTD = frames[0].scheme.embed(embedded_BTD, positions_T)
+        if self.separator is not None and self.architecture.model.restart_positions:
+            # A scheme takes one row of positions, so the rows are joined.
+            own_BT = _within_documents(tokens_BT, self.separator)[:, start:]
+            joined_1TD = frames[0].scheme.embed(embedded_BTD.flatten(0, 1)[None], own_BT.flatten())
+            embedded_BTD = joined_1TD.view_as(embedded_BTD)
+        else:
+            embedded_BTD = frames[0].scheme.embed(embedded_BTD, positions_T)
         x_BTD: Tensor = self.dropout(self.embedding_norm(embedded_BTD)).to(self.stream_dtype)
         for block, scheme in zip(self.blocks, self.scheme_of_block, strict=True):
             if self.recompute_blocks and self.training:
@@ -115,6 +121,12 @@ class Transformer(nn.Module):
         if not (extra := -len(weight_VD) % _VOCABULARY_MULTIPLE.get(weight_VD.device.type, 1)):
             return weight_VD, bias_V
         return F.pad(weight_VD, (0, 0, 0, extra)), None if bias_V is None else F.pad(bias_V, (0, extra))
+
+
+def _within_documents(tokens_BT: Tensor, separator: int) -> Tensor:
+    """Each token's distance from the start of its document, or from that of the row if the document began before."""
+    places_T = torch.arange(tokens_BT.shape[1], device=tokens_BT.device)
+    return places_T - torch.where(tokens_BT == separator, places_T, 0).cummax(1).values
 
 
 @contextmanager

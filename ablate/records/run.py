@@ -111,6 +111,9 @@ class RunRecord(Stored):
     tokenizer_hash: str
     wandb_id: str | None = None
     wandb_arm: str | None = None
+    wandb_mode: Literal["online", "offline", "disabled"] | None = None
+    wandb_project: str | None = None
+    wandb_entity: str | None = None
     val_tokens_per_byte: float | None
 
     @property

@@ -4,8 +4,9 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from ablate.analysis.diagnosis import Diagnosis, Event
+from ablate.analysis.diagnosis import Diagnosis
 from ablate.records.run import RunFolder
+from ablate.records.signs import Event
 from ablate.spec import show
 
 _POINTS_TO = {
@@ -32,15 +33,18 @@ def meaning(diagnosis: Diagnosis, config: dict[str, Any]) -> str:
 
 def trials(diagnosis: Diagnosis, folder: RunFolder) -> list[str]:
     """The forks that would test the diagnosis, as commands."""
-    if diagnosis.first is None:
-        return []
-    forks = _forks(diagnosis.first, folder)
-    return [shlex.join(["ablate", "fork", str(folder.path), "--step", str(step), override]) for step, override in forks]
+    return [
+        shlex.join(["ablate", "fork", str(folder.path), "--step", str(step), override])
+        for step, override in fixes(diagnosis, folder)
+    ]
 
 
-def _forks(first: Event, folder: RunFolder) -> Iterator[tuple[int, str]]:
+def fixes(diagnosis: Diagnosis, folder: RunFolder) -> Iterator[tuple[int, str]]:
+    """Each override worth trying, with the step to fork at."""
+    if (first := diagnosis.first) is None:
+        return
     config, record = folder.config(), folder.record()
-    step = folder.last_checkpoint_before(first.step)
+    step = folder.last_checkpoint_before(first.began)
     lower = f"optimizer.lr={config['optimizer']['lr'] / 4:.3g}"
     skipping = f"train.skip_batches={show([*config['train']['skip_batches'], first.step])}"
     match first.points_to:

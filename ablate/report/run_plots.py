@@ -1,6 +1,6 @@
 """Plots of one run: its evaluation past the training length, and its heat maps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,7 +10,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ablate.records.measures import LAYER_SIGNALS, by_layer
 from ablate.records.run import Evaluations, Row
-from ablate.report.panels import BASELINE, STYLES, WIDTH, log_scale, png, styled
+from ablate.records.signs import has_diverged
+from ablate.report.panels import BASELINE, STYLES, WIDTH, Style, log_scale, png, short, styled
 
 TITLES = {
     "grad_norm": "gradient norm",
@@ -32,6 +33,34 @@ def evaluation_plot(evaluations: Evaluations) -> bytes:
         axes.axvline(curve.trained_to, color="#666666", linestyle=":", linewidth=1, label="trained up to here")
         axes.legend(frameon=False)
         return png(figure)
+
+
+def forks_plot(parent: Sequence[Row], forks: Mapping[str, Sequence[Row]]) -> bytes:
+    """Each fork over its parent. A cross marks where a run stopped being finite."""
+    panels = {"train/loss": "loss", "train/grad_norm": "gradient norm"}
+    if any(row.get("probe/max_logit") for rows in (parent, *forks.values()) for row in rows):
+        panels["probe/max_logit"] = TITLES["max_logit"]
+    names = list(forks)
+    groups = [names[start : start + len(STYLES)] for start in range(0, len(names), len(STYLES))] or [[]]
+    with styled():
+        figure = Figure((WIDTH, 3.4 * len(groups)))
+        for band, group in zip(figure.subfigures(len(groups), 1, squeeze=False)[:, 0], groups, strict=True):
+            for axes, (key, title) in zip(band.subplots(1, len(panels)), panels.items(), strict=True):
+                _curve(axes, parent, key, "the parent", BASELINE | {"color": "#999999", "linewidth": 2.2})
+                for name, style in zip(group, STYLES, strict=False):
+                    _curve(axes, forks[name], key, short(name, 55), style | {"linewidth": 1.2})
+                axes.set(xlabel="step", title=title)
+                log_scale(axes, "y")
+            band.legend(*band.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+        return png(figure)
+
+
+def _curve(axes: Axes, rows: Sequence[Row], key: str, label: str, style: Style) -> None:
+    points = [(row["step"], row[key]) for row in rows if (row.get(key) or 0) > 0]
+    look: Style = {**style, "marker": None}
+    axes.plot([step for step, _ in points], [value for _, value in points], **look, label=label)
+    if points and has_diverged(rows[-1]):
+        axes.plot(*points[-1], marker="x", markersize=8, color=style["color"])
 
 
 def heat_maps(rows: Sequence[Row], against: Sequence[Row] | None, marked_step: int | None) -> bytes:

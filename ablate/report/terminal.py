@@ -16,6 +16,7 @@ _GRAVE: tuple[LimitKind, ...] = (
     "mixed_code",
     "mixed_precision",
     "seeds_added",
+    "unstable",
     "unequal_text",
     "repeated_text",
     "stopped",

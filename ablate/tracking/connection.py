@@ -4,7 +4,9 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from pydantic import ValidationError
 
 from ablate.errors import UsageError
 from ablate.jobs.settings import Wandb
@@ -14,23 +16,72 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+Mode = Literal["online", "offline", "disabled"]
+
 OFFLINE_HINT = "wandb is offline: no login was found. Run `wandb login`, then `ablate sync` to upload."
 OWN_VARIABLES = ("WANDB_SERVICE", "WANDB_RUN_ID")  # which a process must not inherit from another
+_DEFAULT_PROJECT = "ablate"
 _PATIENCE_S = 20.0
 
 
-def choose_mode(settings: Wandb) -> str:
-    """online, offline or disabled, found with no prompt and no request."""
-    mode: str = settings.mode
-    if mode == "auto" and os.environ.get("WANDB_MODE") in ("online", "offline", "disabled"):
-        mode = os.environ["WANDB_MODE"]
+class Destination(NamedTuple):
+    project: str
+    entity: str | None  # None: the login's default
+
+
+def wandbs_own_settings() -> "wandb.Settings":
+    """What the user told wandb, in its settings files and then its variables. `wandb.setup` would start a process."""
+    import wandb
+
+    settings = wandb.Settings(silent=True)
+    folder = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb")
+    settings.settings_system = str(folder.expanduser() / "settings")
+    try:
+        settings.update_from_system_settings()
+        settings.update_from_env_vars(dict(os.environ))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(
+            f"wandb refuses its setting {problem['loc'][0]}={problem['input']}: {problem['msg']}"
+        ) from None
+    except (ValueError, wandb.errors.UsageError) as error:
+        raise UsageError(f"wandb refuses one of its WANDB_* variables: {error}") from None
+    return settings
+
+
+def choose_mode(settings: Wandb) -> Mode:
+    """The mode, found with no prompt and no request."""
+    mode = _asked_mode(settings)
+    if mode is None:
+        return "online" if logged_in() else "offline"
     if mode == "online" and not logged_in():
         raise UsageError("wandb.mode=online needs a login: run `wandb login` or set WANDB_API_KEY.")
-    return mode if mode != "auto" else "online" if logged_in() else "offline"
+    return mode
+
+
+def _asked_mode(settings: Wandb) -> Mode | None:
+    if settings.mode != "auto":
+        return settings.mode
+    if os.environ.get("WANDB_MODE") == "disabled":  # which outranks wandb's files, and saves importing it
+        return "disabled"
+    own = wandbs_own_settings().mode
+    if own == "disabled":
+        return "disabled"
+    if own in ("offline", "dryrun"):
+        return "offline"
+    if own == "shared":
+        raise UsageError("wandb's shared mode is not supported, since one process logs each run. Set wandb.mode.")
+    return "online" if "WANDB_MODE" in os.environ else None
 
 
 def needs_hint(settings: Wandb) -> bool:
-    return settings.mode == "auto" and "WANDB_MODE" not in os.environ and not logged_in()
+    return _asked_mode(settings) is None and not logged_in()
+
+
+def destination(settings: Wandb) -> Destination:
+    """ablate's keys come before wandb's own settings."""
+    own = wandbs_own_settings()
+    return Destination(settings.project or own.project or _DEFAULT_PROJECT, settings.entity or own.entity or None)
 
 
 def logged_in() -> bool:
@@ -40,19 +91,11 @@ def logged_in() -> bool:
     # wandb.login would ask the server, even with verify=False.
     try:
         found = wbauth.authenticate_session(
-            host=base_url(), source="ablate", prompt=False, verify=False, update_session=False
+            host=wandbs_own_settings().base_url, source="ablate", prompt=False, verify=False, update_session=False
         )
     except wandb.errors.AuthenticationError as error:
         raise UsageError(f"The wandb key is not valid: {error} Or set wandb.mode=offline.") from None
     return found is not None
-
-
-def base_url() -> str:
-    import wandb
-
-    settings = wandb.Settings()
-    settings.update_from_system_settings()
-    return os.environ.get("WANDB_BASE_URL", settings.base_url)
 
 
 def start_wandb(settings: Wandb, folder: Path, **run: Any) -> "wandb.Run | None":
@@ -60,31 +103,49 @@ def start_wandb(settings: Wandb, folder: Path, **run: Any) -> "wandb.Run | None"
     mode = choose_mode(settings)
     if mode == "disabled":
         return None
-    import wandb
-
-    for attempt in ["online", "offline"] if mode == "online" else [mode]:
+    attempts: list[Mode] = ["online", "offline"] if mode == "online" else [mode]
+    for attempt in attempts:
         try:
-            return wandb.init(
-                mode="online" if attempt == "online" else "offline",
-                dir=folder,
-                project=settings.project,
-                entity=settings.entity,
-                resume="allow",
-                reinit="create_new",
-                settings=wandb.Settings(
-                    silent=True,
-                    console="off",
-                    init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", _PATIENCE_S)),
-                    finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", 3 * _PATIENCE_S)),
-                    x_transaction_log_flush_interval=0.5,  # a killed run loses what is not flushed
-                ),
-                **run,
-            )
+            return open_run(attempt, destination(settings), folder, **run)
         except Exception as error:
             then = "Logging offline; `ablate sync` uploads it later" if attempt == "online" else "Going on"
             log.warning(f"wandb could not start {attempt} ({error}). {then}.")
-            wandb.teardown()  # or the run's id stays taken
     return None
+
+
+def open_run(mode: Mode, where: Destination, folder: Path, **run: Any) -> "wandb.Run":
+    """A new wandb run, or the one that has this id."""
+    import wandb
+
+    settings = wandb.Settings(
+        silent=True,
+        console="off",
+        init_timeout=seconds_to_start(),
+        finish_timeout=seconds_to_finish(),
+        x_transaction_log_flush_interval=0.5,  # a killed run loses what is not flushed
+    )
+    try:
+        return wandb.init(
+            mode=mode,
+            dir=folder,
+            project=where.project,
+            entity=where.entity,
+            resume="allow",
+            reinit="create_new",
+            settings=settings,
+            **run,
+        )
+    except Exception:
+        wandb.teardown()  # or the run's id stays taken
+        raise
+
+
+def seconds_to_start() -> float:
+    return float(os.environ.get("WANDB_INIT_TIMEOUT", _PATIENCE_S))
+
+
+def seconds_to_finish() -> float:
+    return float(os.environ.get("WANDB_FINISH_TIMEOUT", 3 * _PATIENCE_S))
 
 
 def disconnect() -> None:

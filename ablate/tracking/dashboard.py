@@ -1,4 +1,7 @@
-"""A sweep in wandb: a summary run with its verdicts and plots, and a saved view of its runs."""
+"""A sweep in wandb: a summary run with its verdicts and plots, and a saved view of its runs.
+
+A rerun updates both in place.
+"""
 
 import logging
 import secrets
@@ -10,7 +13,8 @@ from ablate.analysis.findings import Findings
 from ablate.jobs.settings import Wandb
 from ablate.records.sweep_folder import Published, SweepFolder
 from ablate.report import tables
-from ablate.tracking.connection import start_wandb
+from ablate.tracking.columns import sweep_config
+from ablate.tracking.connection import choose_mode, destination, start_wandb
 
 log = logging.getLogger(__name__)
 
@@ -25,23 +29,33 @@ _PANELS = {
 }
 
 
-def publish(folder: SweepFolder, findings: Findings, settings: Wandb) -> None:
-    """A rerun updates both in place. The report on disk is whole without them, so a failure only warns."""
+def publish(folder: SweepFolder, findings: Findings, settings: Wandb) -> bool:
+    """Whether the summary reached the server. The report on disk is whole without it, so a failure only warns."""
+    if choose_mode(settings) == "disabled":
+        return False
     import wandb
 
-    before = folder.published()
-    same_project = before and (before.project, before.entity) == (settings.project, settings.entity)
-    fresh = Published(project=settings.project, entity=settings.entity, summary_id=secrets.token_hex(8))
-    published = before if before and same_project else fresh
+    where, published = destination(settings), folder.published()
+    if published is None or published.project != where.project or published.entity not in (None, where.entity):
+        published = Published(project=where.project, entity=where.entity, summary_id=secrets.token_hex(8))
+    published.entity = where.entity
     name = findings.name[:120]
     run = start_wandb(
-        settings, folder.path, id=published.summary_id, name=f"{name} summary", group=name, job_type="summary"
+        settings,
+        folder.path,
+        id=published.summary_id,
+        name=f"{name} summary",
+        group=name,
+        job_type="summary",
+        config=sweep_config(folder),
+        allow_val_change=True,
     )
     if run is None:
-        return
+        return False
     with folder.writing():
         folder.write_published(published)
-    if not run.offline:
+    is_online = not run.offline
+    if is_online:
         save_view(folder)
     verdicts = tables.verdicts(findings)
     try:
@@ -51,6 +65,8 @@ def publish(folder: SweepFolder, findings: Findings, settings: Wandb) -> None:
         run.finish()
     except Exception as error:
         log.warning(f"The wandb summary run failed ({error}).")
+        return False
+    return is_online
 
 
 def save_view(folder: SweepFolder) -> None:
@@ -62,7 +78,8 @@ def save_view(folder: SweepFolder) -> None:
         import wandb_workspaces.workspaces as ws
 
         wandb.setup(wandb.Settings(silent=True))
-        name, entity = f"ablate: {folder.path.name}", published.entity or wandb.Api().default_entity
+        entity = destination(Wandb(entity=published.entity)).entity or wandb.Api().default_entity
+        name = f"ablate: {folder.path.name}"
         view = ws.Workspace(entity=str(entity), project=published.project, name=name)
         if published.view_url:
             with suppress(ValueError):  # someone has deleted it

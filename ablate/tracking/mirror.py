@@ -1,16 +1,17 @@
 """The wandb run that mirrors a run folder. Nothing that happens to it stops training."""
 
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ablate.jobs.job import Job
-from ablate.jobs.run_spec import BOOKKEEPING
 from ablate.records.measures import LAYER_SIGNALS
 from ablate.records.run import Curve, Row, RunFolder, RunRecord
-from ablate.spec import Option, flatten, key_of, show, within
+from ablate.tracking.columns import run_config
 from ablate.tracking.connection import start_wandb
+from ablate.tracking.offline import offline_logs
 
 if TYPE_CHECKING:
     import wandb
@@ -21,21 +22,35 @@ _SECTIONS = ("train", "val", "perf", "probe", "plugin", *LAYER_SIGNALS)
 
 
 class Mirror:
-    def __init__(self, job: Job, record: RunRecord, folder: Path) -> None:
-        settings = job.spec.wandb
-        self._run = start_wandb(
-            settings,
-            folder,
-            id=record.wandb_id,
-            name=record.label[:128],
-            group=settings.group,
-            job_type=settings.job_type,
-            config=_config(job, record),
-            allow_val_change=True,
-        )
+    def __init__(self, run: "wandb.Run | None") -> None:
+        self._run = run
         # Rows carry their own step, since wandb drops or renumbers the steps that a resume repeats.
         for section in _SECTIONS:
             self._plot_against("step", f"{section}/*")
+
+    @classmethod
+    def of(cls, job: Job, record: RunRecord, folder: Path, history: Sequence[Row] = ()) -> "Mirror":
+        """The job's wandb run, with the steps that it goes on from: a fork's parent's, or those that a kill lost."""
+        has_logged = any(folder.glob("wandb/*run-*"))
+        has_offline_logs = bool(offline_logs(folder))
+        fields = run_fields(job.spec.dump(), record)
+        if job.sweep is None and job.spec.label is None:
+            fields["name"] = os.environ.get("WANDB_NAME") or fields["name"]
+        mirror = cls(start_wandb(job.spec.wandb, folder, **fields))
+
+        def catch_up(run: "wandb.Run") -> None:
+            if has_offline_logs or (run.offline and has_logged):
+                return  # only `ablate sync` can tell what is missing
+            for row in history[run.step :]:
+                run.log(row)
+
+        if history:
+            mirror._guarded(catch_up)
+        return mirror
+
+    @property
+    def has_failed(self) -> bool:
+        return self._run is None
 
     def _plot_against(self, x: str, y: str) -> None:
         self._guarded(lambda run: run.define_metric(y, step_metric=x))
@@ -78,31 +93,19 @@ class Mirror:
 
 def mirror_curves(job: Job, folder: RunFolder, record: RunRecord, curves: dict[str, Curve]) -> None:
     """Add what was measured after training to the run's wandb run."""
-    mirror = Mirror(job, record, folder.path)
+    mirror = Mirror.of(job, record, folder.path)
     for name, curve in curves.items():
         mirror.log_curve(name, curve)
     mirror.finish(record)
 
 
-def _config(job: Job, record: RunRecord) -> dict[str, Any]:
-    """Flat columns to group and filter by, which wandb cannot do with dotted keys or lists, then the rest."""
-    spec, resolved = job.spec, job.spec.dump()
-    tricks = {name: trick is not None for name, trick in spec.stability}
-    columns = {
-        key.replace(".", "_"): show(value) if isinstance(value, list) else value
-        for key, value in flatten(resolved)
-        if not within(key, BOOKKEEPING) and not key.endswith(".kind")
-    }
+def run_fields(config: Mapping[str, Any], record: RunRecord) -> dict[str, Any]:
+    """What `wandb.init` is told about a run."""
     return {
-        **columns,
-        **{name: option.kind for name, option in spec if isinstance(option, Option)},
-        **{f"stability_{name}": on for name, on in tricks.items()},
-        "stability": "+".join(name for name, on in tricks.items() if on) or "none",
-        "arm": spec.wandb.arm,
-        "variant": " ".join(sorted(o for o in record.overrides if not within(key_of(o), (*BOOKKEEPING, "seed")))),
-        "hash": record.hash,
-        "parent": record.parent and record.parent.folder,
-        "params": record.params,
-        "params_non_embedding": record.params_non_embedding,
-        "resolved": resolved,
+        "id": record.wandb_id,
+        "name": record.label[:128],
+        "group": config["wandb"]["group"],
+        "job_type": config["wandb"]["job_type"],
+        "config": run_config(config, record),
+        "allow_val_change": True,
     }

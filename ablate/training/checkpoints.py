@@ -98,14 +98,14 @@ class Checkpoints:
         if trainer.loss_scale and saved.loss_scale:
             trainer.loss_scale.restore(*saved.loss_scale)
 
-    def prune(self, keep: int | str, step: int, first_sign: int | None, *, finished: bool) -> None:
-        """Keep the newest few up to `step`, and the last before the first sign of divergence."""
+    def prune(self, keep: int | str, step: int, signs: list[int], *, finished: bool) -> None:
+        """Keep the newest few up to `step`, and the last before each sign of divergence."""
         if isinstance(keep, str):
             return
         steps = [saved for saved in self.steps() if saved <= step]
         kept = steps[::-1][: keep if finished else max(keep, _KEPT_WHILE_TRAINING)]
-        if first_sign is not None:
-            kept += [saved for saved in steps if saved < first_sign][-1:]
+        for sign in signs:
+            kept += [saved for saved in steps if saved < sign][-1:]
         for saved in set(steps) - set(kept):
             remove(self.path(saved))
 

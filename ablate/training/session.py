@@ -13,9 +13,10 @@ from ablate.jobs.job import Job
 from ablate.records.files import locked
 from ablate.records.measures import summarize
 from ablate.records.run import Row, RunFolder, RunRecord, finite
+from ablate.records.signs import Watch, has_diverged
 from ablate.spec import digest, within
 from ablate.training.checkpoints import Checkpoints
-from ablate.training.health import Watch, has_diverged, learned_nothing
+from ablate.training.health import first_sign_of, learned_nothing
 from ablate.training.loop import Trainer
 from ablate.training.progress import ProgressView
 from ablate.training.ranks import Ranks
@@ -43,7 +44,7 @@ class Session:
 
     def train(self, make_trainer: Callable[[Job, Runtime, Ranks], Trainer], history: list[Row]) -> None:
         """Go on after the steps in `history`, until the run is over or a signal stops it."""
-        settings, checkpoints, watch = self.job.spec.train, Checkpoints(self.folder), Watch()
+        settings, checkpoints, watch = self.job.spec.train, Checkpoints(self.folder), Watch(self.record.vocab_size)
         self._clock = time.monotonic()
         trainer = make_trainer(self.job, self.runtime, self.ranks)
         if history:
@@ -73,7 +74,7 @@ class Session:
                 if "probe/log_z" in row and settings.grad_clip:
                     row["probe/clip_rate"] = _clip_rate(history, settings.grad_clip)
                 watch.see(row)
-                self.record.step, self.record.first_sign_of_divergence = step, watch.first_sign
+                self.record.step = step
                 if self.ranks.leads:
                     metrics.append(row)
                     self.on_row(row)
@@ -83,21 +84,25 @@ class Session:
                 if saves:
                     if self.ranks.leads:
                         metrics.sync()
+                    self.job.corpus.train.check_unchanged()
                     checkpoints.save(trainer, row)
-                    self._write(checkpoints)
+                    self._write(checkpoints, watch.suspect_steps)
                 if signum and step < settings.steps:
                     signals.deliver(signum)
             if self.ranks.leads:
                 metrics.sync()
             unigram_loss = self.job.corpus.unigram_loss(settings.tokens)
+            self.job.corpus.train.check_unchanged()
             divergence: Literal["non_finite", "unigram"] | None = "non_finite"
             if not has_diverged(history[-1]):
                 divergence = "unigram" if learned_nothing(history, unigram_loss) else None
             if divergence is None:
                 checkpoints.save_final(trainer)
             self.record.unigram_loss, self.record.divergence = unigram_loss, divergence
-            self._conclude(history, watch)
-            self._write(checkpoints)
+            self._conclude(history)
+            sign = first_sign_of(self.job, self.record, history)
+            self.record.first_sign_of_divergence = sign.step if sign else None
+            self._write(checkpoints, [sign.began] if sign else [])
             if signals.pending:
                 signals.deliver(signals.pending)
 
@@ -109,10 +114,10 @@ class Session:
         overdue = minutes is not None and time.monotonic() - self._clock > 60 * minutes
         return overdue or _due(step, settings.checkpoint_every)
 
-    def _conclude(self, history: list[Row], watch: Watch) -> None:
+    def _conclude(self, history: list[Row]) -> None:
         record, last = self.record, history[-1]
         record.status = "diverged" if record.divergence else "finished"
-        record.step, record.first_sign_of_divergence = len(history), watch.first_sign
+        record.step = len(history)
         if not record.divergence:
             record.val_loss, record.val_bits_per_byte = last["val/loss"], last["val/bits_per_byte"]
         record.measures = summarize(history, self.job.spec.train.grad_clip)
@@ -120,15 +125,15 @@ class Session:
         record.tokens_per_s = statistics.median(row["perf/tokens_per_s"] for row in history)
         record.peak_memory_bytes = self.runtime.peak_memory()
 
-    def _write(self, checkpoints: Checkpoints) -> None:
+    def _write(self, checkpoints: Checkpoints, signs: list[int]) -> None:
         """Bring the record up to date, and only then drop the checkpoints that it makes needless."""
         record, now = self.record, time.monotonic()
         record.seconds += now - self._clock
         self._clock = now
         if self.ranks.leads:
             self.folder.write_record(record)
-            keep, sign = self.job.spec.train.keep_checkpoints, record.first_sign_of_divergence
-            checkpoints.prune(keep, record.step, sign, finished=record.status == "finished")
+            keep = self.job.spec.train.keep_checkpoints
+            checkpoints.prune(keep, record.step, signs, finished=record.status == "finished")
 
     def _compiling_once(self, steps: Iterator[Row]) -> Iterator[Row]:
         """Of runs that need the same graphs, one compiles them while the rest wait and then use its cache."""

@@ -5,7 +5,7 @@ import shlex
 
 import numpy as np
 import pytest
-from support import job_for, metrics, only_run, record, run_folders
+from support import job_for, metrics, only_run, record, run_folders, shell
 
 from ablate.data.batches import training_batch
 
@@ -81,3 +81,34 @@ def test_a_lone_spike_on_an_ordinary_batch_is_not_blamed_on_the_data(diagnosed, 
     assert "step 40: the loss jumped" in (said := ablate("diagnose", folder).out)
     assert "looks ordinary" in said
     assert "Unknown" in said
+
+
+RISING_RATE = ["schedule=constant", "schedule.warmup=0.9", "train.grad_clip=null", "train.steps=120"]
+
+
+def test_diagnose_fork_and_the_record_agree_on_the_first_sign(diagnosed, ablate):
+    folder, found = diagnosed(*RISING_RATE, "optimizer.lr=5", "train.checkpoint_every=20")
+    assert (found["finding"], record(folder)["first_sign_of_divergence"]) == ("attention_logits", found["step"])
+    assert found["step"] < 20
+    fork = json.loads(ablate("fork", folder, "optimizer.lr=0.01", "--json").out)
+    assert (fork["parent"]["step"], found["healthy_step"], fork["status"]) == (0, 0, "finished")
+
+
+def test_several_fixes_start_before_the_logits_moved(diagnosed, ablate, out):
+    """The logits pass 100 long before they are high enough to count, and that checkpoint has to be there still."""
+    folder, found = diagnosed(*RISING_RATE, "optimizer.lr=0.2", "train.checkpoint_every=5")
+    probes = {row["step"]: row["probe/max_logit"] for row in metrics(folder) if "probe/max_logit" in row}
+    last_clean = max(step for step in probes if step < min(step for step in probes if probes[step] > 100))
+    assert found["healthy_step"] == last_clean > 0
+    assert f"logits reached {max(probes.values()):,.0f}" in (folder / "train.log").read_text()
+
+    result = shell("fork", "-m", folder, "optimizer.lr=0.01", "+stability=[],[qk_norm]", "--json")
+    assert result.code == 0, result.text
+    forks = json.loads(result.text[result.text.index("{") :])["forks"]
+    assert [(fork["parent"]["step"], fork["finding"]) for fork in forks] == [
+        (last_clean, "nothing_unusual"),
+        (0, "nothing_unusual"),
+    ]
+    assert "so it starts from 0" in result.text
+    assert (folder / "forks.png").read_bytes().startswith(b"\x89PNG")
+    assert "nothing to fix" in ablate("fork", "-m", forks[1]["path"]).text

@@ -99,8 +99,8 @@ def test_a_run_exports_with_its_tokenizer(overrides, family, ablate, quick, out,
     tokenizer, text = AutoTokenizer.from_pretrained(tmp_path / "hf"), "my naïve friend\tsees 猫 .\n"
     ids = tokenizer(text, return_tensors="pt").input_ids
     codec = job_for(*quick, *overrides).corpus.codec
-    assert [tokenizer.eos_token_id, *ids[0]] == codec.encode([text]).tolist()
-    assert tokenizer.decode(ids[0]) == text
+    assert ids[0].tolist() == codec.encode([text]).tolist()
+    assert tokenizer.decode(ids[0, 1:]) == text
     assert (theirs(ids).logits - library.load(only_run(out))(ids)).abs().max() < 2e-5
     assert "not empty" in ablate("export", only_run(out), tmp_path / "hf").text
 

@@ -8,6 +8,7 @@ from support import randomize
 from transformers import AutoModelForCausalLM, AutoTokenizer, GptOssConfig, LlamaConfig, T5Config
 
 import ablate
+from ablate.hf.export_tokens import ExportedTokens
 from ablate.hf.exporting import export
 from ablate.hf.families import FAMILIES
 from ablate.hf.weights import bare, links
@@ -70,7 +71,7 @@ def test_gradients_agree(case, imported):
 @torch.no_grad()
 def test_an_export_loads_with_the_same_logits(case, imported, tmp_path):
     model = imported(case)
-    export(model.architecture, model.state_dict(), None, tmp_path)
+    export(model, ExportedTokens(None, None, model.architecture.vocab_size, False), tmp_path)
     loaded, info = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager", output_loading_info=True)
     assert not any(info.values())
     assert (loaded(TOKENS).logits - reference(case)(TOKENS).logits).abs().max() < 2e-5
@@ -126,7 +127,7 @@ def test_sinks_are_gpt_oss_attention():
     assert (ours(x, Frame(index, model.schemes[0])) - expected).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
 @torch.no_grad()
 def test_real_weights(name, ablate):
     import ablate as library
@@ -139,7 +140,8 @@ def test_real_weights(name, ablate):
     prompt = "The transformer's residual stream, as described in 2017, is"
     ids = tokenizer(prompt, return_tensors="pt").input_ids
     greedy = theirs.generate(ids, max_new_tokens=16, do_sample=False, pad_token_id=0)
-    assert (library.from_hf(name)(greedy) - theirs(greedy).logits).abs().max() < 1e-3
+    expected = theirs(greedy).logits
+    assert (library.from_hf(name)(greedy) - expected).abs().max() < 1e-4 * expected.abs().max()
     assert (
         ablate("sample", name, "--prompt", prompt, "--temperature=0", "--tokens=16").out
         == tokenizer.decode(greedy[0]) + "\n"

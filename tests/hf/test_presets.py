@@ -10,9 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import ablate as library
 from ablate.config import editing
-from ablate.hf.exporting import as_family
 from ablate.hf.families import FAMILIES
 from ablate.hf.importing import architecture_of
+from ablate.hf.writing import as_family
 from ablate.model.knobs import knobs
 
 FAMILY_OF = {name: name for name in FAMILIES if name != "qwen3_next"}

@@ -22,10 +22,11 @@ def test_probing_changes_no_bit(variant, quick):
 def test_the_signals_are_what_transformers_model_shows(quick, tmp_path):
     from transformers import AutoModelForCausalLM
 
+    from ablate.hf.export_tokens import ExportedTokens
     from ablate.hf.exporting import export
 
     trainer = trainer_for(*quick, "preset=mistral", "train.grad_clip=0.1", "train.precision=fp32")
-    export(trainer.model.architecture, trainer.model.state_dict(), None, tmp_path / "hf")
+    export(trainer.model, ExportedTokens(None, None, 256, is_trained_here=True), tmp_path / "hf")
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", attn_implementation="eager")
     before = [it.detach().clone() for it in trainer.model.blocks[2].parameters() if it.ndim == 2]
     row = next(trainer.steps(1))

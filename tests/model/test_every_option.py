@@ -26,6 +26,7 @@ FIELDS = [
     "model.head_dim=24",
     "model.dropout=0.1",
     "model.mask_documents=true",
+    "model.mask_documents=true model.restart_positions=true position=sinusoidal",
     "attention.dropout=0.1",
     "attention.scale=0.5",
     "attention.v_norm=true",

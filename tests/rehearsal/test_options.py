@@ -10,6 +10,7 @@ FIELDS = [
     "attention.sinks=true attention.gate=true attention.v_norm=true",
     "model.dropout=0.1 attention.dropout=0.1 model.bias=true",
     "model.mask_documents=true",
+    "model.mask_documents=true model.restart_positions=true position=learned",
     "model.mask_documents=true pattern=hybrid_deltanet",
     "position.scaling=yarn position.factor=4",
     "train.activation_checkpointing=true",

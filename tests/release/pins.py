@@ -34,6 +34,7 @@ FIELDS = [
     "init.by_position=true init=xavier",
     "model.dropout=0.1 attention.dropout=0.1",
     "model.mask_documents=true",
+    "model.mask_documents=true model.restart_positions=true position=learned",
     "attention.sinks=true attention.gate=true attention.v_norm=true",
     "attention.kernel=sdpa",
     "attention.kernel=blocked",

@@ -22,8 +22,8 @@ from support import (
 )
 
 from ablate.errors import Interrupted
+from ablate.records.signs import Watch
 from ablate.training.checkpoints import Checkpoints
-from ablate.training.health import Watch
 from ablate.training.loop import Trainer
 
 
@@ -152,12 +152,12 @@ def test_checkpoints_by_the_clock(ablate, quick, out):
 def test_the_checkpoint_before_the_first_sign_outlives_newer_ones(key, value, tmp_path):
     from ablate.records.run import RunFolder
 
-    watch, checkpoints = Watch(), Checkpoints(RunFolder(tmp_path))
+    watch, checkpoints = Watch(256), Checkpoints(RunFolder(tmp_path))
     for step in range(1, 101):
         healthy = {"step": step, "train/loss": 3 - step / 100, "train/grad_norm": 1.0}
         watch.see(healthy if step < 35 else healthy | {key: value})
         if step % 10 == 0:
             checkpoints.path(step).mkdir(parents=True)
-            checkpoints.prune(0, step, watch.first_sign, finished=False)
-    assert watch.first_sign == 35
+            checkpoints.prune(0, step, watch.suspect_steps, finished=False)
+    assert watch.left_running_mean == 35
     assert checkpoints.steps() == [30, 80, 90, 100]
