@@ -3,9 +3,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= .venv-cuda
+OLDEST_VENV ?= .venv-oldest
+OLDEST := $(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV) --resolution lowest-direct
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install demo test lint rehearse gpu
+.PHONY: install demo test lint rehearse gpu oldest
 
 install: .venv/installed
 
@@ -21,6 +23,16 @@ rehearse: $(CUDA_VENV)/installed-$(CUDA_TORCH)
 
 gpu:
 	$(GPU_PYTHON) benchmarks/gpu.py $(PARTS)
+
+# The extras need newer versions of some dependencies, so they are installed second.
+oldest:
+	$(PYTHON) -m venv --clear $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --quiet uv pytest pytest-xdist
+	$(OLDEST) --editable .
+	$(OLDEST_VENV)/bin/pytest --quiet --numprocesses=2 tests/analysis tests/cli tests/data tests/report tests/tracking \
+		tests/release/test_stored.py tests/config/test_config.py
+	$(OLDEST) --editable '.[hf,peers,slurm]'
+	$(OLDEST_VENV)/bin/pytest --quiet --numprocesses=2 tests/bench tests/hf
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

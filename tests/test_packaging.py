@@ -1,9 +1,13 @@
 import os
+import re
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import zipfile
 
+import pytest
+from packaging.requirements import Requirement
 from support import ROOT, record, run_folders, shell
 
 
@@ -23,3 +27,14 @@ def test_the_wheel_trains_from_outside_the_checkout(tmp_path, micro):
     assert result.code == 0, result.text
     assert [record(folder)["status"] for folder in run_folders(tmp_path / "outputs")] == ["finished"] * 2
     assert (tmp_path / "outputs/sweeps/block/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("package", "private_name"),
+    [("torch", r"\btorch(\.\w+)*\._[a-zA-Z]"), ("wandb", r"\bwandb\.sdk\b"), ("hydra-core", r"\bhydra\._internal\b")],
+)
+def test_a_library_whose_private_names_are_used_has_an_upper_bound(package, private_name):
+    assert any(re.search(private_name, path.read_text()) for path in (ROOT / "ablate").rglob("*.py"))
+    lines = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (requirement,) = [Requirement(line) for line in lines if Requirement(line).name == package]
+    assert "<" in {bound.operator for bound in requirement.specifier}

@@ -1,10 +1,13 @@
 """Sending the server the steps of a run's metrics.jsonl that it lacks."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ablate.records.run import RunFolder, RunRecord
 from ablate.tracking.connection import Destination, open_run, seconds_to_start
 from ablate.tracking.mirror import Mirror, run_fields
+
+if TYPE_CHECKING:
+    import wandb
 
 _SPARE_SAMPLES = 1000
 
@@ -18,18 +21,28 @@ class Held(NamedTuple):
 
 class Server:
     def __init__(self) -> None:
+        self._api: wandb.Api | None = None
+
+    def _connected(self) -> "wandb.Api":
         import wandb
 
-        wandb.setup(wandb.Settings(silent=True))
-        self._api = wandb.Api(timeout=int(max(1, seconds_to_start())))
+        if self._api is None:
+            wandb.setup(wandb.Settings(silent=True))
+            self._api = wandb.Api(timeout=int(max(1, seconds_to_start())))
+        return self._api
+
+    def reconnect(self) -> None:
+        """A run that fails to open takes wandb's helper process with it."""
+        self._api = None
 
     def held(self, record: RunRecord, where: Destination) -> Held | None:
         """None if the server shows no such run."""
         from wandb.apis.public.runs import RunNotFoundError
         from wandb.errors import CommError
 
+        api = self._connected()
         try:
-            run = self._api.run(f"{where.entity or self._api.default_entity}/{where.project}/{record.wandb_id}")
+            run = api.run(f"{where.entity or api.default_entity}/{where.project}/{record.wandb_id}")
         except CommError as error:
             if isinstance(error.exc, RunNotFoundError):
                 return None

@@ -113,11 +113,10 @@ def _upload_logs(places: dict[Path, tuple[str | None, str | None]], result: Sync
 
 
 def _level_runs(runs: list[_Run], result: Synced, include_deleted: bool) -> None:
-    server = None
+    server = Server()
     for run in runs:
         name = str(run.folder.path)
         try:
-            server = server or Server()
             added = None if name in result.deleted else _level_run(run, server)
             if added is None and include_deleted:
                 run.record.wandb_id = secrets.token_hex(8)  # wandb never takes a deleted run's id again
@@ -143,6 +142,7 @@ def _level_run(run: _Run, server: Server) -> int | None:
         if not DELETED.search(str(error)):
             raise
         found_deleted.touch()
+        server.reconnect()
         return None
     if run.was_disabled:
         record.wandb_mode, (record.wandb_project, record.wandb_entity) = "online", where

@@ -75,7 +75,9 @@ def test_cut_characters_count_as_the_bytes_that_they_have(kind, corpus_of, tmp_p
     tokenizer = byte_tokenizer(kind)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     np.save(path := tmp_path / "train.npy", tokenizer.encode("天地玄黄宇宙洪荒日月盈昃辰宿列张" * 2000).ids)
-    corpus = corpus_of("data=tokens", f"data.path={path}", f"tokenizer={tmp_path}/tokenizer.json", "data.val_bytes=1000")
+    corpus = corpus_of(
+        "data=tokens", f"data.path={path}", f"tokenizer={tmp_path}/tokenizer.json", "data.val_bytes=1100"
+    )
     assert corpus.val_tokens_per_byte == 1
 
 
