@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from ablate.analysis.verdict import Comparison, compare
     from ablate.api import build_model, from_hf, load
     from ablate.model.activations import Activation
-    from ablate.model.block import Block
+    from ablate.model.block import Block, Parallel, Serial
     from ablate.model.decoding import Decoder
     from ablate.model.feedforward import Mlp
-    from ablate.model.layer import Branch, FeedForward, Frame, Layer, Mixer
+    from ablate.model.frame import Frame
+    from ablate.model.layer import Branch, Carrier, Connection, FeedForward, Layer, Mixer, Residual
     from ablate.model.mixers.attention import GroupedQuery, MultiHead
     from ablate.model.norms import Norm
+    from ablate.model.objectives import Objective, Outputs
     from ablate.model.parameters import Linear, Role
     from ablate.model.patterns import Pattern
     from ablate.model.positions import Position, Scheme
@@ -27,7 +29,9 @@ __all__ = [
     "Activation",
     "Block",
     "Branch",
+    "Carrier",
     "Comparison",
+    "Connection",
     "Decoder",
     "FeedForward",
     "Frame",
@@ -38,11 +42,16 @@ __all__ = [
     "Mlp",
     "MultiHead",
     "Norm",
+    "Objective",
     "Optimizer",
+    "Outputs",
+    "Parallel",
     "Pattern",
     "Position",
+    "Residual",
     "Role",
     "Scheme",
+    "Serial",
     "Shape",
     "UsageError",
     "__version__",
@@ -58,12 +67,14 @@ _HOMES = {
     "analysis.verdict": ("Comparison", "compare"),
     "api": ("build_model", "from_hf", "load"),
     "model.activations": ("Activation",),
-    "model.block": ("Block",),
+    "model.block": ("Block", "Parallel", "Serial"),
     "model.decoding": ("Decoder",),
     "model.feedforward": ("Mlp",),
-    "model.layer": ("Branch", "FeedForward", "Frame", "Layer", "Mixer"),
+    "model.frame": ("Frame",),
+    "model.layer": ("Branch", "Carrier", "Connection", "FeedForward", "Layer", "Mixer", "Residual"),
     "model.mixers.attention": ("GroupedQuery", "MultiHead"),
     "model.norms": ("Norm",),
+    "model.objectives": ("Objective", "Outputs"),
     "model.parameters": ("Linear", "Role"),
     "model.patterns": ("Pattern",),
     "model.positions": ("Position", "Scheme"),

@@ -76,6 +76,8 @@ def activate(plugin: Plugin) -> None:
 def unload(plugin: Plugin) -> None:
     for option in _loaded.pop(plugin):
         del GROUPS[option.group][option.kind]
+        if option.replaced_option:
+            GROUPS[option.group][option.kind] = option.replaced_option
     _serve_local_modules()
 
 
@@ -115,6 +117,11 @@ def used_by(parts: Iterable[object]) -> list[Plugin]:
     """Those that define any of these parts, or a class that one is built on."""
     classes = {cls for part in parts for cls in type(part).__mro__}
     return [plugin for plugin, options in _loaded.items() if classes.intersection(options)]
+
+
+def defines(option: type[Option]) -> bool:
+    """Whether a loaded plug-in brought this class."""
+    return any(option in options for options in _loaded.values())
 
 
 def blame(error: BaseException) -> str | None:

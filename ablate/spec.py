@@ -6,6 +6,7 @@ change. The defaults that users get are in `conf/`.
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -20,6 +21,8 @@ from pydantic import (
 )
 
 from ablate.errors import UsageError, suggest
+
+log = logging.getLogger(__name__)
 
 GROUPS: dict[str, dict[str, type["Option"]]] = {}  # each group's options, by kind
 
@@ -67,24 +70,41 @@ class Option(Spec):
     """One option of a config group.
 
     `class Norm(Option, group="norm")` opens a group, and `class RMSNorm(Norm, kind="rmsnorm")` joins it.
-    A field typed `Norm` then takes `{"kind": "rmsnorm", ...}`.
+    A field typed `Norm` then takes `{"kind": "rmsnorm", ...}`. A class can also say, and no subclass inherits:
+
+    - `static=True`: its modules do the same operations whatever the values, use every parameter, keep no tensor
+      outside their `state_dict`, and are right about their FLOPs and their cache.
+    - `replaceable=True`: a later class of the same kind takes its place. Every option that ablate adds says so,
+      since a user's plug-in may have had the name first.
     """
 
     group: ClassVar[str]
     kind: ClassVar[str]
     options: ClassVar[dict[str, type["Option"]]]
+    says_static: ClassVar[bool] = False
+    says_replaceable: ClassVar[bool] = False
+    replaced_option: ClassVar[type["Option"] | None] = None
 
-    def __init_subclass__(cls, group: str | None = None, kind: str | None = None) -> None:
+    def __init_subclass__(
+        cls, group: str | None = None, kind: str | None = None, static: bool = False, replaceable: bool = False
+    ) -> None:
         super().__init_subclass__()
+        cls.says_static, cls.says_replaceable, cls.replaced_option = static, replaceable, None
         if group is not None:
             cls.group, cls.options = group, GROUPS.setdefault(group, {})
         if kind is not None:
-            if kind in cls.options:
-                owner = "ablate" if is_built_in(cls.options[kind]) else cls.options[kind].__module__
-                raise UsageError(f"{cls.group}={kind} is already defined, by {owner}. Choose another kind.")
+            if earlier := cls.options.get(kind):
+                owner = earlier.__module__.partition(".")[0]
+                if not earlier.says_replaceable:
+                    raise UsageError(f"{cls.group}={kind} is already defined, by {owner}. Choose another kind.")
+                log.warning(f"{cls.group}={kind} is your {cls.__name__}, in place of {owner}'s option of that name.")
+                cls.replaced_option = earlier
             if not re.fullmatch(r"[A-Za-z_]\w*", kind, re.ASCII):
                 raise UsageError(f"kind={kind!r} should be a name of letters, digits and underscores.")
             cls.kind, cls.options[kind] = kind, cls
+
+    def is_static(self) -> bool:
+        return self.says_static
 
     @model_validator(mode="wrap")
     @classmethod
@@ -98,9 +118,18 @@ class Option(Spec):
         return cls.options[kind].model_validate(fields)
 
 
-def is_built_in(part: object) -> bool:
-    """Of a spec, a module or their classes: whether it is ablate's own, and no plug-in's."""
-    return part.__module__.partition(".")[0] == "ablate"
+def options_in(spec: Spec) -> Iterator[Option]:
+    """The options that a spec holds, and those that they hold in turn."""
+    for _, value in spec:
+        if isinstance(value, Option):
+            yield value
+            yield from options_in(value)
+
+
+def inner_groups(option: type[Option]) -> dict[str, str]:
+    """The fields that hold an option themselves, as `pattern.mixer` does, each with the group that it is from."""
+    types = {name: field.annotation for name, field in option.model_fields.items()}
+    return {name: cls.group for name, cls in types.items() if isinstance(cls, type) and issubclass(cls, Option)}
 
 
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:

@@ -8,6 +8,8 @@ defaults:
   - attention: mha
   - ffn: mlp
   - pattern: full
+  - residual: plain
+  - objective: next_token
   - stability: []
   - init: fan_in
   - optimizer: adamw
@@ -46,6 +48,9 @@ model:
   logit_scale: 1.0  # multiplies the head's input
   mask_documents: false  # a token attends only within its own document
   restart_positions: false  # with mask_documents: each document's positions start at 0
+  canon: false  # Canon layers: true, or a list of A (before the mixer), B (in attention), C (before the FFN), D (in it)
+  loops: 1  # times that the stream passes through all the layers
+  ffn_layers: null  # the layers that get the chosen ffn, from 0; the others get mlp; null: all
 
 train:
   steps: ???

@@ -16,6 +16,14 @@ MLA = LLAMA | {"num_key_value_heads": 6, "first_k_dense_replace": 4, "kv_lora_ra
 MLA |= {"qk_nope_head_dim": 8, "v_head_dim": 6}
 HYBRID = LLAMA | {"head_dim": 16, "mlp_only_layers": [0, 1, 2, 3], "linear_num_key_heads": 2}
 HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 6}
+EXPERTS = LLAMA | {"num_experts": 6, "num_experts_per_tok": 2}
+NARROW = {"moe_intermediate_size": 20}
+ROUTED = (
+    MLA | NARROW | {"q_lora_rank": 20, "n_routed_experts": 12, "num_experts_per_tok": 3, "first_k_dense_replace": 1}
+)
+NEXT = HYBRID | EXPERTS | NARROW | {"mlp_only_layers": []}
+MAMBA = {"num_heads": 8, "head_dim": 12, "state_size": 10, "n_groups": 2, "chunk_size": 16}
+BAMBA = LLAMA | {"mamba_n_heads": 8, "mamba_d_state": 10, "mamba_chunk_size": 16}
 
 
 def rope(method, **fields):
@@ -88,13 +96,38 @@ CASES = {
         {"attention": {"scale": None}},
     ),
     "qwen3_next": (HYBRID, {"attention": {"gate": False}}),
+    "qwen3_next experts": (NEXT | {"shared_expert_intermediate_size": 28}, {"ffn": {"shared_gate": False}}),
+    "qwen3_next unshared": (NEXT | {"shared_expert_intermediate_size": 0}, {"ffn": {"active": 3}}),
+    "mixtral": (EXPERTS, {"ffn": {"renormalize": False}}),
+    "qwen3_moe": (EXPERTS | NARROW | {"head_dim": 16, "norm_topk_prob": True}, {"ffn": {"scoring": "sigmoid"}}),
+    "qwen3_moe sparse": (EXPERTS | NARROW | {"decoder_sparse_step": 2}, {"ffn": {"renormalize": True}}),
+    "olmoe": (EXPERTS, {"ffn": {"renormalize": True}}),
+    "gpt_oss": (
+        EXPERTS | GEMMA | {"swiglu_limit": 1.5} | rope("yarn", **YARN, truncate=False),
+        {"activation": {"limit": 7.0}},
+    ),
+    "gpt_oss ramp": (EXPERTS | GEMMA | rope("yarn", **YARN, truncate=False), {"position": {"whole_pairs": True}}),
+    "deepseek_v3 experts": (
+        ROUTED | {"n_group": 4, "topk_group": 2, "n_shared_experts": 2},
+        {"ffn": {"bias_rate": 0.0}},
+    ),
+    "deepseek_v3 groups": (
+        ROUTED | {"n_group": 3, "topk_group": 1, "n_shared_experts": 0},
+        {"ffn": {"active_groups": 2}},
+    ),
+    "mamba2": (MAMBA, {"attention": {"conv_bias": False}}),
+    "bamba": (BAMBA | {"attn_layer_indices": [2]}, {"position": {"fraction": 1.0}}),
+    "bamba alone": (BAMBA | {"mamba_n_groups": 2, "use_cache": False}, {"attention": {"conv_bias": False}}),
 }
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 TOKENS = torch.randint(1, 96, (2, 40), generator=torch.Generator().manual_seed(0))
 
 
 def config_for(case, **changes):
     family = case.split()[0]
     fields = SMALL | CASES[case][0] | changes
+    if family == "mamba2":
+        del fields["num_attention_heads"]
     aliases = AutoConfig.for_model(family).attribute_map
     return AutoConfig.for_model(family, **{aliases.get(key, key): value for key, value in fields.items()})
 
@@ -103,15 +136,20 @@ def config_for(case, **changes):
 def reference(case):
     """At transformers' own init, a missing cap moves the logits by only 2e-7."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config_for(case), attn_implementation="eager").eval()
+    model = AutoModelForCausalLM.from_config(config_for(case), **EAGER).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):
                 # At its own init a head forgets all but the last token, which leaves the recurrence untested and
                 # the output so near zero before its norm that transformers' two algorithms differ by 6e-5.
                 parameter.normal_(-3, 1)
+            elif name.endswith("dt_bias") and "linear_attn" not in name:
+                parameter.normal_(0, 1)  # at its own init the steps are so small that the state hardly matters
             elif parameter.ndim == 1 or "norm" in name:
                 parameter.add_(0.3 * torch.randn_like(parameter))
             else:
                 parameter.normal_(0, 48**-0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.1)
     return model

@@ -23,7 +23,8 @@ from ablate.training.ranks import Ranks
 from ablate.training.runtime import choose_runtime
 
 ROOT = Path(__file__).parent.parent
-MODEL_GROUPS = "norm_placement norm activation position block attention ffn pattern stability init preset".split()  # noqa: SIM905
+MODEL_GROUPS = ["norm_placement", "norm", "activation", "position", "block", "attention", "ffn", "pattern"]
+MODEL_GROUPS += ["residual", "objective", "stability", "init", "preset"]
 ABLATE = [sys.executable, "-m", "ablate"]
 
 
@@ -123,13 +124,15 @@ def steps_logged(out):
     return max((path.read_bytes().count(b"\n") for path in Path(out).glob("runs/*/metrics.jsonl")), default=0)
 
 
-def randomize(model, seed=0):
+def randomize(model, seed=0, matrices=False):
     """Gains of 1 and biases of 0 hide mistakes."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.3 * torch.randn(parameter.shape, generator=generator))
+            elif matrices:
+                parameter.add_(0.3 * torch.randn(parameter.shape, generator=generator) / parameter.shape[-1] ** 0.5)
     return model
 
 

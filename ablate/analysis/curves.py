@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ablate.records.measures import part_metrics
 from ablate.records.run import Curve, Row
 from ablate.records.store import Found
 
@@ -33,6 +34,7 @@ class Curves:
     log_z: Series
     accuracy: Series
     evaluated: Curve | None  # by position or distance
+    parts: dict[str, dict[int | None, Series]]  # what the parts report, by name and layer
 
 
 def read_curves(run: Found, metric: str) -> Curves:
@@ -61,6 +63,10 @@ def read_curves(run: Found, metric: str) -> Curves:
         log_z=_sparse(rows, "probe/log_z"),
         accuracy=_sparse(rows, "val/accuracy"),
         evaluated=folder.evaluations().curves.get("none"),
+        parts={
+            name: {layer: Series(ends, np.add.reduceat(values, starts) / sizes) for layer, values in layers.items()}
+            for name, layers in part_metrics(rows).items()
+        },
     )
 
 

@@ -54,6 +54,7 @@ class ArmFindings(BaseModel):
     sd: float | None
     params: int | None
     params_non_embedding: int | None
+    params_active: int | None = None
     flops_per_token: int | None
     kv_bytes_per_token: float | None
     tokens_per_s: float | None

@@ -125,6 +125,10 @@ def _course(sweep: SweepRecord) -> Iterator[Limit]:
         )
 
 
+_MATCHED = {"none": "Not matched", "params": "Matched in parameters", "flops": "Matched in FLOPs"}
+_MATCHED["active_params"] = "Matched in active parameters"
+
+
 def _matching(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
     baselines = {runs.arm.rung: runs.records[0] for runs in arms if runs.arm.baseline and runs.records}
     pairs = [
@@ -135,11 +139,13 @@ def _matching(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
         return float(max((abs(getattr(ours, key) / getattr(theirs, key) - 1) for ours, theirs in pairs), default=0))
 
     if len(pairs) > len(baselines):
-        how = {"none": "Not matched", "params": "Matched in parameters", "flops": "Matched in FLOPs"}[sweep.match]
+        how = _MATCHED[sweep.match]
+        has_experts = any(record.params_idle for pair in pairs for record in pair)
+        active = f"{gap('params_active_non_embedding'):.2%} in those that are active, " if has_experts else ""
         yield Limit(
             "matching",
             f"{how}: the arms differ from the baseline by up to {gap('params_non_embedding'):.2%} in non-embedding "
-            f"parameters, and {gap('flops_per_token'):.2%} in FLOPs per token.",
+            f"parameters, {active}and {gap('flops_per_token'):.2%} in FLOPs per token.",
         )
     if sweep.match == "params" and gap("flops_per_token") > 0.05:
         yield Limit("matching", "To compare the arms at equal compute instead, use match: flops.")

@@ -9,15 +9,17 @@ from ablate.errors import UsageError
 from ablate.measures.decode_speed import time_decoding
 from ablate.measures.taking import for_decoding
 from ablate.model.cost import cost
-from ablate.model.mixers.deltanet import GatedDeltaNet
 from ablate.model.transformer import Transformer
 from ablate.spec import key_of
 from ablate.training.kernel_check import checked_kernel
 from ablate.training.memory import check_weights_fit
 from ablate.training.runtime import runtime_for_inference
 
-_VARIANTS = [f"attention={kind}" for kind in ("mha", "gqa", "mqa", "mla")]
-_VARIANTS += [f"pattern={kind}" for kind in ("sliding", "alternating", "local_global", "chunked", "hybrid_deltanet")]
+_VARIANTS = [f"attention={kind}" for kind in ("mha", "gqa", "mqa", "mla", "mamba2", "gated_deltanet", "kda")]
+_VARIANTS += ["attention.share_kv=2"]
+_VARIANTS += [
+    f"pattern={kind}" for kind in ("sliding", "alternating", "local_global", "chunked", "hybrid", "hybrid_deltanet")
+]
 
 
 def measure_decoding(
@@ -53,12 +55,12 @@ def measure_decoding(
                 predicted = batch * _predicted(model, context)
                 rows.append({"variant": label, **measured, "predicted_cache_bytes": predicted, "kernel": kernel})
     if precision == "fp32":
-        notes.append("`describe` gives the cache at 16 bits, and in fp32 it is twice that. DeltaNet's state is fp32.")
+        notes.append("`describe` gives the cache at 16 bits, and in fp32 it is twice that. A recurrent state is fp32.")
     return {**runtime.describe(), "rows": rows, "notes": list(dict.fromkeys(notes))}
 
 
 def _predicted(model: Transformer, context: int) -> int:
     """What `describe` gives, at the model's own precision."""
     at_16_bits = round(cost(model.architecture).kv_bytes_per_token * context)
-    fixed = sum(module.state_bytes for module in model.modules() if isinstance(module, GatedDeltaNet))
+    fixed = model.loops * sum(getattr(module, "fp32_cache_bytes", 0) for module in model.modules())
     return fixed + (at_16_bits - fixed) * model.embedding.weight.element_size() // 2

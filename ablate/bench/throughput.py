@@ -35,6 +35,9 @@ from ablate.training.runtime import Runtime, choose_runtime, matrix_rate
 log = logging.getLogger(__name__)
 
 _ENDLESS = 10**9
+# What `--all` measures besides each group's options.
+_FIELDS = ["attention.value_residual=true", "attention.value_embeddings=true", "attention.share_kv=2"]
+_FIELDS += ["model.canon=true", "model.loops=2", "pattern=hybrid pattern.mixer=kda"]
 
 
 @dataclass(frozen=True)
@@ -125,19 +128,21 @@ def measure(setting: Setting, seconds: float, *, peers: bool, every_option: bool
 def _against_options(setting: Setting, default: Contender, base: Job, seconds: float) -> Iterator[dict[str, Any]]:
     groups = setting.planner.composer.groups()
     # The init and the schedule leave a step's work as it is.
-    for group in [name for name in [*Design.model_fields, "optimizer"] if name in groups and name != "init"]:
-        for option in (f"{group}={option}" for option in groups[group]):
-            try:
-                job, runtime = setting.job(option)
-            except UsageError as error:
-                yield {"option": option, "refused": str(error)}
-                continue
-            if job.hash == base.hash:
-                continue
-            with ours(option, job, runtime, setting.scratch) as variant:
-                race([default, variant], seconds / 4, rounds=5)
-            ratio = speed_ratio(variant, default)
-            log.info(f"{option}: {ratio:.2f}x")
-            yield {"option": option, "tokens_per_s": variant.tokens_per_s, "ratio": ratio, "kernel": runtime.kernel}
-            del variant
-            gc.collect()
+    measured = [name for name in [*Design.model_fields, "optimizer"] if name in groups and name != "init"]
+    for option in [*(f"{group}={option}" for group in measured for option in groups[group]), *_FIELDS]:
+        try:
+            job, runtime = setting.job(*option.split())
+        except UsageError as error:
+            yield {"option": option, "refused": str(error)}
+            continue
+        if job.hash == base.hash:
+            continue
+        with ours(option, job, runtime, setting.scratch) as variant:
+            race([default, variant], seconds / 4, rounds=5)
+        ratio = speed_ratio(variant, default)
+        per_flop = ratio * cost(job.architecture).flops_per_token / cost(base.architecture).flops_per_token
+        log.info(f"{option}: {ratio:.2f}x")
+        speeds = {"tokens_per_s": variant.tokens_per_s, "ratio": ratio, "ratio_per_flop": per_flop}
+        yield {"option": option, **speeds, "kernel": runtime.kernel}
+        del variant
+        gc.collect()

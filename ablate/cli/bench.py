@@ -78,6 +78,7 @@ def _show(result: dict[str, Any]) -> None:
             "option": [option["option"] for option in options],
             "tokens/s": [f"{option['tokens_per_s']:,.0f}" if "ratio" in option else "" for option in options],
             "of the default": [f"{option['ratio']:.2f}x" if "ratio" in option else "" for option in options],
+            "per FLOP": [f"{option['ratio_per_flop']:.2f}x" if "ratio" in option else "" for option in options],
             "kernel": [option.get("kernel") or f"refused: {option['refused']}" for option in options],
         }
-        console.print(table(columns, numeric=[False, True, True, False]))
+        console.print(table(columns, numeric=[False, True, True, True, False]))

@@ -3,6 +3,7 @@ from dataclasses import asdict
 from ablate import plugins
 from ablate.cli.arguments import parser_for, planned
 from ablate.errors import RunFailed, UsageError
+from ablate.spec import options_in
 from ablate.terminal import console, print_json
 
 _STYLES = {"passed": "green", "warning": "yellow", "failed": "red"}
@@ -14,7 +15,7 @@ def main(arguments: list[str]) -> None:
     from ablate.inspect.check import check_with
 
     planner, overrides = planned(args)
-    if (offered := plugins.offered()) and not plugins.used_by(dict(planner.spec(overrides)).values()):
+    if (offered := plugins.offered()) and not plugins.used_by(options_in(planner.spec(overrides))):
         raise UsageError(f"These overrides use no part of the plug-in. Choose one: {', '.join(offered)}")
     report = check_with(planner, overrides)
     if args.json:

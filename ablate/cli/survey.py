@@ -8,7 +8,8 @@ from ablate.terminal import console, print_json
 
 _LEGEND = (
     "* marks a choice that is not the commonest, or a figure more than 1.5 times from the median.\n"
-    "pattern has a letter for each layer: G global, L windowed, C chunked, D DeltaNet, lower case with no positions."
+    "pattern has a letter for each layer: G global, L windowed, C chunked, D DeltaNet, K KDA, M Mamba-2,\n"
+    "and lower case with no positions. With experts, ffn_ratio is that of one."
 )
 
 

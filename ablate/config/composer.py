@@ -21,6 +21,7 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 from ablate.config import overrides
 from ablate.config.editing import as_config, edited, resolved
 from ablate.config.inheriting import GO_ON_TOP, Inherited, from_origin
+from ablate.config.inner import with_inner_options
 from ablate.config.layers import Layers, Values
 from ablate.config.library import Library
 from ablate.config.resolvers import own_globals
@@ -71,6 +72,7 @@ class Composer:
             layers = self.layers(lines)
             inherited = inherited or self._from_origin(parsed, layers)
             values = self._on_top_of(inherited, lines) if inherited else layers.values
+            values, edits = with_inner_options(values, edits, self._defaults_of)
             self._check_keys(edits, values)
             return edited(values, edits)
 

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ablate.config.layers import Values
 from ablate.errors import UsageError
-from ablate.spec import GROUPS, Spec, flatten, show
+from ablate.spec import Option, Spec, flatten, show
 
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
@@ -102,12 +102,14 @@ def _field_at(key: str, config: DictConfig) -> "FieldInfo | None":
 
     spec: type[Spec] | None = RunSpec
     field = None
+    node: Any = config
     for name in key.split("."):
         if spec is None or (field := spec.model_fields.get(name)) is None:
             return None
-        if spec is RunSpec and name in GROUPS:
-            spec = GROUPS[name].get(config[name].get("kind"))
-        else:
-            types = (field.annotation, *get_args(field.annotation))
-            spec = next((cls for cls in types if isinstance(cls, type) and issubclass(cls, Spec)), None)
+        types, node = (field.annotation, *get_args(field.annotation)), node.get(name)
+        spec = next((cls for cls in types if isinstance(cls, type) and issubclass(cls, Spec)), None)
+        if node is None:
+            node = {}
+        elif spec is not None and issubclass(spec, Option):
+            spec = spec.options.get(node.get("kind"))
     return field

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ablate.config.inheriting import GO_ON_TOP, Inherited
 from ablate.config.layers import NAMING_GROUPS
 from ablate.config.planner import Planner
+from ablate.config.repository import plugged_in
 from ablate.config.resolvers import usual_decay
 from ablate.errors import UsageError
 from ablate.jobs.fork import Fork
@@ -16,7 +17,7 @@ from ablate.jobs.reopening import check_same_data, relocated
 from ablate.jobs.run_spec import RunSpec, label_of
 from ablate.model.cost import parameter_shapes
 from ablate.records.run import RunFolder
-from ablate.spec import flatten, is_built_in, key_of, within
+from ablate.spec import flatten, key_of, within
 from ablate.terminal import warn_once
 
 _DECIDE_THE_RUNTIME = ("train.precision", "train.compile", "train.device", "attention", "pattern", "stability")
@@ -70,7 +71,7 @@ def _inheritance(parent: RunSpec, label: str) -> Inherited:
     }
     stored = dict(flatten(values))
     derived = [key for key, value in usual.items() if stored[key] == value]
-    if not is_built_in(parent.optimizer):  # whose class may have its own default
+    if parent.optimizer.kind in plugged_in("optimizer"):  # whose class may have its own default
         derived = [key for key in derived if not within(key, ["optimizer"])]
     return Inherited(values, [f"{group}={getattr(parent, group)}" for group in GO_ON_TOP], derived)
 

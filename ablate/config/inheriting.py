@@ -43,7 +43,9 @@ class Inherited:
         asked = {key for file in self.asking(layers) for key, _ in flatten(file.values)}
         values = layers.values
         for key, value in flatten(self.values):
-            is_open = key in known and key not in asked and key not in self.derived
+            # A file names only the kind of an inner option, such as `pattern.mixer`, and its fields follow later.
+            stands_on = f"{key.rpartition('.')[0]}.kind" if key.count(".") > 1 and key not in known else key
+            is_open = stands_on in known and not asked & {key, stands_on} and key not in self.derived
             if is_open and self._outlives_its_option(key, value, layers, defaults_of):
                 values = merged(values, _nested(key, escaped(value) if isinstance(value, str) else value))
         return values

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ablate import plugins
 from ablate.config.application import hydra_keys_in_files
 from ablate.config.composer import Composer
 from ablate.config.overrides import quote_text
@@ -15,8 +16,10 @@ from ablate.jobs.job import Job
 from ablate.jobs.opening import open_origin
 from ablate.jobs.origin import Origin
 from ablate.jobs.run_spec import RunSpec, label_of
+from ablate.measures.idle import refuse_ignored_settings
 from ablate.measures.taking import MEASURES
-from ablate.model.architecture import Architecture
+from ablate.model.architecture import Architecture, Design
+from ablate.model.shape import Shape
 from ablate.spec import key_of, within
 from ablate.terminal import warn_once
 
@@ -66,7 +69,8 @@ class Planner:
         origin = self.origin(spec)
         vocab_size = origin.architecture.vocab_size if origin else None
         job = Job(spec, corpus, asked, spec.label or label_of(asked), origin, vocab_size=vocab_size)
-        job.architecture  # noqa: B018  (it is checked as it is made)
+        if not job.architecture.is_static() or plugins.used_by(job.architecture.parts()):
+            refuse_ignored_settings(job.architecture, default_design)
         for name in spec.measure:
             MEASURES[name].check(job)
         if job.origin:
@@ -77,6 +81,14 @@ class Planner:
         """Hydra's settings hold for a whole command, so a file that only some runs use cannot have any."""
         if keys := hydra_keys_in_files(self.composer, overrides) - hydra_keys_in_files(self.composer, shared):
             raise UsageError(f"one of its files sets {min(keys)}, which has an effect only from the command line.")
+
+
+@functools.lru_cache(maxsize=64)
+def default_design(shape: Shape) -> Design:
+    """What the model would be with no overrides but these dimensions."""
+    lines = [f"model.{key}={getattr(shape, key)}" for key in ("d_model", "n_layers", "n_heads")]
+    even_head = f"model.head_dim={max(2, shape.head_width // 2 * 2)}"
+    return RunSpec.parse(Composer.bundled().values([*lines, even_head]))
 
 
 def open_planner(
@@ -109,6 +121,8 @@ def _check_origin(job: Job, origin: Origin) -> None:
     fresh, unused = origin.differences(job.architecture)
     if not fresh and job.spec.init.kind != "fan_in":
         raise UsageError(f"init={job.spec.init.kind} would be ignored: init_from gives every weight.")
+    if not fresh and job.spec.init.zero_outputs:
+        raise UsageError("init.zero_outputs would be ignored: init_from gives every weight.")
     if not fresh and job.spec.init.by_position and job.spec.recipe == "standard":  # a recipe also sets the schedule
         raise UsageError("init.by_position would be ignored: init_from gives every weight.")
     for names, what in ((fresh, "lacks these parameters, which start afresh"), (unused, "has no use here for")):

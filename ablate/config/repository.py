@@ -1,6 +1,7 @@
 """Hydra's config files, each read once, and beside them the options that plug-ins define."""
 
 import copy
+import functools
 import io
 from pathlib import Path
 from typing import Any, Self
@@ -14,9 +15,10 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ablate.config.bundled import bundled
 from ablate.config.overrides import names_a_tokenizer
 from ablate.errors import UsageError
-from ablate.spec import GROUPS, Option, Spec, is_built_in
+from ablate.spec import GROUPS, Option, Spec
 from ablate.terminal import warn_once
 
 MOST_BYTES = 1_000_000  # in one file
@@ -104,8 +106,8 @@ class Repository(ConfigRepository):
 
     def _defaults(self, part: type[Option]) -> dict[str, Any]:
         """The class's own, and for what it inherits from one of ablate's options, that option's file."""
-        parent = next(cls for cls in part.__mro__ if is_built_in(cls) and issubclass(cls, Option))
-        file = self.load_config(f"{part.group}/{parent.kind}") if hasattr(parent, "kind") else None
+        parent = next((cls for cls in part.__mro__ if issubclass(cls, Option) and _has_own_file(cls)), Option)
+        file = self._read(f"{part.group}/{parent.kind}") if parent is not Option else None
         inherited: Any = OmegaConf.to_container(file.config) if file else {}
         values: dict[str, Any] = {"kind": part.kind}
         for name, field in part.model_fields.items():
@@ -117,4 +119,11 @@ class Repository(ConfigRepository):
 
 
 def plugged_in(group: str) -> dict[str, type[Option]]:
-    return {kind: option for kind, option in GROUPS.get(group, {}).items() if not is_built_in(option)}
+    return {kind: option for kind, option in GROUPS.get(group, {}).items() if not _has_own_file(option)}
+
+
+@functools.cache
+def _has_own_file(option: type[Option]) -> bool:
+    if "kind" not in vars(option) or option.replaced_option:
+        return False
+    return (bundled("conf") / option.group / f"{option.kind}.yaml").is_file()

@@ -21,11 +21,12 @@ def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> No
         parts.append(f"from {spec.init_from}")
     amount = "drawn afresh" if job.corpus.task else f"{count(len(job.corpus.train))} tokens"
     in_parts = f", {runtime.micro_batch} at a time" if runtime.micro_batch * record.ranks < train.batch_size else ""
+    active = f", {count(record.params_active_non_embedding)} of those active" if record.params_idle else ""
     lines = {
         "run": f"{record.label}, resuming after step {record.step}" if record.step else record.label,
         "model": ", ".join(parts),
         "size": f"{spec.model.n_layers} layers of width {spec.model.d_model}, {count(record.params)} parameters "
-        f"({count(record.params_non_embedding)} non-embedding)",
+        f"({count(record.params_non_embedding)} non-embedding{active})",
         "data": f"{job.corpus.label.partition('=')[2]}, {amount}, vocabulary {record.vocab_size:,}",
         "budget": f"{train.steps} steps of {train.batch_size} x {train.seq_len} tokens{in_parts}: "
         f"{record.epochs:.2g} epochs, {record.tokens_per_param:.3g} tokens per parameter",

@@ -47,6 +47,10 @@ def export(model: Transformer, tokens: ExportedTokens, folder: Path) -> Exported
         )
     if not tokens.codec:
         log.warning("The model has no tokenizer, so the folder has none.")
+    if next(model.objective.parameters(), None) is not None:
+        log.warning(f"The heads of objective={architecture.objective.kind} serve only training, and are left out.")
+    if knobs(architecture).get("ffn.width", 0) % 8:
+        log.warning('The experts\' width is no multiple of 8, so transformers needs experts_implementation="eager".')
     if architecture.model.mask_documents:
         log.warning("transformers does not mask documents, so the logits agree only within one document.")
     return Exported(family, error)
@@ -95,6 +99,9 @@ def _write_model(architecture: Architecture, config: Config, weights: Mapping[st
     blanks, weights = theirs.state_dict(), {**weights, **added_biases}
     filled = {link.theirs: link.join(weights) for link in links(family, ours, [*map(bare, blanks)])}
     filled |= {bare(name): torch.ones(1) for name in blanks if name.endswith(".layer_scalar")}
+    for name, blank in blanks.items():  # what a family always has, and a model may lack
+        if ".shared_expert" in name or name.endswith(".e_score_correction_bias"):
+            filled.setdefault(bare(name), torch.zeros(blank.shape))
     filled.setdefault("lm_head.weight", filled[f"{family.outer['embedding']}.weight"])
     theirs.load_state_dict({name: filled[bare(name)].view(blank.shape) for name, blank in blanks.items()}, assign=True)
     theirs.tie_weights()
@@ -111,7 +118,9 @@ def _logit_error(model: Transformer, folder: Path) -> float:
     tokens_BT = torch.randint(architecture.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     if model.separator is not None:
         tokens_BT[tokens_BT == model.separator] = (model.separator + 1) % architecture.vocab_size
-    # Only the eager attention applies a soft-cap in every family that has one.
-    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    # Only the eager attention applies a soft-cap in every family that has one, and only the eager experts
+    # take any width.
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **eager)
     ours, theirs = model(tokens_BT), loaded(tokens_BT, use_cache=False).logits
     return float((ours - theirs).abs().max() / ours.abs().max().clamp(min=1e-6))

@@ -1,8 +1,10 @@
-"""Each family: how its config sets ablate's knobs, and what it calls each weight."""
+"""Each family: how its config sets ablate's knobs, and which names its weights have."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ablate.hf import names
 from ablate.hf.fields import Fields, refuse
 from ablate.hf.reading import (
     Settings,
@@ -14,10 +16,16 @@ from ablate.hf.reading import (
     pattern,
     positions,
     sharing,
+    with_experts,
     yarn_gain,
 )
 
 _QK_NORM = {"qk_norm": {"scope": "head"}}
+# The fields of `attention=mamba2`, as each family spells them.
+MAMBA2_FIELDS = {"expand": "expand", "heads": "num_heads", "state_dim": "state_size", "groups": "n_groups"}
+MAMBA2_FIELDS |= {"conv_width": "conv_kernel", "conv_bias": "use_conv_bias"}
+BAMBA_FIELDS = {"expand": "mamba_expand", "heads": "mamba_n_heads", "state_dim": "mamba_d_state"}
+BAMBA_FIELDS |= {"groups": "mamba_n_groups", "conv_width": "mamba_d_conv", "conv_bias": "mamba_conv_bias"}
 
 
 def _gpt2(c: Fields) -> Settings:
@@ -165,11 +173,8 @@ def _without_positions(c: Fields, settings: Settings, letters: str) -> Settings:
 
 
 def _deepseek_v3(c: Fields) -> Settings:
-    if c["first_k_dense_replace"] < c["num_hidden_layers"]:
-        refuse("first_k_dense_replace", c["first_k_dense_replace"], "the layers from there on have experts")
     c.require("num_key_value_heads", c["num_attention_heads"], None)
-    c.skip("moe_intermediate_size", "n_shared_experts", "n_routed_experts", "routed_scaling_factor", "n_group")
-    c.skip("topk_group", "num_experts_per_tok", "norm_topk_prob", "num_nextn_predict_layers", "moe_layer_freq")
+    c.skip("num_nextn_predict_layers", "moe_layer_freq")
     settings, stated = llama_like(c), c["rope_parameters"]
     settings["model"]["head_dim"] = c["qk_nope_head_dim"]
     attention = {"kind": "mla", "kv_rank": c["kv_lora_rank"], "q_rank": c["q_lora_rank"]}
@@ -177,15 +182,23 @@ def _deepseek_v3(c: Fields) -> Settings:
     if stated.get("mscale_all_dim"):
         attention["scale"] *= yarn_gain(stated["factor"], stated["mscale_all_dim"]) ** 2
     position = positions(c, pairing="adjacent" if c["rope_interleave"] else "half")
-    return settings | {"attention": attention, "position": position}
+    return _deepseek_experts(c, settings | {"attention": attention, "position": position})
+
+
+def _deepseek_experts(c: Fields, settings: Settings) -> Settings:
+    groups, active_groups = c["n_group"] or 1, c["topk_group"] or 1
+    ffn = {"experts": c["n_routed_experts"], "width": c["moe_intermediate_size"], "shared": c["n_shared_experts"] or 0}
+    ffn |= {"scoring": "sigmoid", "scale": c["routed_scaling_factor"], "renormalize": bool(c["norm_topk_prob"])}
+    ffn |= {"bias_rate": 0.001} | ({"groups": groups, "active_groups": active_groups} if active_groups < groups else {})
+    if layers := range(c["first_k_dense_replace"], c["num_hidden_layers"]):
+        c.require("moe_layer_freq", 1, None)
+        c.require("scoring_func", "sigmoid", None)
+    return with_experts(c, settings, layers, ffn)
 
 
 def _qwen3_next(c: Fields) -> Settings:
-    kinds, dense = c["layer_types"], c["mlp_only_layers"]
-    if c["num_experts"] and any(n not in dense and not (n + 1) % c["decoder_sparse_step"] for n in range(len(kinds))):
-        refuse("num_experts", c["num_experts"], "every layer must be in mlp_only_layers")
-    c.skip("decoder_sparse_step", "moe_intermediate_size", "shared_expert_intermediate_size", "num_experts_per_tok")
-    c.skip("norm_topk_prob", "router_aux_loss_coef", "full_attention_interval")
+    kinds = c["layer_types"]
+    c.skip("full_attention_interval")
     c.require("hidden_act", "silu")  # it is also the DeltaNet's
     ratio = next((n for n, kind in enumerate(kinds) if kind == "full_attention"), len(kinds))
     period = ["linear_attention"] * ratio + ["full_attention"]
@@ -196,7 +209,72 @@ def _qwen3_next(c: Fields) -> Settings:
     hybrid = {"kind": "hybrid_deltanet", "ratio": ratio, "conv_width": c["linear_conv_kernel_dim"], **sizes}
     settings = llama_like(c) | {"position": positions(c, partial=True), "stability": _QK_NORM}
     settings["attention"]["gate"] = True
-    return settings | {"pattern": hybrid if ratio else {"kind": "full"}}
+    shared_width = c["shared_expert_intermediate_size"]
+    shared = {"shared": 1, "shared_width": shared_width, "shared_gate": True} if shared_width else {}
+    return _qwen_experts(c, settings | {"pattern": hybrid if ratio else {"kind": "full"}}, shared)
+
+
+def _qwen_experts(c: Fields, settings: Settings, shared: Settings) -> Settings:
+    dense, step = c["mlp_only_layers"], c["decoder_sparse_step"]
+    layers = [n for n in range(c["num_hidden_layers"]) if c["num_experts"] and n not in dense and not (n + 1) % step]
+    ffn = {"experts": c["num_experts"], "width": c["moe_intermediate_size"], "renormalize": bool(c["norm_topk_prob"])}
+    return with_experts(c, settings, layers, ffn | shared)
+
+
+def _qwen3_moe(c: Fields) -> Settings:
+    return _qwen_experts(c, _mistral(c) | {"stability": _QK_NORM}, {})
+
+
+def _experts_everywhere(c: Fields, settings: Settings, renormalize: bool) -> Settings:
+    ffn = {"experts": c["num_experts"], "width": c["intermediate_size"], "renormalize": renormalize}
+    return with_experts(c, settings, range(c["num_hidden_layers"]), ffn)
+
+
+def _mixtral(c: Fields) -> Settings:
+    c.skip("router_jitter_noise")  # which only training feels
+    return _experts_everywhere(c, _mistral(c), renormalize=True)
+
+
+def _olmoe(c: Fields) -> Settings:
+    return _experts_everywhere(c, _llama(c) | {"stability": _OLMO2["stability"]}, bool(c["norm_topk_prob"]))
+
+
+def _gpt_oss(c: Fields) -> Settings:
+    c.skip("initial_context_length")
+    c.require("experts_per_token", c["num_experts_per_tok"], None)
+    settings = _with_layer_types(c, llama_like(c))
+    settings["attention"]["sinks"] = True
+    settings["model"]["bias"] = c["attention_bias"] or ["ffn"]
+    settings["activation"] = {"kind": "clamped_swiglu", "alpha": c["swiglu_alpha"], "limit": c["swiglu_limit"]}
+    return _experts_everywhere(c, settings, renormalize=True)
+
+
+def _mamba_mixer(c: Fields, spelling: Mapping[str, str]) -> Settings:
+    c.require("hidden_act", "silu", "swish")
+    if list(c["time_step_limit"] or [0, math.inf]) != [0, math.inf]:
+        refuse("time_step_limit", c["time_step_limit"], "the step is never clamped")
+    return {"kind": "mamba2"} | {ours: c[theirs] for ours, theirs in spelling.items()}
+
+
+def _mamba2(c: Fields) -> Settings:
+    c.skip("head_dim", "chunk_size", "residual_in_fp32", "rescale_prenorm_residual", "norm_before_gate")
+    c.skip(*(f"time_step_{name}" for name in ("rank", "min", "max", "floor", "scale", "init_scheme")))
+    c.require("rms_norm", True, None)
+    settings = decoder(c, ffn_width=1, activation={"kind": "swiglu"}, norm="rmsnorm", eps=c["layer_norm_epsilon"])
+    settings["model"] |= {"n_heads": 1, "ffn_ratio": 4.0}
+    return settings | {"attention": _mamba_mixer(c, MAMBA2_FIELDS), "ffn": {"kind": "none"}}
+
+
+def _bamba(c: Fields) -> Settings:
+    c.skip("mamba_d_head", "mamba_chunk_size", "num_logits_to_keep", "z_loss_coefficient")
+    c.require("attn_rotary_emb", c["hidden_size"] // c["num_attention_heads"] // 2, None)
+    settings = llama_like(c) | {"position": positions(c, partial=True)}
+    mixer, attending = _mamba_mixer(c, BAMBA_FIELDS), c["attn_layer_indices"] or []
+    layers = [n for n in range(c["num_hidden_layers"]) if n not in attending]
+    if len(layers) == c["num_hidden_layers"]:
+        settings["model"]["bias"] = ["ffn"] if c["mlp_bias"] else False
+        return settings | {"attention": mixer, "position": {"kind": "none"}}
+    return settings | {"pattern": {"kind": "hybrid", "mixer": mixer, "mixer_layers": layers}} if layers else settings
 
 
 @dataclass(frozen=True)
@@ -210,74 +288,41 @@ class Family:
     read: Callable[[Fields], Settings]
     outer: Mapping[str, str]
     inner: Mapping[str, str]
+    recurrent: Mapping[str, str] = field(default_factory=dict)  # the mixer's, in a layer that does not attend
     gains_from_one: bool = False  # a norm multiplies by 1 + weight
     transposed: bool = False
+    interleaved_experts: bool = False  # their matrices are transposed, and the gate's columns alternate with up's
     unused_positions: int = 0  # rows at the start of the position table
 
 
-def _fused(name: str, *parts: str) -> dict[str, str]:
-    return {f"mixer.{part}": name for part in parts}
-
-
-_OUTER = {"embedding": "embed_tokens", "blocks": "layers", "final_norm": "norm"}
-_GPT_OUTER = {"embedding": "wte", "schemes.0.table": "wpe", "blocks": "h", "final_norm": "ln_f"}
-_BLOOM_OUTER = _GPT_OUTER | {"embedding": "word_embeddings", "embedding_norm": "word_embeddings_layernorm"}
-_OPT_OUTER = _OUTER | {"schemes.0.table": "embed_positions", "final_norm": "final_layer_norm"}
-_NEOX_OUTER = _OUTER | {"embedding": "embed_in", "final_norm": "final_layer_norm"}
-_LLAMA = {
-    **{f"mixer.{part}": f"self_attn.{part}_proj" for part in "qkv"},
-    **{f"mixer.{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    **{f"ffn.{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-    "mixer.out": "self_attn.o_proj",
-    "mixer_input": "input_layernorm",
-    "ffn_input": "post_attention_layernorm",
-}
-_GEMMA = _LLAMA | {"mixer_output": "post_attention_layernorm", "ffn_input": "pre_feedforward_layernorm"}
-_GEMMA["ffn_output"] = "post_feedforward_layernorm"
-_GPT2 = {**_fused("attn.c_attn", *"qkv"), "mixer.out": "attn.c_proj", "ffn.up": "mlp.c_fc", "ffn.down": "mlp.c_proj"}
-_GPT2 |= {"mixer_input": "ln_1", "ffn_input": "ln_2"}
-_GPTJ = {f"mixer.{part}": f"attn.{part}_proj" for part in ("q", "k", "v", "out")}
-_GPTJ |= {"ffn.up": "mlp.fc_in", "ffn.down": "mlp.fc_out", "mixer_input": "ln_1"}
-_OPT = _LLAMA | {"mixer.out": "self_attn.out_proj", "ffn.up": "fc1", "ffn.down": "fc2"}
-_OPT |= dict.fromkeys(["mixer_input", "mixer_stream"], "self_attn_layer_norm")
-_OPT |= dict.fromkeys(["ffn_input", "ffn_stream"], "final_layer_norm")
-_BLOOM = _LLAMA | _fused("self_attention.query_key_value/k", *"qkv") | {"mixer.out": "self_attention.dense"}
-_BLOOM |= {"ffn.up": "mlp.dense_h_to_4h", "ffn.down": "mlp.dense_4h_to_h"}
-_NEOX = {ours: theirs.replace("self_attention", "attention") for ours, theirs in _BLOOM.items()}
-_FALCON = _BLOOM | {"mixer_input": "input_layernorm|ln_attn", "ffn_input": "post_attention_layernorm|ln_mlp"}
-_DEEPSEEK = _LLAMA | {"mixer.q": "self_attn.q_proj|self_attn.q_b_proj", "mixer.q_down": "self_attn.q_a_proj"}
-_DEEPSEEK |= {"mixer.q_norm": "self_attn.q_a_layernorm", "mixer.kv_norm": "self_attn.kv_a_layernorm"}
-_DEEPSEEK |= _fused("self_attn.kv_a_proj_with_mqa", "kv_down", "k_shared")
-_DEEPSEEK |= _fused("self_attn.kv_b_proj/k_up", "k_up", "v_up")
-_QWEN3_NEXT = _LLAMA | _fused("self_attn.q_proj/q", "q", "gate")
-DELTANET = _fused("linear_attn.in_proj_qkvz/k", "q", "k", "v", "gate")
-DELTANET |= _fused("linear_attn.in_proj_ba/k", "rate", "decay")
-DELTANET |= {"mixer.conv": "linear_attn.conv1d.weight", "mixer.log_decay": "linear_attn.A_log"}
-DELTANET |= {"mixer.decay_bias": "linear_attn.dt_bias", "mixer.norm": "linear_attn.norm"}
-DELTANET |= {"mixer.out": "linear_attn.out_proj"}
-
 # An export takes the first family that fits, so the most widely supported come first.
 FAMILIES = {
-    "llama": Family(_llama, _OUTER, _LLAMA),
-    "mistral": Family(_mistral, _OUTER, _LLAMA),
-    "qwen2": Family(_qwen2, _OUTER, _LLAMA),
-    "qwen3": Family(_qwen3, _OUTER, _LLAMA),
-    "gpt2": Family(_gpt2, _GPT_OUTER, _GPT2, transposed=True),
-    "opt": Family(_opt, _OPT_OUTER, _OPT, unused_positions=2),
-    "gptj": Family(_gptj, _GPT_OUTER, _GPTJ),
-    "gpt_neox": Family(_gpt_neox, _NEOX_OUTER, _NEOX),
-    "bloom": Family(_bloom, _BLOOM_OUTER, _BLOOM),
-    "falcon": Family(_falcon, _BLOOM_OUTER, _FALCON),
-    "gemma2": Family(_gemma2, _OUTER, _GEMMA, gains_from_one=True),
-    "gemma3_text": Family(_gemma3, _OUTER, _GEMMA, gains_from_one=True),
-    "gemma4_text": Family(_gemma4, _OUTER, _GEMMA),
-    "olmo": Family(_olmo, _OUTER, _LLAMA),
-    "olmo2": Family(lambda c: _llama(c) | _OLMO2, _OUTER, _GEMMA),
-    "olmo3": Family(lambda c: _with_layer_types(c, llama_like(c)) | _OLMO2, _OUTER, _GEMMA),
-    "cohere": Family(_cohere, _OUTER, _LLAMA),
-    "cohere2": Family(_cohere2, _OUTER, _LLAMA),
-    "nemotron": Family(_nemotron, _OUTER, _LLAMA, gains_from_one=True),
-    "smollm3": Family(_smollm3, _OUTER, _LLAMA),
-    "deepseek_v3": Family(_deepseek_v3, _OUTER, _DEEPSEEK),
-    "qwen3_next": Family(_qwen3_next, _OUTER, _QWEN3_NEXT, gains_from_one=True),
+    "llama": Family(_llama, names.OUTER, names.LLAMA),
+    "mistral": Family(_mistral, names.OUTER, names.LLAMA),
+    "qwen2": Family(_qwen2, names.OUTER, names.LLAMA),
+    "qwen3": Family(_qwen3, names.OUTER, names.LLAMA),
+    "gpt2": Family(_gpt2, names.GPT_OUTER, names.GPT2, transposed=True),
+    "opt": Family(_opt, names.OPT_OUTER, names.OPT, unused_positions=2),
+    "gptj": Family(_gptj, names.GPT_OUTER, names.GPTJ),
+    "gpt_neox": Family(_gpt_neox, names.NEOX_OUTER, names.NEOX),
+    "bloom": Family(_bloom, names.BLOOM_OUTER, names.BLOOM),
+    "falcon": Family(_falcon, names.BLOOM_OUTER, names.FALCON),
+    "gemma2": Family(_gemma2, names.OUTER, names.GEMMA, gains_from_one=True),
+    "gemma3_text": Family(_gemma3, names.OUTER, names.GEMMA, gains_from_one=True),
+    "gemma4_text": Family(_gemma4, names.OUTER, names.GEMMA),
+    "olmo": Family(_olmo, names.OUTER, names.LLAMA),
+    "olmo2": Family(lambda c: _llama(c) | _OLMO2, names.OUTER, names.GEMMA),
+    "olmo3": Family(lambda c: _with_layer_types(c, llama_like(c)) | _OLMO2, names.OUTER, names.GEMMA),
+    "cohere": Family(_cohere, names.OUTER, names.LLAMA),
+    "cohere2": Family(_cohere2, names.OUTER, names.LLAMA),
+    "nemotron": Family(_nemotron, names.OUTER, names.LLAMA, gains_from_one=True),
+    "smollm3": Family(_smollm3, names.OUTER, names.LLAMA),
+    "mixtral": Family(_mixtral, names.OUTER, names.MIXTRAL),
+    "qwen3_moe": Family(_qwen3_moe, names.OUTER, names.MIXTRAL),
+    "olmoe": Family(_olmoe, names.OUTER, names.MIXTRAL),
+    "gpt_oss": Family(_gpt_oss, names.OUTER, names.GPT_OSS, interleaved_experts=True),
+    "deepseek_v3": Family(_deepseek_v3, names.OUTER, names.DEEPSEEK),
+    "qwen3_next": Family(_qwen3_next, names.OUTER, names.QWEN3_NEXT, names.DELTANET, gains_from_one=True),
+    "mamba2": Family(_mamba2, names.MAMBA_OUTER, {"mixer_input": "norm"}, names.mamba("mixer")),
+    "bamba": Family(_bamba, names.BAMBA_OUTER, names.BAMBA, names.mamba("mamba")),
 }

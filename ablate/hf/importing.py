@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from ablate.errors import UsageError, suggest
 from ablate.hf.families import FAMILIES
 from ablate.hf.fields import Fields, refuse
-from ablate.hf.weights import bare, links
+from ablate.hf.weights import StackLink, bare, links
 from ablate.model.architecture import Architecture
 from ablate.model.transformer import Transformer
 from ablate.paths import user_path
@@ -147,13 +147,34 @@ class Published:
             model = Transformer(self.architecture, "dense")
         weights: dict[str, Tensor] = {}
         for link in links(FAMILIES[self.config["model_type"]], model, set(where)):
-            weights |= link.split(take(link.theirs))
+            if isinstance(link, StackLink) and link.theirs not in where:
+                weights |= link.split(_stacked(link, take))
+            else:
+                weights |= link.split(take(link.theirs))
         for name in [name for name in where if not _DERIVED.fullmatch(name)]:
             left = take(name).float()
             repeats = name == "lm_head.weight" and torch.equal(left, weights["embedding.weight"])
-            if not (repeats or (name.endswith(".layer_scalar") and bool((left == 1).all()))):
+            # A family has a shared expert even where it has no width.
+            is_empty = ".shared_expert" in name and (not left.numel() or name.endswith("_gate.weight"))
+            if not (repeats or is_empty or (name.endswith(".layer_scalar") and bool((left == 1).all()))):
                 raise _Mismatch(f"its weights hold {name}, which has no place in what the config describes.")
         return weights
+
+
+def _stacked(link: StackLink, take: Callable[[str], Tensor]) -> Tensor:
+    (_, *shape), experts = next(iter(link.ours.values())), []
+    for names in link.one_by_one():
+        matrices = {name: take(name) for name in names}
+        if wrong := [name for name, matrix in matrices.items() if list(matrix.shape) != shape]:
+            found = tuple(matrices[wrong[0]].shape)
+            raise _Mismatch(f"{wrong[0]} has the shape {found}, and the config implies {tuple(shape)}.")
+        experts.append(torch.cat(list(matrices.values())))
+    return torch.stack(experts)
+
+
+def _with_infinity(values: dict[str, Any]) -> Any:
+    """transformers writes it as {"__float__": "Infinity"}."""
+    return float(str(values["__float__"])) if values.keys() == {"__float__"} else values
 
 
 def _spelling(token: Any) -> str:
@@ -169,7 +190,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MOST_JSON_BYTES:
         raise UsageError(f"{path} is over the limit of {MOST_JSON_BYTES:,} bytes. Name the folder, or its config.json.")
     try:
-        values = json.loads(path.read_bytes())
+        values = json.loads(path.read_bytes(), object_hook=_with_infinity)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON: {error}") from None
     if not isinstance(values, dict):

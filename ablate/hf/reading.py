@@ -79,6 +79,22 @@ def llama_like(
     return settings | {"attention": sharing(c, c["num_key_value_heads"])}
 
 
+def with_experts(c: Fields, settings: Settings, layers: Sequence[int], ffn: Settings) -> Settings:
+    """transformers' balance loss pools the layers and is `active` for even loads. Ours is 1 in each layer."""
+    active, weight = c["num_experts_per_tok"], c.known("router_aux_loss_coef") or 0.0
+    if not layers:
+        return settings
+    ffn = {"kind": "moe", "active": active, "balance": weight * active / len(layers), **ffn}
+    dense = c["num_hidden_layers"] - len(layers)
+    if layers[0] == dense:
+        ffn["dense_layers"] = dense
+    else:
+        settings["model"]["ffn_layers"] = list(layers)
+    if not dense:
+        settings["model"]["ffn_ratio"] = 4.0
+    return settings | {"ffn": ffn}
+
+
 def layer_letters(c: Fields) -> str:
     if other := [kind for kind in c["layer_types"] if kind not in _LETTERS]:
         refuse("layer_types", other[0], f"only {' and '.join(_LETTERS)} are")
@@ -141,6 +157,7 @@ def _scaling(c: Fields, method: str, left: dict[str, Any]) -> Settings:
         own, everywhere = left.pop("mscale", None), left.pop("mscale_all_dim", None)
         ratio = yarn_gain(factor, own) / yarn_gain(factor, everywhere) if own and everywhere else None
         found["magnitude"] = left.pop("attention_factor", ratio)
+        found["whole_pairs"] = left.pop("truncate", True)
     return found if factor != 1 or found.get("magnitude", 1) not in (None, 1) else {}
 
 

@@ -4,15 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from ablate.errors import UsageError
-from ablate.hf.families import DELTANET, Family
-from ablate.model.mixers.deltanet import GatedDeltaNet
-from ablate.model.parameters import Linear, Role, Table
+from ablate.hf.families import Family
+from ablate.model.parameters import Linear, Role, Stack, Table
 from ablate.model.transformer import Transformer
+
+_RENAMED = {"embed_out.": "lm_head.", ".block_sparse_moe.": ".mlp."}
+_RENAMED |= {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,39 @@ class Link:
         return (joined.T if self.transposed else joined).contiguous()
 
 
+@dataclass(frozen=True)
+class StackLink(Link):
+    """Of all experts together, which come first in each shape."""
+
+    def split(self, tensor: Tensor) -> dict[str, Tensor]:
+        count, (experts, rows, *rest) = len(self.ours), next(iter(self.ours.values()))
+        rows_first = tensor.mT if self.transposed and tensor.ndim == 3 else tensor
+        if rows_first.shape != (experts, count * rows, *rest):
+            implied = (experts, *rest, count * rows) if self.transposed else (experts, count * rows, *rest)
+            raise UsageError(f"{self.theirs} has the shape {tuple(tensor.shape)}, and the config implies {implied}.")
+        parts = rows_first.unflatten(1, (rows, count)).unbind(2) if self.transposed else rows_first.chunk(count, 1)
+        return {name: torch.empty(part.shape).copy_(part) for name, part in zip(self.ours, parts, strict=True)}
+
+    def join(self, weights: Mapping[str, Tensor]) -> Tensor:
+        parts = [weights[name] for name in self.ours]
+        if not self.transposed:
+            return torch.cat(parts, 1)
+        joined = torch.stack(parts, 2).flatten(1, 2)
+        return (joined.mT if joined.ndim == 3 else joined).contiguous()
+
+    def one_by_one(self) -> list[list[str]]:
+        """For each expert, the names of its matrices in a checkpoint that does not stack them."""
+        (experts, *_), module = next(iter(self.ours.values())), self.theirs.rpartition(".")[0]
+        parts = [name.split(".")[-2] for name in self.ours]
+        return [[f"{module}.{expert}.{part}_proj.weight" for part in parts] for expert in range(experts)]
+
+
 def bare(name: str) -> str:
-    """Checkpoints differ in whether they hold the bare stack or the model around it."""
-    return re.sub(r"^(model\.|transformer\.|gpt_neox\.)?(decoder\.)?", "", name).replace("embed_out.", "lm_head.")
+    """Checkpoints differ in whether they hold the bare stack or the model around it, and some have older names."""
+    name = re.sub(r"^(model\.|transformer\.|gpt_neox\.|backbone\.)?(decoder\.)?", "", name)
+    for older, newer in _RENAMED.items():
+        name = name.replace(older, newer)
+    return name
 
 
 def links(family: Family, model: Transformer, present: Collection[str]) -> list[Link]:
@@ -66,12 +99,13 @@ def _modules(family: Family, model: Transformer) -> Iterator[tuple[str, list[str
     for ours, theirs in {**family.outer, "head": "lm_head", "head_bias": "lm_head.bias"}.items():
         if ours != "blocks":
             yield ours, [theirs], 1
-    for index, block in enumerate(model.blocks):
-        mixer, names = block.get_submodule("mixer"), dict(family.inner)
+    for index, layer in enumerate(model.architecture.layers()):
+        mixer, names = model.get_submodule(f"blocks.{index}.mixer"), dict(family.inner)
         head_width = model.architecture.model.head_width
-        if isinstance(mixer, GatedDeltaNet):
-            names = {ours: theirs for ours, theirs in names.items() if not ours.startswith("mixer.")} | DELTANET
-            head_width = mixer.key_dim
+        if not layer.mixer.attends:
+            names = {ours: theirs for ours, theirs in names.items() if not ours.startswith("mixer.")}
+            names |= family.recurrent
+            head_width = cast(int, mixer.key_dim)
         for ours, spelling in names.items():
             theirs, _, by = spelling.partition("/")
             groups = len(mixer.get_parameter(f"{by}.weight")) // head_width if by else 1
@@ -79,12 +113,12 @@ def _modules(family: Family, model: Transformer) -> Iterator[tuple[str, list[str
             yield f"blocks.{index}.{ours}", alternatives, groups
 
 
-def _parameters(model: nn.Module, path: str) -> list[tuple[str, nn.Parameter]]:
-    """The parameter at this path, or those of the module there, or none."""
+def _parameters(model: nn.Module, path: str) -> list[tuple[str, Tensor]]:
+    """The parameter or buffer at this path, or those of the module there, or none."""
     found: object = model
     for part in path.split("."):
         found = getattr(found, part, None)
-    if isinstance(found, nn.Parameter):
+    if isinstance(found, Tensor):
         return [(path, found)]
     return list(found.named_parameters(path)) if isinstance(found, nn.Module) else []
 
@@ -92,6 +126,8 @@ def _parameters(model: nn.Module, path: str) -> list[tuple[str, nn.Parameter]]:
 def _link(family: Family, model: Transformer, theirs: str, ours: dict[str, torch.Size], groups: int) -> Link:
     owner, _, leaf = next(iter(ours)).rpartition(".")
     module, weight = model.get_submodule(owner), leaf == "weight"
+    if isinstance(module, Stack):
+        return StackLink(theirs, ours, transposed=family.interleaved_experts)
     is_gain = weight and isinstance(module, nn.RMSNorm | nn.LayerNorm) and "linear_attn" not in theirs
     return Link(
         theirs,

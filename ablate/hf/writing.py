@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ablate import plugins
 from ablate.errors import UsageError
-from ablate.hf.families import FAMILIES
+from ablate.hf.families import BAMBA_FIELDS, FAMILIES, MAMBA2_FIELDS
 from ablate.hf.fields import parse_config, require_transformers
 from ablate.hf.importing import architecture_of
 from ablate.hf.reading import GATED, PLAIN, yarn_gain
 from ablate.model.architecture import Architecture
 from ablate.model.knobs import knobs, letters
-from ablate.spec import is_built_in
 
 Config = dict[str, Any]
 
@@ -23,9 +23,9 @@ Config = dict[str, Any]
 def nearest_family(architecture: Architecture) -> tuple[Config, dict[str, tuple[Any, Any]]]:
     """Its config, and each knob in the way: the model's value and the family's."""
     require_transformers()
-    # A pattern is judged by the layers that it makes, and an init leaves no trace but the weights.
-    parts = {group: part for group, part in architecture.groups().items() if group not in ("pattern", "init")}
-    if own := [f"{group}={part.kind}" for group, part in parts.items() if not is_built_in(part)]:
+    # A pattern is judged by the layers that it makes, and an init or an objective leaves no trace but the weights.
+    parts = [part for part in architecture.parts() if part.group not in ("pattern", "init", "objective")]
+    if own := [f"{part.group}={part.kind}" for part in parts if plugins.used_by([part])]:
         raise UsageError(f"No family of transformers expresses this variant: {own[0]} is a plug-in's.")
     tried, refusals = [], []
     for family in FAMILIES:
@@ -67,6 +67,8 @@ def _offered(architecture: Architecture, family: str) -> Config:
 
 def _spellings(architecture: Architecture, family: str) -> Config:
     k, layers = knobs(architecture), letters(architecture)
+    k |= {"model.n_heads": architecture.model.n_heads, "model.head_dim": architecture.model.head_width}
+    routed = k.get("model.ffn_layers", range(len(layers))) if "ffn.choice_bias" in k else []
     heads, bias, parallel = k["model.n_heads"], k["model.bias"], k["block"] == "parallel"
     kv_heads, two_norms = k.get("attention.kv_heads", heads), parallel and not k["block.shared_norm"]
     local = "linear_attention" if family == "qwen3_next" else "sliding_attention"
@@ -76,7 +78,8 @@ def _spellings(architecture: Architecture, family: str) -> Config:
         ("vocab_size", "vocab_size_per_layer_input"): architecture.vocab_size,
         ("max_position_embeddings",): architecture.seq_len,
         ("hidden_size", "word_embed_proj_dim"): k["model.d_model"],
-        ("num_hidden_layers", "first_k_dense_replace"): len(layers),
+        ("num_hidden_layers",): len(layers),
+        ("first_k_dense_replace",): len(layers) - len(routed),
         ("num_attention_heads",): heads,
         ("num_key_value_heads", "num_kv_heads"): heads if family == "deepseek_v3" else kv_heads,
         ("head_dim", "qk_nope_head_dim"): k["model.head_dim"],
@@ -102,19 +105,30 @@ def _spellings(architecture: Architecture, family: str) -> Config:
         ("no_rope_layers",): [int(letter.isupper() and k["position"] != "none") for letter in layers],
         # Some families make a windowed mask that no layer then uses, and need a size for it.
         ("sliding_window",): window
-        or (architecture.seq_len if family.startswith(("olmo", "cohere", "gemma")) else None),
+        or (architecture.seq_len if family.startswith(("olmo", "cohere", "gemma", "gpt_oss")) else None),
         ("use_sliding_window",): window is not None,
-        ("rope_parameters",): _rope(k, partial=family in ("gpt_neox", "nemotron", "qwen3_next")),
+        ("rope_parameters",): _rope(k, partial=family in ("gpt_neox", "nemotron", "qwen3_next", "bamba")),
         ("rotary_dim",): round(k.get("position.fraction", 1) * k["model.head_dim"]),
         ("rope_interleave",): k.get("position.pairing") == "adjacent",
         ("hidden_size_per_layer_input", "num_nextn_predict_layers"): 0,
-        ("mlp_only_layers",): list(range(len(layers))),
+        ("mlp_only_layers",): [index for index in range(len(layers)) if index not in routed],
+        ("attn_layer_indices",): [index for index, letter in enumerate(layers) if letter != "M"],
         ("q_lora_rank",): k.get("attention.q_rank"),
     }
     renamed = {"kv_lora_rank": "attention.kv_rank", "qk_rope_head_dim": "attention.rope_dim"}
-    renamed |= {"v_head_dim": "attention.value_dim", "linear_conv_kernel_dim": "pattern.conv_width"}
-    renamed |= {f"linear_num_{part}_heads": f"pattern.{part}_heads" for part in ("key", "value")}
-    renamed |= {f"linear_{part}_head_dim": f"pattern.{part}_dim" for part in ("key", "value")}
+    renamed |= {"v_head_dim": "attention.value_dim", "linear_conv_kernel_dim": "mixer.conv_width"}
+    renamed |= {f"linear_num_{part}_heads": f"mixer.{part}_heads" for part in ("key", "value")}
+    renamed |= {f"linear_{part}_head_dim": f"mixer.{part}_dim" for part in ("key", "value")}
+    renamed |= {"swiglu_alpha": "activation.alpha", "swiglu_limit": "activation.limit"}
+    if k.get("mixer") == "mamba2":
+        renamed |= {
+            theirs: f"mixer.{ours}" for fields in (MAMBA2_FIELDS, BAMBA_FIELDS) for ours, theirs in fields.items()
+        }
+        renamed["head_dim" if family == "mamba2" else "mamba_d_head"] = "mixer.head_dim"
+    elif family == "bamba":  # whose config checks the heads of layers that it may not have
+        spellings["mamba_n_heads",], spellings["mamba_d_head",] = 2, k["model.d_model"]
+    if routed:
+        spellings |= _of_experts(k)
     config = {name: value for names, value in spellings.items() for name in names}
     if family == "deepseek_v3":
         del config["head_dim"]  # it means the rotary part there
@@ -124,6 +138,20 @@ def _spellings(architecture: Architecture, family: str) -> Config:
                 (gain - 1) / (yarn_gain(k["position.factor"], 1) - 1), 6
             )
     return config | {theirs: k[ours] for theirs, ours in renamed.items() if ours in k}
+
+
+def _of_experts(k: Config) -> dict[tuple[str, ...], Any]:
+    return {
+        ("num_experts", "num_local_experts", "n_routed_experts"): k["ffn.experts"],
+        ("num_experts_per_tok",): k["ffn.active"],
+        ("moe_intermediate_size",): k["ffn.width"],
+        ("shared_expert_intermediate_size",): k["ffn.shared_width"],
+        ("n_shared_experts",): k["ffn.shared_width"] // k["ffn.width"],
+        ("norm_topk_prob",): k["ffn.renormalize"],
+        ("routed_scaling_factor",): float(k["ffn.scale"]),
+        ("n_group",): k["ffn.groups"],
+        ("topk_group",): k["ffn.active_groups"] or 1,
+    }
 
 
 def _activation(k: Config, family: str) -> str:
@@ -141,6 +169,7 @@ def _rope(k: Config, *, partial: bool) -> Config:
     names = {"factor": "factor"}
     if method == "yarn":
         names |= {"beta_slow": "slow_turns", "beta_fast": "fast_turns", "attention_factor": "magnitude"}
+        stated |= {} if k["position.whole_pairs"] else {"truncate": False}
     if method == "llama3":
         names |= {"low_freq_factor": "slow_turns", "high_freq_factor": "fast_turns"}
     if method in ("yarn", "llama3"):

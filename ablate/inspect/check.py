@@ -2,27 +2,36 @@
 
 import importlib
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ablate.config.planner import Planner, open_planner
+from ablate.config.planner import Planner, default_design, open_planner
 from ablate.errors import UsageError
+from ablate.inspect.resuming import resume_gap
 from ablate.jobs.run_spec import RunSpec
-from ablate.measures.leaks import MOST_VOCABULARY, SAME, future_leak, perturbed_model, random_tokens, row_leak, shrunk
+from ablate.measures.idle import idle_settings
+from ablate.measures.leaks import (
+    FEW_LAYERS,
+    MOST_VOCABULARY,
+    future_leak,
+    perturbed_model,
+    random_tokens,
+    row_leak,
+    shrunk,
+)
 from ablate.model.architecture import Architecture
+from ablate.model.cost import counted, measured
 from ablate.model.decoding import Decoder
 from ablate.model.transformer import Transformer
 from ablate.plugins import blame
-from ablate.spec import show
-from ablate.training.loss import Objective
-
-_Values = dict[str, Any]
+from ablate.training.loss import Loss
 
 
 @dataclass(frozen=True)
@@ -50,21 +59,24 @@ def check(overrides: Sequence[str] = ()) -> Report:
 
 def check_with(planner: Planner, overrides: Sequence[str]) -> Report:
     spec = planner.spec(overrides)
-    small = shrunk(spec.sized(MOST_VOCABULARY // 2, spec.train.seq_len, 0))
-    shape = [f"model.{key}={getattr(small.model, key)}" for key in ("d_model", "n_layers", "n_heads")]
-    default = planner.spec([*shape, f"model.head_dim={max(2, small.model.head_width // 2 * 2)}"])
+    architecture = spec.sized(MOST_VOCABULARY // 2, spec.train.seq_len, 0)
+    small, shallow = shrunk(architecture), shrunk(architecture, FEW_LAYERS)
     checks: dict[str, Callable[[], str | None]] = {
-        "no future token leaks in": lambda: future_leak(small),
+        "no future token leaks in": lambda: future_leak(architecture),
         "no other row leaks in": lambda: row_leak(small),
         "every parameter gets a finite gradient": lambda: _dead_parameters(small),
-        "what differs from the default has an effect": lambda: _idle_settings(small, default),
-        "bf16 is close to fp32": lambda: _bf16_gap(small),
+        "what differs from the default has an effect": lambda: _idle_setting(small),
+        "bf16 is close to fp32": lambda: _bf16_gap(shallow),  # since depth amplifies any rounding
         "cached decoding matches": lambda: _cache_gap(small),
         "the optimizer moves every parameter": lambda: _unmoved(small, spec),
+        "a saved run resumes exactly": lambda: resume_gap(shallow, spec.optimizer),
     }
+    if is_static := architecture.is_static():
+        checks["its FLOPs and its cache are what it says"] = lambda: _miscounted(shallow)
     with torch.random.fork_rng(devices=[]):
         results = [_run(name, fault, "failed") for name, fault in checks.items()]
-        return Report([*results, _run("it compiles as one graph", lambda: _graph_break(small), "warning")])
+        whole = _run("it compiles as one graph", lambda: _graph_break(shallow), "failed" if is_static else "warning")
+    return Report([*results, whole])
 
 
 def _run(name: str, fault: Callable[[], str | None], severity: Literal["warning", "failed"]) -> Result:
@@ -78,7 +90,7 @@ def _run(name: str, fault: Callable[[], str | None], severity: Literal["warning"
 def _backward(model: Transformer) -> Tensor:
     tokens = random_tokens(model.architecture, 4)
     torch.default_generator.manual_seed(0)
-    objective: Tensor = Objective(model)(tokens, tokens.roll(-1, 1))[0] / tokens.numel()
+    objective: Tensor = Loss(model)(tokens, tokens.roll(-1, 1))[0] / tokens.numel()
     objective.backward()
     return objective.detach()
 
@@ -95,38 +107,21 @@ def _dead_parameters(architecture: Architecture) -> str | None:
     return None
 
 
-def _idle_settings(architecture: Architecture, default: RunSpec) -> str | None:
-    """Each setting is put back alone, so that one with no effect cannot hide behind another."""
-
-    def fingerprint(variant: Architecture) -> Tensor:
-        model, tokens = perturbed_model(variant), random_tokens(variant, 2)
-        torch.default_generator.manual_seed(0)
-        with torch.no_grad():
-            objective = Objective(model)(tokens, tokens.roll(-1, 1))[0] / tokens.numel()
-            return torch.cat([model(tokens).flatten(), 100 * objective[None]])
-
-    ours = fingerprint(architecture)
-    for setting, values in _put_back(architecture.dump(), default.dump(), architecture):
-        with suppress(UsageError):  # the default does not go with the rest
-            if (fingerprint(Architecture.parse(values)) - ours).abs().max() <= SAME * ours[:-1].abs().max():
-                return f"with {setting}, the model computes the same as without it."
+def _idle_setting(architecture: Architecture) -> str | None:
+    for setting in idle_settings(architecture, default_design, with_gradient=True):
+        return f"with {setting.name}, the model computes the same as without it."
     return None
 
 
-def _put_back(ours: _Values, usual: _Values, architecture: Architecture) -> Iterator[tuple[str, _Values]]:
-    for group, part in architecture.groups().items():
-        mine, theirs = ours[group], usual[group]
-        if mine.get("kind") != theirs.get("kind"):
-            yield f"{group}={mine['kind']}", ours | {group: theirs}
-            fields = type(part).model_fields
-            theirs = {key: field.default for key, field in fields.items() if not field.is_required()}
-        for key, value in mine.items():
-            if key in theirs and show(value) != show(theirs[key]) and key not in _NO_EFFECT_BY_DESIGN:
-                named = f"{group}={key}" if group == "stability" else f"{group}.{key}={show(value)}"
-                yield named, ours | {group: mine | {key: theirs[key]}}
-
-
-_NO_EFFECT_BY_DESIGN = ("kind", "kernel", "eps", "head_dim", "ffn_multiple", "ffn_ratio")
+def _miscounted(architecture: Architecture) -> str | None:
+    stated, found = counted(architecture), measured(architecture)
+    for name in ("flops_per_token", "kv_bytes_per_token"):
+        if not math.isclose(getattr(stated, name), getattr(found, name), rel_tol=0.01):
+            return (
+                f"with static=True, {name} is taken to be {getattr(stated, name):,.0f}, and a pass shows "
+                f"{getattr(found, name):,.0f}. Give the module forward_flops and cache_bytes, or leave out static=True."
+            )
+    return None
 
 
 def _bf16_gap(architecture: Architecture) -> str | None:
@@ -176,7 +171,8 @@ def _graph_break(architecture: Architecture) -> str | None:
             model(random_tokens(architecture, 1))
     except importlib.import_module("torch._dynamo.exc").TorchDynamoException as error:
         where = [line.strip() for line in str(error).partition("from user code:")[2].splitlines() if "File " in line]
-        return f"{str(error).strip().splitlines()[0]} ({''.join(where[-1:])}). It will train, but more slowly."
+        outcome = "Leave out static=True." if architecture.is_static() else "It will train, but more slowly."
+        return f"{str(error).strip().splitlines()[0]} ({''.join(where[-1:])}). {outcome}"
     finally:
         torch.compiler.reset()
     return None

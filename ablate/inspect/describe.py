@@ -2,16 +2,17 @@
 
 import itertools
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 from ablate.config.planner import Planner
 from ablate.model.architecture import Architecture
 from ablate.model.cost import cost
 from ablate.model.kernels.choice import hardware_of
-from ablate.model.layer import Layer
+from ablate.model.layer import Layer, Plain
 from ablate.model.masks import Causal
-from ablate.model.mixers.deltanet import DeltaNet
-from ablate.spec import Option, show
+from ablate.model.objectives import NextToken
+from ablate.model.shape import CanonSite
+from ablate.spec import Option, flatten, show
 from ablate.training.devices import choose_device, choose_precision
 from ablate.training.ranks import Ranks
 
@@ -20,6 +21,7 @@ def describe(planner: Planner, overrides: list[str], vocab_size: int | None) -> 
     spec = planner.spec(overrides)
     architecture, device = planner.architecture(spec, vocab_size), choose_device(spec.train.device, Ranks())
     shape, layers = architecture.model, architecture.layers()
+    ffn_width = layers[-1].ffn.active_width(layers[-1])
     hardware = hardware_of(device, choose_precision(spec.train.precision, device))
     return {
         "embedding": _embedding(architecture),
@@ -27,11 +29,11 @@ def describe(planner: Planner, overrides: list[str], vocab_size: int | None) -> 
         "head": _head(architecture),
         **{key: getattr(shape, key) for key in ("d_model", "n_layers", "n_heads")},
         "head_dim": shape.head_width,
-        "ffn_width": layers[0].ffn_width,
+        "ffn_width": ffn_width,
         "seq_len": architecture.seq_len,
         "vocab_size": architecture.vocab_size,
         **asdict(cost(architecture)),
-        **ratios(shape.d_model, shape.n_layers, shape.n_heads * shape.head_width, layers[0].ffn_width),
+        **ratios(shape.d_model, shape.n_layers, shape.n_heads * shape.head_width, ffn_width),
         "kernel": architecture.kernel(hardware),
     }
 
@@ -55,7 +57,7 @@ def stack(description: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _named(option: Option) -> str:
-    fields = [f"{key}={show(value)}" for key, value in option.dump(neutral=False).items() if key != "kind"]
+    fields = [f"{key}={show(value)}" for key, value in flatten(option.dump(neutral=False)) if key != "kind"]
     return f"{option.kind} ({', '.join(fields)})" if fields else option.kind
 
 
@@ -72,14 +74,21 @@ def _embedding(architecture: Architecture) -> str:
 
 def _layer(architecture: Architecture, layer: Layer) -> str:
     mixer, tricks = [_named(layer.mixer)], layer.stability
-    if not isinstance(layer.mixer, DeltaNet):
+    if layer.mixer.attends:
         mask = layer.mask
         mixer += ["global" if mask == Causal() else f"{type(mask).__name__.lower()} of {getattr(mask, 'size', '')}"]
         mixer += ["no positions" if layer.position_hooks <= {"embed"} else _named(layer.position)]
         mixer += [f"QK-norm ({tricks.qk_norm.scope})"] if tricks.qk_norm else []
         mixer += [f"cap {tricks.attn_softcap.cap:g}"] if tricks.attn_softcap else []
-    ffn = f"{_named(layer.ffn)} of width {layer.ffn_width}, {_named(layer.activation)}"
-    return f"{_named(architecture.block)}, {layer.placement.kind} {layer.norm.kind} | {', '.join(mixer)} | {ffn}"
+    ffn = f"{_named(layer.ffn)} of width {layer.ffn.active_width(layer)}, {_named(layer.activation)}"
+    wiring = [_named(architecture.block), f"{layer.placement.kind} {layer.norm.kind}"]
+    if layer.residual != Plain():
+        wiring.append(f"residual {_named(layer.residual)}")
+    if sites := [site for site in get_args(CanonSite) if layer.shape.has_canon(site)]:
+        wiring.append(f"Canon {''.join(sites)}")
+    if layer.shape.loops > 1:
+        wiring.append(f"in {layer.shape.loops} loops")
+    return " | ".join([", ".join(wiring), ", ".join(mixer), "no FFN" if layer.ffn.is_absent else ffn])
 
 
 def _head(architecture: Architecture) -> str:
@@ -90,4 +99,6 @@ def _head(architecture: Architecture) -> str:
         parts.append(f"times {shape.logit_scale:g}")
     if cap:
         parts.append(f"cap {cap.cap:g}")
+    if architecture.objective != NextToken():
+        parts.append(f"trained on {_named(architecture.objective)}")
     return ", ".join(parts)

@@ -49,20 +49,28 @@ _PUBLISHED = {
     "falcon": _Published("Falcon 7B", 4544, 32, 4544, 18176, 65024),
     "llama": _Published("Llama 2 7B", 4096, 32, 4096, 11008, 32000),
     "mistral": _Published("Mistral 7B", 4096, 32, 4096, 14336, 32000),
+    "mixtral": _Published("Mixtral 8x7B", 4096, 32, 4096, 14336, 32000),
     "olmo": _Published("OLMo 7B", 4096, 32, 4096, 11008, 50304),
     "nemotron": _Published("Nemotron-4 15B", 6144, 32, 6144, 24576, 256000),
     "cohere": _Published("Command R 35B", 8192, 40, 8192, 22528, 256000),
     "grok": _Published("Grok-1", 6144, 64, 6144, 32768, 131072),
     "llama3": _Published("Llama 3 8B", 4096, 32, 4096, 14336, 128256),
     "qwen2": _Published("Qwen2 7B", 3584, 28, 3584, 18944, 152064),
+    "mamba2": _Published("Codestral Mamba 7B", 4096, 64, 8192, 0, 32768),
+    "olmoe": _Published("OLMoE 1B-7B", 2048, 16, 2048, 1024, 50304),
     "gemma2": _Published("Gemma 2 2B", 2304, 26, 2048, 9216, 256000),
     "olmo2": _Published("OLMo 2 7B", 4096, 32, 4096, 11008, 100352),
     "cohere2": _Published("Command R7B", 4096, 32, 4096, 14336, 256000),
     "deepseek_v3": _Published("DeepSeek-V3, dense layers", 7168, 61, 16384, 18432, 129280),
+    "deepseek_v3_moe": _Published("DeepSeek-V3", 7168, 61, 16384, 2048, 129280),
+    "bamba": _Published("Bamba 9B", 4096, 32, 4096, 14336, 128256),
     "gemma3_text": _Published("Gemma 3 27B", 5376, 62, 4096, 21504, 262208),
     "command_a": _Published("Command A", 12288, 64, 12288, 36864, 256000),
     "llama4": _Published("Llama 4 Maverick, dense layers", 5120, 48, 5120, 16384, 202048),
     "qwen3": _Published("Qwen3 8B", 4096, 36, 4096, 12288, 151936),
+    "qwen3_moe": _Published("Qwen3 30B-A3B", 2048, 48, 4096, 768, 151936),
+    "gpt_oss": _Published("gpt-oss-120b", 2880, 36, 4096, 2880, 201088),
+    "qwen3_next": _Published("Qwen3-Next 80B-A3B", 2048, 48, 4096, 512, 151936),
     "smollm3": _Published("SmolLM3 3B", 2048, 36, 2048, 11008, 128256),
     "olmo3": _Published("Olmo 3 7B", 4096, 32, 4096, 11008, 100278),
     "qwen3_5": _Published("Qwen3.5 9B", 4096, 32, 4096, 12288, 248320),
@@ -91,7 +99,10 @@ def _of_preset(planner: Planner, name: str) -> dict[str, Any]:
 
 def _of_model(name: str, architecture: Architecture) -> dict[str, Any]:
     shape, k = architecture.model, knobs(architecture)
-    figures = ratios(shape.d_model, shape.n_layers, shape.n_heads * shape.head_width, k["FFN width"])
+    heads_width = shape.n_heads * shape.head_width
+    if k["attention"] == "none" and "mixer.expand" in k:
+        heads_width = k["mixer.expand"] * shape.d_model
+    figures = ratios(shape.d_model, shape.n_layers, heads_width, k.get("ffn.width", k["FFN width"]))
     return {"name": name, "model": "", **_decisions(architecture), **figures, "vocabulary": architecture.vocab_size}
 
 
@@ -100,7 +111,7 @@ def _decisions(architecture: Architecture) -> dict[str, str]:
     tricks = [trick for trick in ("qk_norm", "attn_softcap", "logit_softcap") if k[f"stability.{trick}"]]
     bias = "+".join(k["model.bias"]).replace("qkv+attn_out+ffn", "all")
     return {
-        **{key: k[key] for key in ("norm_placement", "norm", "activation", "position", "block", "attention")},
+        **{key: k[key] for key in ("norm_placement", "norm", "activation", "position", "block", "attention", "ffn")},
         "pattern": k["pattern"],
         "stability": "+".join(tricks) or "none",
         "bias": bias or "none",

@@ -19,7 +19,7 @@ from ablate.records.files import Stored
 from ablate.records.numerics import code_of
 from ablate.records.run import RunFolder
 from ablate.records.sweep_folder import SweepFolder
-from ablate.spec import digest
+from ablate.spec import digest, options_in
 
 
 class _FrozenFork(Stored):
@@ -85,7 +85,7 @@ class Job:
 
     @property
     def plugins(self) -> list[Plugin]:
-        return plugins.used_by(dict(self.spec).values())
+        return plugins.used_by(options_in(self.spec))
 
     @property
     def epochs(self) -> float:

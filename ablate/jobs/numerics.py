@@ -7,10 +7,11 @@ what each option computes, and the tests fail if that moves while no version doe
 
 from collections.abc import Iterator
 
+from ablate import plugins
 from ablate.jobs.run_spec import RunSpec
 from ablate.records.numerics import Versions
 from ablate.records.run import RunRecord
-from ablate.spec import Option, is_built_in
+from ablate.spec import options_in
 
 EVERY_RUN = ("seeds", "batches", "transformer", "loss", "step", "evaluation")
 
@@ -52,13 +53,12 @@ def _changes_of(part: str, stored: Versions) -> list[str]:
 
 def _parts_of(spec: RunSpec) -> Iterator[str]:
     yield from EVERY_RUN
-    for group, option in spec:
-        if isinstance(option, Option):
-            yield group
-            # An option also runs the code of those that it is built on. A plug-in's own code is in the run's hash.
-            for cls in type(option).__mro__:
-                if is_built_in(cls) and "kind" in vars(cls):
-                    yield f"{group}={vars(cls)['kind']}"
+    for option in options_in(spec):
+        yield option.group
+        # An option also runs the code of those that it is built on. A plug-in's own code is in the run's hash.
+        for cls in type(option).__mro__:
+            if "kind" in vars(cls) and not vars(cls)["replaced_option"] and not plugins.defines(cls):
+                yield f"{option.group}={vars(cls)['kind']}"
     yield from (f"stability={name}" for name, trick in spec.stability if trick is not None)
     if spec.model.mask_documents:
         yield "model.mask_documents"

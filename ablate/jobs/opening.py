@@ -22,9 +22,9 @@ from ablate.model.architecture import Architecture
 from ablate.paths import user_path
 from ablate.records.files import Damaged, staged
 from ablate.records.model import ModelFolder, ModelRecord
-from ablate.records.run import RunFolder
+from ablate.records.run import RunFolder, RunRecord
 from ablate.records.special_tokens import SpecialTokens
-from ablate.spec import GROUPS
+from ablate.spec import GROUPS, inner_groups, options_in
 from ablate.terminal import warn_once
 
 
@@ -101,19 +101,36 @@ def import_model(model: Published, target: Path) -> None:
 
 def stored_spec(folder: RunFolder, **changes: Any) -> RunSpec:
     """A run's config. The plug-ins that it used must have been loaded by the user."""
-    config, copies = folder.config(), folder.record().plugins
-    for group, value in config.items():
-        if copies and group in GROUPS and isinstance(value, dict) and value.get("kind") not in GROUPS[group]:
-            flags = " ".join(f"--plugin {folder.plugins / name}" for name in copies)
-            raise UsageError(
-                f"{folder.path} uses {group}={value.get('kind')} from a plug-in, and opening a run executes no code. "
-                f"If you trust the copy that it holds, add {flags}, or in Python call ablate.load_plugin on it."
-            )
+    config, record = folder.config(), folder.record()
+    copies = record.plugins
+    for group in GROUPS:
+        _check_has_its_part(folder, record, group, config.get(group))
     spec = RunSpec.parse(config | changes)
-    used = plugins.used_by(dict(spec).values())
+    used = plugins.used_by(options_in(spec))
     if changed := [plugin.path for plugin in used if plugin.hash not in copies.values()]:
         warn_once([f"{changed[0]} differs from the copy that trained the run, which is in {folder.plugins}."])
     return spec
+
+
+def _check_has_its_part(folder: RunFolder, record: RunRecord, group: str, fields: object) -> None:
+    """A plug-in's part and one of ablate's own may have one name. The run's numerics list only ablate's."""
+    if not isinstance(fields, dict):
+        return
+    named, option = f"{group}={fields.get('kind')}", GROUPS[group].get(str(fields.get("kind")))
+    was_ablates = named in record.numerics
+    came_later = option is not None and option.says_replaceable and not plugins.defines(option) and not was_ablates
+    if record.plugins and (option is None or came_later):
+        flags = " ".join(f"--plugin {folder.plugins / name}" for name in record.plugins)
+        raise UsageError(
+            f"{folder.path} uses {named} from a plug-in, and opening a run executes no code. "
+            f"If you trust the copy that it holds, add {flags}, or in Python call ablate.load_plugin on it."
+        )
+    if option is None:
+        return
+    if option.replaced_option and was_ablates:
+        raise UsageError(f"{folder.path} uses ablate's own {named}, which a plug-in has replaced. Leave that out.")
+    for name, inner_group in inner_groups(option).items():
+        _check_has_its_part(folder, record, inner_group, fields.get(name))
 
 
 def _of_run(name: str, folder: RunFolder) -> Origin:

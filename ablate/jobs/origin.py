@@ -42,8 +42,8 @@ class Origin:
         """On the CPU and in evaluation mode."""
         architecture = architecture or self.architecture
         kernel = kernel or architecture.kernel(Hardware(), wanted="auto")
-        # A plug-in may hold tensors that are not stored, so it cannot be built without values.
-        with torch.device("meta" if architecture.built_in else "cpu"):
+        # A part that is not static may hold tensors that are not stored, so it cannot be built without values.
+        with torch.device("meta" if architecture.is_static() else "cpu"):
             model = Transformer(architecture, kernel)
         try:
             model.load_state_dict(self.weights(), assign=True)

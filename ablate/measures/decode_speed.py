@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from ablate.errors import UsageError
-from ablate.model.cost import cost
+from ablate.model.cost import cost, counting_flops
 from ablate.model.decoding import Decoder
 from ablate.model.transformer import Transformer
 
@@ -32,8 +32,6 @@ class DecodeCost:
 
 def time_decoding(model: Transformer, batch: int, context: int, repeats: int = 3) -> DecodeCost:
     """The last few tokens of the context are decoded, and the rest is the prompt."""
-    from torch.utils.flop_counter import FlopCounterMode
-
     device, steps = model.embedding.weight.device, min(_STEPS, context // 2)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.architecture.vocab_size, (batch, context), generator=generator).to(device)
@@ -48,17 +46,19 @@ def time_decoding(model: Transformer, batch: int, context: int, repeats: int = 3
                 step = _captured(step).replay
                 step()  # the first replay also sends the graph to the card
             decodes.append(_seconds(step, device))
-    with FlopCounterMode(display=False) as counter:
+    with counting_flops(model) as flops:
         decoder.feed(tokens[:, -1:])
     costs, (vocabulary, width) = cost(model.architecture), model.embedding.weight.shape
-    weights = (costs.params_non_embedding + vocabulary * width) * model.embedding.weight.element_size()
+    # Of experts, a batch reads at most those of each of its tokens.
+    in_layers = min(costs.params_non_embedding, batch * costs.params_active_non_embedding)
+    weights = (in_layers + vocabulary * width) * model.embedding.weight.element_size()
     return DecodeCost(
         batch=batch,
         context=context,
         prefill_tokens_per_s=batch * (context - steps) / statistics.median(prefills[1:]),
         decode_tokens_per_s=batch / statistics.median(decodes[steps - 1 :] or prefills),
         cache_bytes=decoder.cache.size(),
-        flops_per_byte=counter.get_total_flops() / (weights + decoder.cache.size()),
+        flops_per_byte=flops() / (weights + decoder.cache.size()),
     )
 
 

@@ -1,6 +1,7 @@
 """Whether a model can see what it is to predict, found on a shrunk copy with random weights."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
-from ablate.model.cost import one_thread
+from ablate.model.cost import cost, one_thread
 from ablate.model.kernels.base import Hardware
 from ablate.model.transformer import Transformer
 from ablate.spec import derive_seed
@@ -16,35 +17,54 @@ from ablate.training.memory import check_weights_fit
 
 SAME = 1e-5  # of the logits' scale; a router's uneven products round differently
 MOST_VOCABULARY = 512
-_MOST_TOKENS, _MOST_WIDTH = 128, 256
+_MOST_WIDTH = 256
+_SHORT, LONG = 128, 2048  # tokens
+_MOST_PARAMETERS, FEW_LAYERS = 30_000_000, 6  # of the copy, which keeps as many layers as that allows
 
 
 @functools.lru_cache(maxsize=4096)
 def leak_in(architecture: Architecture) -> str | None:
     """The leak that a sweep looks for before it trains an arm, if there is one."""
     with one_thread(), torch.random.fork_rng(devices=[]):
-        small = shrunk(architecture)
-        return future_leak(small) or row_leak(small)
+        return future_leak(architecture) or row_leak(shrunk(architecture))
 
 
-def shrunk(architecture: Architecture) -> Architecture:
-    """Every kind of layer and every setting, at a size that takes no time: its heads, but fewer inputs to them."""
+@functools.lru_cache(maxsize=64)
+def shrunk(architecture: Architecture, layers: int | None = None, length: int = _SHORT) -> Architecture:
+    """Every kind of layer and every setting, at a size that takes no time: its heads, but fewer inputs to them.
+
+    It is as deep as it can afford, since a part may reach across many layers. Where a part's fields need the true
+    width or depth, it keeps them.
+    """
     values, shape = architecture.dump(), architecture.model
-    values["model"] |= {"n_layers": min(shape.n_layers, max(2, len(architecture.period())))}
-    if architecture.built_in and shape.d_model > _MOST_WIDTH:  # a plug-in's fields may depend on the width
-        values["model"] |= {
-            "d_model": _MOST_WIDTH,
-            "head_dim": min(shape.head_width, _MOST_WIDTH),
-            "ffn_multiple": None,
-        }
-    if architecture.seq_len > (length := _MOST_TOKENS // 2 if architecture.built_in else _MOST_TOKENS):
+    values |= {"vocab_size": min(architecture.vocab_size, MOST_VOCABULARY), "separator": 0}
+    if architecture.seq_len > length:
         values["seq_len"] = length
         for key in ("window", "stride"):
             if values["pattern"].get(key):
                 values["pattern"][key] = min(values["pattern"][key], length // 4)
-    small = Architecture.parse(values | {"vocab_size": min(architecture.vocab_size, MOST_VOCABULARY), "separator": 0})
+    small = Architecture.parse(values)
+    if (width := math.ceil(_MOST_WIDTH / shape.n_heads) * shape.n_heads) < shape.d_model:
+        narrow = {"d_model": width, "head_dim": min(shape.head_width, _MOST_WIDTH), "ffn_multiple": None}
+        small = _with_shape(small, narrow)
+    if layers is None:
+        layers = max(FEW_LAYERS, shape.n_layers * _MOST_PARAMETERS // cost(small).params)
+    if (layers := max(layers, len(architecture.period()))) < shape.n_layers:
+        small = _with_shape(small, {"n_layers": layers})
     check_weights_fit(small, torch.device("cpu"), bytes_each=16)
     return small
+
+
+def _with_shape(architecture: Architecture, changes: dict[str, int | None]) -> Architecture:
+    """The architecture with these changes, or as it was if it does not run with them."""
+    values = architecture.dump()
+    values["model"] |= changes
+    try:
+        changed = Architecture.parse(values)
+        cost(changed)  # which runs it, unless it is static
+    except Exception:  # a plug-in raises what it likes
+        return architecture
+    return changed
 
 
 def perturbed_model(architecture: Architecture) -> Transformer:
@@ -79,8 +99,19 @@ def _moved(architecture: Architecture, before: Tensor, after: Tensor) -> Iterato
 
 
 def future_leak(architecture: Architecture) -> str | None:
+    """A part that works in blocks may leak only at their edges, or only in a context of several."""
+    small = shrunk(architecture)
+    length = small.seq_len
+    found = _leak_across(small, [1, 2, length // 3 + 2, 60, length // 2, length // 2 + 1, 3 * length // 4, length - 1])
+    if found or length == architecture.seq_len or architecture.is_static():
+        return found
+    long = shrunk(architecture, layers=2, length=LONG)
+    return _leak_across(long, [long.seq_len // 2, 2 * long.seq_len // 3, long.seq_len - 1])
+
+
+def _leak_across(architecture: Architecture, places: list[int]) -> str | None:
     length = architecture.seq_len
-    cuts = sorted({min(max(1, cut), length - 1) for cut in (1, 2, length // 3 + 2, length // 2 + 1, length - 1)})
+    cuts = sorted({min(max(1, place), length - 1) for place in places})
     before = random_tokens(architecture, len(cuts))
     later = torch.arange(length) >= torch.tensor(cuts)[:, None]
     after = torch.where(later, (before + 1) % architecture.vocab_size, before)

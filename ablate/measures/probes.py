@@ -42,7 +42,7 @@ class Probes:
 
     def before_step(self, trainer: Trainer) -> Signals:
         with trainer.eval_mode(eager=True):
-            return activations(trainer.model, lambda tokens: trainer.objective(tokens, None)[0], self._tokens)
+            return activations(trainer.model, lambda tokens: trainer.loss(tokens, None)[0], self._tokens)
 
     def around_update(self, model: Transformer, signals: Signals) -> AbstractContextManager[None]:
         return _around_update(model, signals)
@@ -55,7 +55,7 @@ def probed_trainer(job: Job, runtime: Runtime, ranks: Ranks) -> Trainer:
 def activations(model: Transformer, uncapped_logits: Callable[[Tensor], Tensor], tokens: Tensor) -> Signals:
     found: Signals = {}
     active: list[Tensor] = []
-    documents = None if model.separator is None else (tokens == model.separator).cumsum(1)
+    documents = model.documents(tokens)
 
     def of_stream(layer: int, block: nn.Module, inputs: object, stream: Tensor) -> None:
         found[f"residual_rms/layer_{layer}"] = stream.float().square().mean().sqrt()
@@ -67,7 +67,8 @@ def activations(model: Transformer, uncapped_logits: Callable[[Tensor], Tensor],
         scores_BHTS = kernel.scores(q[:, query_T], k)
         offsets = kernel.score_offsets(query_T[:, None], key_S, q.shape[2], bias, documents)
         seen = offsets.isfinite().expand_as(scores_BHTS)
-        found[f"max_logit/layer_{layer}"] = scores_BHTS.masked_fill(~seen, -torch.inf).max()
+        key, largest = f"max_logit/layer_{layer}", scores_BHTS.masked_fill(~seen, -torch.inf).max()
+        found[key] = torch.maximum(found[key], largest) if key in found else largest  # a layer may be looped
         weights_BHTS = kernel.weights(scores_BHTS, offsets)
         found[f"attention_entropy/layer_{layer}"] = -(weights_BHTS * (weights_BHTS + 1e-30).log()).sum(-1).mean()
         if kernel.scoring.cap:
@@ -100,7 +101,7 @@ def _around_update(model: Transformer, found: Signals) -> Iterator[None]:
     matrices = [[p.detach() for p in block.parameters() if p.ndim > 1] for block in model.blocks]
     stride = -(-sum(matrix.numel() for layer in matrices for matrix in layer) // _MOST_COPIED)
     if stride > 1:
-        matrices = [[matrix[:, ::stride] for matrix in layer] for layer in matrices]
+        matrices = [[matrix[..., ::stride] for matrix in layer] for layer in matrices]
     before = [[matrix.clone() for matrix in layer] for layer in matrices]
     for layer, block in enumerate(model.blocks):
         gradients = [p.grad for p in block.parameters() if p.grad is not None]

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import ClassVar
 
+from pydantic import Field
 from torch import Tensor, nn
 
 from ablate.spec import Option
@@ -12,6 +13,7 @@ class Activation(Option, group="activation"):
     """If `gated`, the function acts on a gate, which then multiplies a second projection."""
 
     gated: ClassVar[bool] = False
+    takes_both: ClassVar[bool] = False  # whether its module gets the second projection too, and multiplies them itself
 
     @abstractmethod
     def build(self) -> nn.Module: ...
@@ -21,14 +23,36 @@ class _Gated(Activation):
     gated = True
 
 
-class SwiGLU(_Gated, kind="swiglu"):
+class SwiGLU(_Gated, kind="swiglu", static=True):
     """swish(x W) * x V. Shazeer 2020."""
 
     def build(self) -> nn.Module:
         return nn.SiLU()
 
 
-class GeGLU(_Gated, kind="geglu"):
+class ClampedSwiGLU(_Gated, kind="clamped_swiglu", static=True, replaceable=True):
+    """g * sigmoid(alpha g) * (u + 1), with the gate g at most `limit` and u within it. gpt-oss (OpenAI 2025)."""
+
+    takes_both = True
+
+    alpha: float = Field(default=1.702, gt=0)
+    limit: float = Field(default=7.0, gt=0)
+
+    def build(self) -> nn.Module:
+        return _Clamped(self.alpha, self.limit)
+
+
+class _Clamped(nn.Module):
+    def __init__(self, alpha: float, limit: float) -> None:
+        super().__init__()
+        self.alpha, self.limit = alpha, limit
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate = gate.clamp(max=self.limit)
+        return gate * (self.alpha * gate).sigmoid() * (up.clamp(-self.limit, self.limit) + 1)
+
+
+class GeGLU(_Gated, kind="geglu", static=True):
     """gelu(x W) * x V. Shazeer 2020."""
 
     tanh: bool = False
@@ -37,70 +61,70 @@ class GeGLU(_Gated, kind="geglu"):
         return nn.GELU(approximate="tanh" if self.tanh else "none")
 
 
-class ReGLU(_Gated, kind="reglu"):
+class ReGLU(_Gated, kind="reglu", static=True):
     """relu(x W) * x V. Shazeer 2020."""
 
     def build(self) -> nn.Module:
         return nn.ReLU()
 
 
-class LiGLU(_Gated, kind="liglu"):
+class LiGLU(_Gated, kind="liglu", static=True):
     """x W * x V, the bilinear unit. Shazeer 2020."""
 
     def build(self) -> nn.Module:
         return nn.Identity()
 
 
-class GLU(_Gated, kind="glu"):
+class GLU(_Gated, kind="glu", static=True):
     """sigmoid(x W) * x V. Dauphin et al. 2017."""
 
     def build(self) -> nn.Module:
         return nn.Sigmoid()
 
 
-class ReLU(Activation, kind="relu"):
+class ReLU(Activation, kind="relu", static=True):
     """max(x, 0). Vaswani et al. 2017."""
 
     def build(self) -> nn.Module:
         return nn.ReLU()
 
 
-class GELU(Activation, kind="gelu"):
+class GELU(Activation, kind="gelu", static=True):
     """x * Phi(x), with the normal distribution function. Hendrycks and Gimpel 2016."""
 
     def build(self) -> nn.Module:
         return nn.GELU()
 
 
-class GELUTanh(Activation, kind="gelu_tanh"):
+class GELUTanh(Activation, kind="gelu_tanh", static=True):
     """x/2 * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x^3))). Hendrycks and Gimpel 2016."""
 
     def build(self) -> nn.Module:
         return nn.GELU(approximate="tanh")
 
 
-class Swish(Activation, kind="swish"):
+class Swish(Activation, kind="swish", static=True):
     """x * sigmoid(x). Ramachandran et al. 2017."""
 
     def build(self) -> nn.Module:
         return nn.SiLU()
 
 
-class ELU(Activation, kind="elu"):
+class ELU(Activation, kind="elu", static=True):
     """x above 0, else exp(x) - 1. Clevert et al. 2015."""
 
     def build(self) -> nn.Module:
         return nn.ELU()
 
 
-class SELU(Activation, kind="selu"):
+class SELU(Activation, kind="selu", static=True):
     """1.0507 * (x above 0, else 1.6733 * (exp(x) - 1)). Klambauer et al. 2017."""
 
     def build(self) -> nn.Module:
         return nn.SELU()
 
 
-class ReLU2(Activation, kind="relu2"):
+class ReLU2(Activation, kind="relu2", static=True):
     """max(x, 0)^2. So et al. 2021."""
 
     def build(self) -> nn.Module:

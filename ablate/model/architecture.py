@@ -5,24 +5,27 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-import ablate.model.mixers.latent  # noqa: F401  (it joins its group as it is imported)
+import ablate.model.experts.mixture  # these join their groups as they are imported
+import ablate.model.mixers.latent
+import ablate.model.mixers.mamba
+import ablate.model.residuals  # noqa: F401
 from ablate.model.activations import Activation
 from ablate.model.block import Block
 from ablate.model.feedforward import Mlp
 from ablate.model.init import Init
 from ablate.model.kernels.base import Hardware, Scoring
 from ablate.model.kernels.choice import choose_kernel
-from ablate.model.layer import FeedForward, Layer, Mixer
+from ablate.model.layer import FeedForward, Layer, Mixer, Plain, Residual
 from ablate.model.masks import Causal, Chunk, Window
 from ablate.model.mixers.attention import Attention, MultiHead
-from ablate.model.mixers.deltanet import DeltaNet
 from ablate.model.norms import Norm, NormPlacement
-from ablate.model.patterns import Pattern
+from ablate.model.objectives import NextToken, Objective
+from ablate.model.patterns import Pattern, check_some_layers
 from ablate.model.positions import NoPosition, Position
 from ablate.model.rope import Rope
 from ablate.model.shape import Shape
 from ablate.model.stability import Stability
-from ablate.spec import Spec, is_built_in
+from ablate.spec import Option, Spec, options_in
 
 
 class Design(Spec):
@@ -36,6 +39,8 @@ class Design(Spec):
     attention: Mixer
     ffn: FeedForward = Mlp()
     pattern: Pattern
+    residual: Residual = Plain()
+    objective: Objective = NextToken()
     stability: Stability
     init: Init
     model: Shape
@@ -43,9 +48,13 @@ class Design(Spec):
     def groups(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Design.model_fields}
 
-    @property
-    def built_in(self) -> bool:
-        return all(map(is_built_in, self.groups().values()))
+    def parts(self) -> list[Option]:
+        """The options that the model is made of."""
+        chosen = [part for part in self.groups().values() if isinstance(part, Option)]
+        return [*chosen, *(inner for part in chosen for inner in options_in(part))]
+
+    def is_static(self) -> bool:
+        return all(part.is_static() for part in self.parts())
 
     def sized(self, vocab_size: int, seq_len: int, separator: int | None) -> "Architecture":
         return Architecture.parse(
@@ -83,7 +92,43 @@ class Architecture(Design):
                 f"model.n_layers={self.model.n_layers} never reaches its last. "
                 f"Use model.n_layers={len(period)} or a shorter pattern."
             )
+        self.residual.check(period[0])
+        self._check_whole_depth()
+        self._check_attention_options(period)
         return self
+
+    def _check_whole_depth(self) -> None:
+        if self.model.ffn_layers is not None:
+            check_some_layers("model.ffn_layers", self.model.ffn_layers, self.model.n_layers)
+            if self.ffn == Mlp():
+                raise ValueError("model.ffn_layers puts another ffn than mlp in some layers. Choose one: ffn=...")
+        layers = self.layers()
+        for mixer in dict.fromkeys(layer.mixer for layer in layers):
+            mixer.check_all([layer for layer in layers if layer.mixer == mixer])
+        if not any(self._has_chosen_ffn(index) for index in range(self.model.n_layers)):
+            raise ValueError(f"ffn={self.ffn.kind} would be in none of the {self.model.n_layers} layers.")
+        self.ffn.check_all(layers)
+
+    def _check_attention_options(self, period: list[Layer]) -> None:
+        """The default positions are let through, so that `attention=mamba2` needs no second override."""
+        others = [layer for layer in period if not layer.mixer.attends]
+        if not others:
+            return
+        chosen = {f"pattern={self.pattern.kind}": any(layer.mask != Causal() for layer in others)}
+        if len(others) == len(period):
+            is_within_attention = bool(self.base_layer().position_hooks - {"embed"})
+            sites = () if isinstance(self.model.bias, bool) else self.model.bias
+            chosen[f"pattern={self.pattern.kind}"] |= any(layer.position != self.position for layer in period)
+            chosen |= {
+                f"position={self.position.kind}, as it is set,": is_within_attention and self.position != Rope(),
+                "stability=qk_norm": self.stability.qk_norm is not None,
+                "stability=attn_softcap": self.stability.attn_softcap is not None,
+                "model.bias at qkv or attn_out": "qkv" in sites or "attn_out" in sites,
+                "model.bias": self.model.bias is True and all(layer.ffn.is_absent for layer in self.layers()),
+                "model.canon at B": self.model.canon is not True and self.model.has_canon("B"),
+            }
+        if idle := [name for name, is_chosen in chosen.items() if is_chosen]:
+            raise ValueError(f"{idle[0]} acts within attention, and {others[0].mixer.kind} does not attend.")
 
     def _check_restarts(self, layer: Layer) -> None:
         """Only the embedding is given the restarted positions, so nothing else may depend on the place in the row."""
@@ -110,6 +155,8 @@ class Architecture(Design):
             position=self.position,
             activation=self.activation,
             stability=self.stability,
+            vocab_size=self.vocab_size,
+            residual=self.residual,
         )
 
     def period(self) -> list[Layer]:
@@ -125,8 +172,15 @@ class Architecture(Design):
         return Architecture.parse(self.dump() | {"seq_len": seq_len})
 
     def layers(self, kernel: str = "dense") -> list[Layer]:
-        period = [replace(layer, kernel=kernel) for layer in self.period()]
-        return [period[index % len(period)] for index in range(self.model.n_layers)]
+        period, layers = self.period(), list[Layer]()
+        for index in range(self.model.n_layers):
+            layer, previous = period[index % len(period)], layers[-1] if layers else None
+            ffn = layer.ffn if self._has_chosen_ffn(index) else Mlp()
+            layers.append(replace(layer, kernel=kernel, ffn=ffn, index=index, previous=previous))
+        return layers
+
+    def _has_chosen_ffn(self, index: int) -> bool:
+        return self.ffn.serves(index) and (self.model.ffn_layers is None or index in self.model.ffn_layers)
 
     def kernel(self, hardware: Hardware, wanted: str | None = None, length: int | None = None) -> str:
         """`wanted` replaces the spec's own `attention.kernel`, and `length` its context."""
@@ -134,13 +188,13 @@ class Architecture(Design):
 
     @property
     def wanted_kernel(self) -> str:
-        return self._attention.kernel
+        return _attention_in(self.attention).kernel
 
     def scorings(self) -> list[Scoring]:
         """What the attention layers of one period ask of a kernel."""
-        return [self._attention.scoring(layer) for layer in self.period() if not isinstance(layer.mixer, DeltaNet)]
+        return [_attention_in(layer.mixer).scoring(layer) for layer in self.period() if layer.mixer.attends]
 
-    @property
-    def _attention(self) -> Attention:
-        """A plug-in's mixer may have an attention inside."""
-        return self.attention if isinstance(self.attention, Attention) else MultiHead()
+
+def _attention_in(mixer: Mixer) -> Attention:
+    """Any other mixer may have an attention inside."""
+    return mixer if isinstance(mixer, Attention) else MultiHead()

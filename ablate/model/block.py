@@ -4,7 +4,9 @@ from abc import abstractmethod
 
 from torch import Tensor, nn
 
-from ablate.model.layer import Frame, Layer, ProjectingBranch
+from ablate.model.convolution import Canon
+from ablate.model.frame import Frame
+from ablate.model.layer import Layer, ProjectingBranch
 from ablate.model.norms import Nonparametric
 from ablate.model.parameters import project
 from ablate.spec import Option
@@ -19,19 +21,21 @@ class Block(Option, group="block"):
         """A module whose `forward(x, frame)` gives the stream after the layer."""
 
 
-class Serial(Block, kind="serial"):
+class Serial(Block, kind="serial", static=True):
     """h = x + attention(x), then h + ffn(h). Vaswani et al. 2017."""
 
     def build(self, layer: Layer) -> nn.Module:
         return _SerialBlock(layer)
 
 
-class Parallel(Block, kind="parallel"):
+class Parallel(Block, kind="parallel", static=True):
     """x + attention(x) + ffn(x), behind one norm (GPT-J, Wang and Komatsuzaki 2021) or two (GPT-NeoX)."""
 
     shared_norm: bool = True
 
     def check(self, layer: Layer) -> None:
+        if layer.ffn.is_absent:
+            raise ValueError(f"block={self.kind} runs two branches side by side, and ffn={layer.ffn.kind} leaves one.")
         if not self.shared_norm and not layer.placement.on_input:
             raise ValueError(
                 f"block.shared_norm=false gives each branch its own input norm, and "
@@ -53,30 +57,54 @@ class _Branches(nn.Module):
 
     def __init__(self, layer: Layer) -> None:
         super().__init__()
-        self.mixer_input = _slot(layer, layer.placement.on_input)
+        shape, placement, has_ffn = layer.shape, layer.placement, not layer.ffn.is_absent
+        self.mixer_input = _slot(layer, placement.on_input)
         self.mixer = layer.build_mixer()
-        self.mixer_output = _slot(layer, layer.placement.on_output)
+        self.mixer_output = _slot(layer, placement.on_output)
         self.ffn = layer.build_ffn()
-        self.ffn_output = _slot(layer, layer.placement.on_output)
-        self.ffn_stream = _slot(layer, layer.placement.on_stream)
-        self.dropout = nn.Dropout(layer.shape.dropout)
+        self.ffn_output = _slot(layer, has_ffn and placement.on_output)
+        self.ffn_stream = _slot(layer, has_ffn and placement.on_stream)
+        self.dropout = nn.Dropout(shape.dropout)
+        self.mixer_canon = Canon(shape.d_model) if shape.has_canon("A") else None
+        self.ffn_canon = Canon(shape.d_model) if has_ffn and shape.has_canon("C") else None
+        self.mixer_connection = layer.build_connection("mixer")
+
+    def _mixed(self, normed: Tensor, frame: Frame) -> Tensor:
+        if self.mixer_canon is not None:
+            normed = self.mixer_canon(normed, frame)
+        mixed: Tensor = self.mixer(normed, frame)
+        return mixed
+
+    def _fed(self, normed: Tensor, frame: Frame) -> Tensor:
+        if self.ffn_canon is not None:
+            normed = self.ffn_canon(normed, frame)
+        fed: Tensor = self.ffn(normed, frame)
+        return fed
 
 
 class _SerialBlock(_Branches):
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
+        has_ffn = not layer.ffn.is_absent
         self.mixer_stream = _slot(layer, layer.placement.on_stream)
-        self.ffn_input = _slot(layer, layer.placement.on_input)
+        self.ffn_input = _slot(layer, has_ffn and layer.placement.on_input)
+        self.ffn_connection = layer.build_connection("ffn") if has_ffn else None
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
-        mixed = self.mixer(self.mixer_input(x), frame)
-        mixed = self.dropout(self.mixer_output(mixed))
-        x = self.mixer_stream(x + mixed)
+        def mixer_branch(read: Tensor) -> Tensor:
+            mixed = self._mixed(self.mixer_input(read), frame)
+            update: Tensor = self.dropout(self.mixer_output(mixed))
+            return update
 
-        fed = self.ffn(self.ffn_input(x), frame)
-        fed = self.dropout(self.ffn_output(fed))
-        output: Tensor = self.ffn_stream(x + fed)
-        return output
+        def ffn_branch(read: Tensor) -> Tensor:
+            fed = self._fed(self.ffn_input(read), frame)
+            update: Tensor = self.dropout(self.ffn_output(fed))
+            return update
+
+        stream: Tensor = self.mixer_stream(self.mixer_connection(x, mixer_branch, frame))
+        if self.ffn_connection is not None:
+            stream = self.ffn_stream(self.ffn_connection(stream, ffn_branch, frame))
+        return stream
 
 
 class _ParallelBlock(_Branches):
@@ -85,13 +113,16 @@ class _ParallelBlock(_Branches):
         self.ffn_input = None if shared_norm else _slot(layer, layer.placement.on_input)
         # Fusing goes round `forward`, which a subclass may have changed.
         forwards = {type(self.mixer).forward, type(self.ffn).forward}
-        self.fused = shared_norm and forwards == {ProjectingBranch.forward}
+        self.fused = shared_norm and forwards == {ProjectingBranch.forward} and not layer.shape.canon
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
-        mixed, fed = self._both(x, frame)
-        mixed = self.dropout(self.mixer_output(mixed))
-        fed = self.dropout(self.ffn_output(fed))
-        output: Tensor = self.ffn_stream(x + mixed + fed)
+        def both_branches(read: Tensor) -> Tensor:
+            mixed, fed = self._both(read, frame)
+            mixer_update: Tensor = self.dropout(self.mixer_output(mixed))
+            ffn_update: Tensor = self.dropout(self.ffn_output(fed))
+            return mixer_update.type_as(read) + ffn_update
+
+        output: Tensor = self.ffn_stream(self.mixer_connection(x, both_branches, frame))
         return output
 
     def _both(self, x: Tensor, frame: Frame) -> tuple[Tensor, Tensor]:
@@ -101,4 +132,4 @@ class _ParallelBlock(_Branches):
             parts = project(normed, first + self.ffn.projections())
             return self.mixer.finish(parts[: len(first)], frame), self.ffn.finish(parts[len(first) :], frame)
         ffn_input = normed if self.ffn_input is None else self.ffn_input(x)
-        return self.mixer(normed, frame), self.ffn(ffn_input, frame)
+        return self._mixed(normed, frame), self._fed(ffn_input, frame)

@@ -1,33 +1,38 @@
 """What an architecture costs, counted without allocating a weight."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ablate.model.architecture import Architecture
+from ablate.model.counting import flops_of, idle_parameters, own_cache_bytes
 from ablate.model.decoding import Decoder
-from ablate.model.kernels.base import Kernel
-from ablate.model.layer import Branch
+from ablate.model.objectives import Outputs
 from ablate.model.parameters import Role, with_roles
 from ablate.model.transformer import Transformer
-from ablate.spec import is_built_in
 
 
 @dataclass(frozen=True)
 class Cost:
     params: int
     params_non_embedding: int  # without the token and position tables and the head
+    params_active: int  # without those that a token is not routed to
     flops_per_token: int  # matrix products, forward and backward, over the keys that the masks show
     kv_bytes_per_token: float  # a 16-bit cache for one full context, divided by its length
+
+    @property
+    def params_active_non_embedding(self) -> int:
+        return self.params_non_embedding - (self.params - self.params_active)
 
 
 @functools.lru_cache(maxsize=4096)
 def cost(architecture: Architecture) -> Cost:
-    return _counted(architecture) if architecture.built_in else _measured(architecture)
+    return counted(architecture) if architecture.is_static() else measured(architecture)
 
 
 def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:
@@ -35,15 +40,14 @@ def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:
         return {name: tensor.shape for name, tensor in Transformer(architecture, "dense").state_dict().items()}
 
 
-def _counted(architecture: Architecture) -> Cost:
+def counted(architecture: Architecture) -> Cost:
+    """By what the modules say of themselves."""
     with torch.device("meta"):
         model = Transformer(architecture, "dense")
-    branches, seq_len = [module for module in model.modules() if isinstance(module, Branch)], architecture.seq_len
-    return _with_parameters(
-        model,
-        sum(branch.forward_flops(seq_len) for branch in branches),
-        sum(branch.cache_bytes(seq_len) for branch in branches),
-    )
+    seq_len, loops = architecture.seq_len, architecture.model.loops
+    outside = flops_of(model.residual, seq_len) + flops_of(model.objective, seq_len)
+    cached = sum(own_cache_bytes(module, seq_len) for module in model.blocks.modules())
+    return _with_parameters(model, loops * flops_of(model.blocks, seq_len) + outside, loops * cached)
 
 
 def _with_parameters(model: Transformer, layer_flops: float, cache_bytes: float) -> Cost:
@@ -55,12 +59,13 @@ def _with_parameters(model: Transformer, layer_flops: float, cache_bytes: float)
     return Cost(
         params=params,
         params_non_embedding=params - embedding,
+        params_active=params - idle_parameters(model),
         flops_per_token=round(3 * (2 * architecture.vocab_size * architecture.model.d_model + layer_flops)),
         kv_bytes_per_token=cache_bytes / architecture.seq_len,
     )
 
 
-def _measured(architecture: Architecture) -> Cost:
+def measured(architecture: Architecture) -> Cost:
     """By running it, on tensors with no values unless a part branches on them, as a router does."""
     try:
         with torch.device("meta"):
@@ -71,26 +76,48 @@ def _measured(architecture: Architecture) -> Cost:
 
 
 def _run(model: Transformer) -> Cost:
+    seq_len = model.architecture.seq_len
+    tokens = torch.arange(seq_len)[None] % model.architecture.vocab_size
+
+    def loss(x: Tensor, targets: Tensor) -> Tensor:
+        return model.logits(x).sum()
+
+    with torch.no_grad(), counting_flops(model) as flops:
+        stream = model.eval().stream(tokens)
+        model.objective(Outputs(stream, tokens, tokens, model.documents(tokens), stream.sum(), loss, model.logits))
+    (decoder := Decoder(model, seq_len)).feed(tokens)
+    cached = 0.0
+    for cache in (decoder.cache, *decoder.cache.later_loops.values()):
+        for module, state in cache.items():
+            stated = own_cache_bytes(module, seq_len) if getattr(module, "caches", True) else 0
+            cached += stated or sum(tensor.nbytes for tensor in state) / 2
+    return _with_parameters(model, flops() / seq_len, cached)
+
+
+@contextmanager
+def counting_flops(model: nn.Module) -> Iterator[Callable[[], float]]:
+    """torch's count, but for modules that do more than is needed and say so, such as a dense attention kernel."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    seq_len, hidden = model.architecture.seq_len, 0.0
+    def of_grouped(rows: torch.Size, weights: torch.Size, *others: object, **named: object) -> int:
+        return 2 * rows.numel() * weights[-1]
 
-    def discount(kernel: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        """The dense kernel also multiplies by the keys that the mask hides."""
-        nonlocal hidden
-        assert isinstance(kernel, Kernel)
-        length, heads, width = inputs[0].shape[1:]
-        hidden += 2 * length * heads * (width + output.shape[-1]) * (length - kernel.scoring.mask.mean_keys(length))
+    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: of_grouped})
+    correction = 0.0
 
-    tokens = torch.arange(seq_len)[None] % model.architecture.vocab_size
-    with ExitStack() as stack, torch.no_grad(), FlopCounterMode(display=False) as counter:
-        for kernel in (module for module in model.modules() if isinstance(module, Kernel)):
-            stack.enter_context(kernel.register_forward_hook(discount))
-        model.eval().stream(tokens)
-    (decoder := Decoder(model, seq_len)).feed(tokens)
-    own_count = [module for module in decoder.cache if isinstance(module, Branch) and is_built_in(module)]
-    cached = sum(branch.cache_bytes(seq_len) for branch in own_count if branch.caches and decoder.cache.pop(branch))
-    return _with_parameters(model, (counter.get_total_flops() - hidden) / seq_len, cached + decoder.cache.size() / 2)
+    def before(module: Any, inputs: tuple[object, ...]) -> None:
+        nonlocal correction
+        correction += counter.get_total_flops() + module.needed_flops(*inputs)
+
+    def after(module: nn.Module, inputs: object, output: object) -> None:
+        nonlocal correction
+        correction -= counter.get_total_flops()
+
+    with ExitStack() as stack, counter:
+        for module in (module for module in model.modules() if hasattr(module, "needed_flops")):
+            stack.enter_context(module.register_forward_pre_hook(before))
+            stack.enter_context(module.register_forward_hook(after))
+        yield lambda: counter.get_total_flops() + correction
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """Decoding with a cache. Shapes: B batch, T positions, V vocabulary."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from ablate.errors import UsageError
-from ablate.model.layer import Branch, Cache, Frame, mixers_in
+from ablate.model.frame import Cache, Frame
+from ablate.model.layer import Branch, mixers_in
 from ablate.model.transformer import Head, Transformer
 
 
@@ -28,9 +29,11 @@ class Decoder:
             raise UsageError(f"The cache was made for {self.cache.capacity} tokens, and is full.")
         with ExitStack() as stack:
             for mixer in self._forgetful:
-                stack.enter_context(_seeing_all_inputs(mixer, self.cache))
+                stack.enter_context(_seeing_all_inputs(mixer, lambda: self._seen[0]))
             for part in tokens_BT.split(1, dim=1) if self._seen else [tokens_BT]:
                 self._seen = [torch.cat([*self._seen, part], 1)]
+                if self._forgetful and self.cache.layers_share:  # such a mixer needs what is shared of every token
+                    self.cache = Cache(self.cache.capacity)
                 stream = self.model.stream(self._seen[0], self.cache)
                 self.cache.position = self._seen[0].shape[1]
         self._head = self._head or self.model.padded_head()
@@ -38,17 +41,21 @@ class Decoder:
 
 
 @contextmanager
-def _seeing_all_inputs(mixer: Branch, cache: Cache) -> Iterator[None]:
+def _seeing_all_inputs(mixer: Branch, all_tokens: Callable[[], Tensor]) -> Iterator[None]:
     """Right for any causal mixer, at the cost of running it over the whole sequence for each token."""
+    known = 0
 
     def before(module: nn.Module, inputs: tuple[Tensor, Frame]) -> tuple[Tensor, Frame]:
+        nonlocal known
         x, frame = inputs
-        cache[mixer] = (x := torch.cat([*cache.get(mixer, ()), x], 1),)
-        return x, frame._replace(positions=torch.arange(x.shape[1], device=x.device), cache=None)
+        assert frame.cache is not None
+        known, x = frame.cache.position, torch.cat([*frame.cache.get(mixer, ()), x], 1)
+        frame.cache[mixer] = (x,)
+        return x, frame._replace(positions=torch.arange(x.shape[1], device=x.device), cache=None, tokens=all_tokens())
 
     with (
         mixer.register_forward_pre_hook(before),
-        mixer.register_forward_hook(lambda module, inputs, update: update[:, cache.position :]),
+        mixer.register_forward_hook(lambda module, inputs, update: update[:, known:]),
     ):
         yield
 

@@ -19,11 +19,13 @@ _TILE = 128
 class Init(Option, group="init"):
     """With `by_position`, a weight also depends on its row and column and not on its matrix's shape.
 
-    Matrices of one name and different shapes then start alike where they overlap.
+    Matrices of one name and different shapes then start alike where they overlap. With `zero_outputs`, each
+    matrix that writes to the stream starts at zero, so that every layer starts as the identity.
     """
 
     is_uniform: ClassVar[bool] = False  # whether its matrices are uniform, and not normal
     by_position: bool = False
+    zero_outputs: bool = False
 
     @abstractmethod
     def matrix_std(self, weight: Tensor, role: Role, shape: Shape) -> float: ...
@@ -45,8 +47,12 @@ class Init(Option, group="init"):
                 self._fill(parameter, self.table_std(role, shape), (seed, name), uniform=False)
             elif role is Role.SCORES:
                 self._fill(parameter, shape.d_model**-0.5, (seed, name), uniform=False)  # as T5 does
+            elif role is Role.RESIDUAL and self.zero_outputs:
+                parameter.zero_()
             elif role not in (Role.OWN, Role.OWN_DECAYED):
-                self._fill(parameter, self.matrix_std(parameter, role, shape), (seed, name), uniform=self.is_uniform)
+                stacked = {f"{name}.{n}": own for n, own in enumerate(parameter)} if parameter.ndim == 3 else None
+                for stream, matrix in (stacked or {name: parameter}).items():
+                    self._fill(matrix, self.matrix_std(matrix, role, shape), (seed, stream), uniform=self.is_uniform)
 
     def _fill(self, weight: Tensor, std: float, stream: tuple[int, str], *, uniform: bool) -> None:
         if not self.by_position:
@@ -67,14 +73,14 @@ def _draw(weight: Tensor, std: float, seed: int, *, uniform: bool) -> None:
         weight.normal_(0, std, generator=generator)
 
 
-class FanIn(Init, kind="fan_in"):
+class FanIn(Init, kind="fan_in", static=True):
     """Matrices N(0, 1 / fan_in). LeCun et al. 1998."""
 
     def matrix_std(self, weight: Tensor, role: Role, shape: Shape) -> float:
         return float(weight.shape[1] ** -0.5)
 
 
-class GPT2(Init, kind="gpt2"):
+class GPT2(Init, kind="gpt2", static=True):
     """Everything N(0, std^2), divided by sqrt(2 * layers) where it writes the stream. Radford et al. 2019."""
 
     std: float = Field(default=0.02, gt=0)
@@ -83,11 +89,11 @@ class GPT2(Init, kind="gpt2"):
         return self.std
 
     def matrix_std(self, weight: Tensor, role: Role, shape: Shape) -> float:
-        shrink = (2 * shape.n_layers) ** -0.5 if role is Role.RESIDUAL else 1.0
+        shrink = (2 * shape.n_layers * shape.loops) ** -0.5 if role is Role.RESIDUAL else 1.0
         return self.std * shrink
 
 
-class Xavier(Init, kind="xavier"):
+class Xavier(Init, kind="xavier", static=True):
     """Matrices uniform with variance 2 / (fan_in + fan_out). Glorot and Bengio 2010."""
 
     is_uniform = True

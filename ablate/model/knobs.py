@@ -5,39 +5,49 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from ablate.model.architecture import Architecture
-from ablate.model.layer import Layer
+from ablate.model.experts.mixture import Mixture
+from ablate.model.feedforward import Mlp
+from ablate.model.layer import Layer, Mixer
 from ablate.model.masks import Causal, Chunk, Stride, Window
-from ablate.model.mixers.attention import Attention, SharedHeads
-from ablate.model.mixers.deltanet import DeltaNet
+from ablate.model.mixers.attention import GroupedQuery, MultiHead, MultiQuery, SharedHeads
+from ablate.model.mixers.deltanet import DeltaNet, Kda
 from ablate.model.mixers.latent import Latent
+from ablate.model.mixers.mamba import Mamba2
 from ablate.model.positions import NoPosition, Position
-from ablate.model.rope import Rope
-from ablate.model.shape import BiasSite
-from ablate.spec import Option, is_built_in
+from ablate.model.rope import PartialRope, PRope, Rope
+from ablate.model.shape import BiasSite, CanonSite, Shape
+from ablate.spec import Option
 
 _LETTERS = {Causal: "G", Window: "L", Chunk: "C", Stride: "S"}
+_MIXER_LETTERS: dict[type[Mixer], str] = {DeltaNet: "D", Kda: "K", Mamba2: "M"}
 
 
 def knobs(architecture: Architecture) -> dict[str, Any]:
-    """Without what only training feels: the init, dropout, z-loss, the kernel and document masks."""
+    """Without what only training feels: the init, dropout, the losses, the kernel and document masks."""
     shape, layers, tricks = architecture.model, architecture.layers(), architecture.stability
     found: dict[str, Any] = {}
-    for group in ("norm_placement", "norm", "activation", "block", "ffn"):
+    for group in ("norm_placement", "norm", "activation", "block", "residual"):
         found |= _fields(group, getattr(architecture, group))
     found |= {f"model.{key}": getattr(shape, key) for key in ("d_model", "n_layers", "n_heads")}
-    found |= {"model.head_dim": shape.head_width, "FFN width": layers[0].ffn_width}
+    found |= {"model.head_dim": shape.head_width, "model.loops": shape.loops} | _ffn(architecture, layers)
+    found["model.canon"] = [site for site in get_args(CanonSite) if shape.has_canon(site)]
     found["model.bias"] = [site for site in get_args(BiasSite) if shape.has_bias(site)]
     for key in ("tie_embeddings", "scale_embeddings", "embedding_norm", "logit_scale"):
         found[f"model.{key}"] = getattr(shape, key)
-    found |= _attention(architecture, layers) | _positions(architecture, layers)
+    if any(layer.mixer.attends for layer in layers):
+        found |= _attention(architecture, layers) | _positions(architecture, layers)
+    else:  # the heads only set the mixer's defaults
+        has_table = "embed" in layers[0].position_hooks
+        found |= _positions(architecture, layers) if has_table else {"position": "none"}
+        found |= {"attention": "none", "model.n_heads": None, "model.head_dim": None}
     found["pattern"] = shortest_period(letters(architecture))
     found["pattern.window"] = next(
         (getattr(layer.mask, "size", None) for layer in layers if layer.mask != Causal()), None
     )
     if changed := _changed_by_pattern(architecture):
         found["pattern.changes"] = changed
-    for mixer in {layer.mixer for layer in layers if isinstance(layer.mixer, DeltaNet)}:
-        found |= {f"pattern.{key}": value for key, value in mixer}
+    for mixer in _other_mixers(architecture)[:1]:
+        found |= _mixer(mixer, shape)
     found["stability.qk_norm"] = tricks.qk_norm and tricks.qk_norm.scope
     found["stability.attn_softcap"] = tricks.attn_softcap and tricks.attn_softcap.cap
     found["stability.logit_softcap"] = tricks.logit_softcap and tricks.logit_softcap.cap
@@ -45,11 +55,12 @@ def knobs(architecture: Architecture) -> dict[str, Any]:
 
 
 def letters(architecture: Architecture) -> str:
-    """As `pattern.layers` has them, with S for a stride, D for DeltaNet and X for a plug-in's mask."""
+    """As `pattern.layers` has them, with S for a stride, D DeltaNet, K KDA, M Mamba-2 and X anything else."""
+    others = _other_mixers(architecture)
 
     def letter(layer: Layer) -> str:
-        if isinstance(layer.mixer, DeltaNet):
-            return "D"
+        if layer.mixer in others:
+            return _MIXER_LETTERS.get(type(layer.mixer), "X")
         stripped = layer.position == NoPosition() != architecture.position
         of_mask = _LETTERS.get(type(layer.mask), "X")
         return of_mask.lower() if stripped else of_mask
@@ -72,7 +83,7 @@ def _changed_by_pattern(architecture: Architecture) -> list[str]:
         usual = replace(
             base,
             mask=layer.mask,
-            mixer=layer.mixer if type(layer.mixer) is DeltaNet else base.mixer,
+            mixer=layer.mixer if layer.mixer in _other_mixers(architecture)[:1] else base.mixer,
             position=NoPosition() if layer.position == NoPosition() else usual_position,
         )
         changed |= {name for name, value in vars(layer).items() if value != getattr(usual, name)}
@@ -85,20 +96,59 @@ def _fields(group: str, option: Option) -> dict[str, Any]:
     return {group: option.kind} | {f"{group}.{key}": value for key, value in option}
 
 
+def _other_mixers(architecture: Architecture) -> list[Mixer]:
+    """Those of the layers that do not attend, or that the pattern has given another mixer."""
+    mixers = dict.fromkeys(layer.mixer for layer in architecture.period())
+    return [mixer for mixer in mixers if not mixer.attends or mixer != architecture.attention]
+
+
+def _mixer(mixer: Mixer, shape: Shape) -> dict[str, Any]:
+    found = _fields("mixer", mixer)
+    found.pop("mixer.scan", None)
+    if isinstance(mixer, DeltaNet):
+        heads, key_dim, value_dim = mixer.state_shape(shape)
+        found |= {"mixer.key_heads": mixer.key_heads or heads, "mixer.value_heads": heads}
+        found |= {"mixer.key_dim": key_dim, "mixer.value_dim": value_dim}
+    if isinstance(mixer, Mamba2):
+        found["mixer.heads"], found["mixer.state_dim"], found["mixer.head_dim"] = mixer.state_shape(shape)
+    return found
+
+
+def _ffn(architecture: Architecture, layers: Sequence[Layer]) -> dict[str, Any]:
+    """The FFN's width is that of the dense layers, or else of one expert."""
+    ffn, found = architecture.ffn, _fields("ffn", architecture.ffn)
+    chosen = [layer.index for layer in layers if layer.ffn == ffn]
+    is_everywhere = len(chosen) == len(layers)
+    found["FFN width"] = 0 if ffn.is_absent and is_everywhere else layers[0].ffn_width
+    if type(ffn) is Mixture:
+        for key in ("balance", "z_loss", "bias_rate", "dense_layers", "shared"):
+            del found[f"ffn.{key}"]
+        found["ffn.width"], found["ffn.shared_width"] = ffn.widths(layers[0])
+        # A bias of zero changes nothing, and the families with sigmoid scores all have one.
+        found |= {"ffn.renormalize": ffn.renormalizes, "ffn.choice_bias": ffn.bias_rate > 0 or ffn.scoring == "sigmoid"}
+        if is_everywhere:
+            found["FFN width"] = found["ffn.width"]
+    if not is_everywhere and ffn != Mlp():
+        found["model.ffn_layers"] = chosen
+    return found
+
+
 def _attention(architecture: Architecture, layers: Sequence[Layer]) -> dict[str, Any]:
     mixer, shape = architecture.attention, architecture.model
-    if not isinstance(mixer, Attention) or not is_built_in(mixer):
+    if type(mixer) not in (MultiHead, GroupedQuery, MultiQuery, Latent):  # a subclass may compute anything
         return _fields("attention", mixer)
+    assert isinstance(mixer, SharedHeads | Latent)
     found = {"attention.scale": mixer.scoring(layers[-1]).scale, "attention.sinks": mixer.sinks}
     found["attention.gate"] = mixer.gate
     if isinstance(mixer, Latent):
         ranks = {"attention": "mla", "attention.kv_rank": mixer.kv_rank, "attention.q_rank": mixer.q_rank}
         widths = {"attention.rope_dim": mixer.shared_width(shape), "attention.value_dim": mixer.widths(shape)[1]}
         return ranks | widths | found
-    assert isinstance(mixer, SharedHeads)
     heads = mixer.count_kv_heads(shape)
     kind = "mha" if heads == shape.n_heads else "mqa" if heads == 1 else "gqa"
-    return {"attention": kind, "attention.kv_heads": heads, "attention.v_norm": mixer.v_norm} | found
+    for key in ("v_norm", "value_residual", "value_embeddings", "share_kv"):
+        found[f"attention.{key}"] = getattr(mixer, key)
+    return {"attention": kind, "attention.kv_heads": heads} | found
 
 
 def _positions(architecture: Architecture, layers: Sequence[Layer]) -> dict[str, Any]:
@@ -111,7 +161,7 @@ def _positions(architecture: Architecture, layers: Sequence[Layer]) -> dict[str,
 
 
 def _position(position: Position, head_width: int, seq_len: int) -> dict[str, Any]:
-    if not isinstance(position, Rope) or not is_built_in(position):
+    if not isinstance(position, Rope) or type(position) not in (Rope, PartialRope, PRope):
         return _fields("position", position)
     (width, turning), scaling = position.span(head_width), position.scaling
     found: dict[str, Any] = {"position": "rope", "position.theta": position.theta, "position.pairing": position.pairing}
@@ -124,4 +174,6 @@ def _position(position: Position, head_width: int, seq_len: int) -> dict[str, An
     if scaling in ("yarn", "llama3"):
         found |= {"position.original_context": position.context_before(seq_len), "position.magnitude": position.gain}
         found["position.slow_turns"], found["position.fast_turns"] = position.turns
+    if scaling == "yarn":
+        found["position.whole_pairs"] = position.whole_pairs
     return found

@@ -1,43 +1,24 @@
 """What a layer is built from, and what its two branches have in common."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
 from ablate.model.activations import Activation
+from ablate.model.convolution import Canon
+from ablate.model.counting import flops_of_children
+from ablate.model.frame import Frame
 from ablate.model.masks import Causal
 from ablate.model.norms import Norm, NormPlacement
-from ablate.model.parameters import Linear, Role, project, with_roles
-from ablate.model.positions import Position, Scheme, hooks_of
+from ablate.model.parameters import Linear, project
+from ablate.model.positions import Position, hooks_of
 from ablate.model.shape import Shape
 from ablate.model.stability import Stability
 from ablate.spec import Option
-
-
-class Cache(dict[nn.Module, tuple[Tensor, ...]]):
-    """Each branch's decoding state. The first call brings the whole prompt, and each later one a single token."""
-
-    def __init__(self, capacity: int) -> None:
-        super().__init__()
-        self.capacity = capacity  # the most tokens that will be seen
-        self.position = 0  # of the first token in this call
-
-    def size(self) -> int:
-        """In bytes."""
-        return sum(tensor.nbytes for state in self.values() for tensor in state)
-
-
-class Frame(NamedTuple):
-    """What a branch is told about the tokens, besides their values."""
-
-    positions: Tensor
-    scheme: Scheme
-    documents: Tensor | None = None  # where they are masked: the document of every token so far, (B, all positions)
-    packed: Tensor | None = None  # the same, in the form that the attention kernel takes
-    cache: Cache | None = None  # while decoding
 
 
 class Branch(nn.Module):
@@ -50,9 +31,8 @@ class Branch(nn.Module):
     def forward(self, x: Tensor, frame: Frame) -> Tensor: ...
 
     def forward_flops(self, seq_len: int) -> float:
-        """FLOPs of the matrix products, per token. A plug-in's are measured instead, as is its cache."""
-        matrices = (Role.HIDDEN, Role.RESIDUAL)
-        return 2 * sum(parameter.numel() for _, parameter, role in with_roles(self) if role in matrices)
+        """FLOPs of the matrix products, per token. Unless every part is static, they are measured instead."""
+        return flops_of_children(self, seq_len)
 
     def cache_bytes(self, seq_len: int) -> int:
         """What a 16-bit model keeps to decode one sequence of this length."""
@@ -62,6 +42,15 @@ class Branch(nn.Module):
 class ProjectingBranch(Branch):
     """A branch that starts with projections of its input, which a block may fuse with another's."""
 
+    canons: nn.ModuleList | None  # on its first projections
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.canons = None
+
+    def add_canons(self, projections: Sequence[Linear]) -> None:
+        self.canons = nn.ModuleList(Canon(projection.out_features) for projection in projections)
+
     @abstractmethod
     def projections(self) -> list[Linear]: ...
 
@@ -69,14 +58,29 @@ class ProjectingBranch(Branch):
     def finish(self, projected: Sequence[Tensor], frame: Frame) -> Tensor: ...
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
-        return self.finish(project(x, self.projections()), frame)
+        projected = list(project(x, self.projections()))
+        for index, canon in enumerate(self.canons or ()):
+            projected[index] = canon(projected[index], frame)
+        return self.finish(projected, frame)
 
 
 class Mixer(Option, group="attention"):
     """The branch that moves information between positions."""
 
+    attends: ClassVar[bool] = True  # whether it has a use for the mask, the positions and an attention kernel
+
     def check(self, layer: "Layer") -> None:
         """Raise ValueError if the mixer cannot serve this layer."""
+
+    def check_all(self, layers: Sequence["Layer"]) -> None:
+        """Raise ValueError if a field would change nothing in these layers, which are all that have this mixer."""
+
+    def check_device(self, device: torch.device, precision: str, shape: Shape) -> None:
+        """Raise UsageError if the mixer cannot be trained there."""
+
+    def training_bytes(self, shape: Shape, compiled: bool) -> float | None:
+        """What it keeps of each token for the backward pass. None stands for as much as attention."""
+        return None
 
     @abstractmethod
     def build(self, layer: "Layer") -> nn.Module:
@@ -86,9 +90,70 @@ class Mixer(Option, group="attention"):
 class FeedForward(Option, group="ffn"):
     """The branch that works on each position alone."""
 
+    is_absent: ClassVar[bool] = False  # the layer is then its mixer alone
+
+    def serves(self, index: int) -> bool:
+        """Whether it goes in this layer. The others get the usual MLP."""
+        return True
+
+    def check_all(self, layers: Sequence["Layer"]) -> None:
+        """Raise ValueError if it cannot serve, or a field would change nothing. These are all the model's layers."""
+
+    def active_width(self, layer: "Layer") -> int:
+        """The hidden units that one token passes through."""
+        return layer.ffn_width
+
+    def further_values(self, layer: "Layer") -> float:
+        """What it keeps of each token for the backward pass, beyond what an MLP of that width keeps."""
+        return 0
+
     @abstractmethod
     def build(self, layer: "Layer") -> nn.Module:
         """A `Branch`, or any module that takes the stream alone."""
+
+
+class Carrier(nn.Module):
+    """Carries the stream from the embedding to the head. Each hook does nothing unless it is overridden."""
+
+    def start(self, x: Tensor, frame: Frame) -> Tensor:
+        return x
+
+    def before(self, index: int, x: Tensor, frame: Frame) -> Tensor:
+        return x
+
+    def after(self, index: int, x: Tensor, frame: Frame) -> Tensor:
+        return x
+
+    def end(self, x: Tensor, frame: Frame) -> Tensor:
+        return x
+
+
+class Connection(nn.Module):
+    """How one branch reads the stream and writes to it."""
+
+    def forward(self, x: Tensor, branch: Callable[[Tensor], Tensor], frame: Frame) -> Tensor:
+        return x + branch(x)
+
+
+class Residual(Option, group="residual"):
+    """How the stream is carried: between the layers by a `Carrier`, and round each branch by a `Connection`."""
+
+    def check(self, layer: "Layer") -> None:
+        """Raise ValueError if it cannot serve this layer."""
+
+    def further_bytes(self, layer: "Layer", compiled: bool) -> float:
+        """What a layer keeps of each token for the backward pass, beyond what x + f(x) keeps."""
+        return 0
+
+    def build(self, shape: Shape) -> Carrier:
+        return Carrier()
+
+    def build_connection(self, layer: "Layer", branch: Literal["mixer", "ffn"]) -> Connection:
+        return Connection()
+
+
+class Plain(Residual, kind="plain", static=True):
+    """x + f(x). He et al. 2016."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +169,17 @@ class Layer:
     activation: Activation
     stability: Stability
     kernel: str = "dense"
+    vocab_size: int = 0
+    residual: Residual = field(default_factory=Plain)
+    index: int = field(default=0, compare=False)
+    previous: "Layer | None" = field(default=None, compare=False, repr=False)
+
+    def earlier(self) -> Iterator["Layer"]:
+        """The layers before this one, the nearest first."""
+        layer = self.previous
+        while layer is not None:
+            yield layer
+            layer = layer.previous
 
     @property
     def ffn_width(self) -> int:
@@ -123,6 +199,9 @@ class Layer:
 
     def build_ffn(self) -> Branch:
         return _as_branch(self.ffn.build(self))
+
+    def build_connection(self, branch: Literal["mixer", "ffn"]) -> Connection:
+        return self.residual.build_connection(self, branch)
 
 
 def mixers_in(model: nn.Module) -> list[Branch]:

@@ -30,7 +30,7 @@ def _drawn(architecture: Architecture) -> dict[str, tuple[torch.Size, str]]:
         model = Transformer(architecture, "dense")
     names, found = seed_names(model), {}
     for name, parameter, role in with_roles(model):
-        if role is not Role.OWN:
+        if role is not Role.OWN and not (role is Role.RESIDUAL and architecture.init.zero_outputs):
             is_matrix = role in (Role.HIDDEN, Role.RESIDUAL, Role.HEAD)
             found[names[name]] = parameter.shape, "uniform" if is_matrix and architecture.init.is_uniform else "normal"
     return found

@@ -34,6 +34,15 @@ class Linear(nn.Linear):
             nn.init.zeros_(self.bias)
 
 
+class Stack(nn.Module):
+    """Projections of one shape, as (count, fan_out, fan_in). The init and Muon take each matrix by itself."""
+
+    def __init__(self, count: int, fan_in: int, fan_out: int, *, bias: bool = False, role: Role = Role.HIDDEN) -> None:
+        super().__init__()
+        self.weight, self.role = nn.Parameter(torch.empty(count, fan_out, fan_in)), role
+        self.bias = nn.Parameter(torch.zeros(count, fan_out)) if bias else None
+
+
 class Table(nn.Embedding):
     def __init__(self, rows: int, width: int, role: Role) -> None:
         super().__init__(rows, width)
@@ -47,8 +56,8 @@ def with_roles(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, Role]]:
     for owner, module in model.named_modules():
         for leaf, parameter in module.named_parameters(recurse=False):
             role = Role.OWN_DECAYED if parameter.ndim > 1 else Role.OWN
-            if isinstance(module, Linear | Table) and leaf == "weight":
-                role = module.role
+            if isinstance(module, Linear | Stack | Table):
+                role = module.role if leaf == "weight" else Role.OWN if leaf == "bias" else role
             yield f"{owner}.{leaf}" if owner else leaf, parameter, role
 
 

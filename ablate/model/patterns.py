@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from ablate.model.layer import Layer
+from ablate.model.layer import Layer, Mixer
 from ablate.model.masks import Chunk, Stride, Window
 from ablate.model.mixers.deltanet import DeltaNet
 from ablate.model.positions import NoPosition
@@ -18,7 +18,7 @@ class Pattern(Option, group="pattern"):
         """The layers that repeat. Raises ValueError where an edit would change nothing."""
 
 
-class Full(Pattern, kind="full"):
+class Full(Pattern, kind="full", static=True):
     """Every layer sees every earlier token."""
 
     def period(self, base: Layer) -> list[Layer]:
@@ -33,21 +33,21 @@ class _Windowed(Pattern):
         return replace(base, mask=mask(self.window))
 
 
-class Sliding(_Windowed, kind="sliding"):
+class Sliding(_Windowed, kind="sliding", static=True):
     """Every layer sees a window: 0 <= query - key < window. Mistral 7B (Jiang et al. 2023)."""
 
     def period(self, base: Layer) -> list[Layer]:
         return [self.local(base)]
 
 
-class Alternating(_Windowed, kind="alternating"):
+class Alternating(_Windowed, kind="alternating", static=True):
     """A windowed layer, then a global one. Gemma 2 (Gemma Team 2024)."""
 
     def period(self, base: Layer) -> list[Layer]:
         return [self.local(base), base]
 
 
-class LocalGlobal(_Windowed, kind="local_global"):
+class LocalGlobal(_Windowed, kind="local_global", static=True):
     """`ratio` windowed layers, then a global one. Gemma 3 (Gemma Team 2025)."""
 
     ratio: int = Field(default=3, ge=1, le=4096)
@@ -56,21 +56,21 @@ class LocalGlobal(_Windowed, kind="local_global"):
         return [self.local(base)] * self.ratio + [base]
 
 
-class LocalGlobalNope(LocalGlobal, kind="local_global_nope"):
+class LocalGlobalNope(LocalGlobal, kind="local_global_nope", static=True):
     """`ratio` windowed layers with positions, then a global one with none. Yang et al. 2025."""
 
     def period(self, base: Layer) -> list[Layer]:
         return [self.local(base)] * self.ratio + [_without_positions(base, self.kind)]
 
 
-class Chunked(_Windowed, kind="chunked"):
+class Chunked(_Windowed, kind="chunked", static=True):
     """Every layer sees only its own block of `window` positions, as Llama 4's local layers do."""
 
     def period(self, base: Layer) -> list[Layer]:
         return [self.local(base, Chunk)]
 
 
-class Strided(Pattern, kind="strided"):
+class Strided(Pattern, kind="strided", static=True):
     """The last `stride` keys and every `stride`-th before them, merged in each head. Child et al. 2019."""
 
     stride: int = Field(ge=2)
@@ -81,7 +81,7 @@ class Strided(Pattern, kind="strided"):
         return [replace(base, mask=Stride(self.stride))]
 
 
-class HybridDeltaNet(Pattern, kind="hybrid_deltanet"):
+class HybridDeltaNet(Pattern, kind="hybrid_deltanet", static=True):
     """`ratio` gated DeltaNet layers, then one of attention. Qwen3-Next and Qwen3.5 (Qwen Team 2025)."""
 
     ratio: int = Field(default=3, ge=1, le=4096)
@@ -92,21 +92,32 @@ class HybridDeltaNet(Pattern, kind="hybrid_deltanet"):
     conv_width: int = Field(default=4, ge=1, le=64)
 
     def period(self, base: Layer) -> list[Layer]:
-        value_heads = self.value_heads or base.shape.n_heads
-        key_heads = self.key_heads or value_heads
-        if value_heads % key_heads:
-            raise ValueError(f"pattern.key_heads={key_heads} does not divide the {value_heads} value heads.")
-        mixer = DeltaNet(
-            key_heads=key_heads,
-            value_heads=value_heads,
-            key_dim=self.key_dim or base.shape.head_width,
-            value_dim=self.value_dim or base.shape.head_width,
-            conv_width=self.conv_width,
-        )
+        mixer = DeltaNet(**{name: value for name, value in self if name != "ratio"})
         return [replace(base, mixer=mixer)] * self.ratio + [base]
 
 
-class Custom(Pattern, kind="custom"):
+class Hybrid(Pattern, kind="hybrid", static=True, replaceable=True):
+    """`ratio` layers of any `mixer`, then one of the `attention` group's. Or that mixer in just `mixer_layers`."""
+
+    mixer: Mixer
+    ratio: int = Field(default=3, ge=1, le=4096)
+    mixer_layers: tuple[int, ...] | None = Field(default=None, min_length=1)
+
+    def period(self, base: Layer) -> list[Layer]:
+        if self.mixer == base.mixer:
+            raise ValueError(f"pattern.mixer and attention are both {self.mixer.kind}, so no layer would differ.")
+        if getattr(self.mixer, "kernel", "auto") != "auto":
+            raise ValueError("All layers have one attention kernel. Set attention.kernel, not pattern.mixer.kernel.")
+        other = replace(base, mixer=self.mixer)
+        if self.mixer_layers is None:
+            return [other] * self.ratio + [base]
+        if self.ratio != 3:
+            raise ValueError("pattern.ratio has no effect where pattern.mixer_layers is set.")
+        check_some_layers("pattern.mixer_layers", self.mixer_layers, base.shape.n_layers)
+        return [other if index in self.mixer_layers else base for index in range(base.shape.n_layers)]
+
+
+class Custom(Pattern, kind="custom", static=True):
     """A letter for each layer: G global, L windowed, C chunked. In lower case the layer has no positions."""
 
     layers: str = Field(pattern=r"^[GLCglc]+$", max_length=4096)
@@ -137,3 +148,10 @@ def check_window_fits(field: str, size: int, seq_len: int, by: int = 1) -> None:
             f"pattern.{field}={size} hides nothing in a context of train.seq_len={seq_len}. "
             f"The largest that does is {seq_len - by}."
         )
+
+
+def check_some_layers(key: str, chosen: tuple[int, ...], n_layers: int) -> None:
+    if absent := [index for index in chosen if not 0 <= index < n_layers]:
+        raise ValueError(f"{key} names layer {absent[0]}, and the layers are 0 to {n_layers - 1}.")
+    if len(set(chosen)) == n_layers:
+        raise ValueError(f"{key} names every layer, which leaves none for the other option.")

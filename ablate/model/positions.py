@@ -59,14 +59,14 @@ def hooks_of(position: Position, shape: Shape, seq_len: int) -> frozenset[str]:
     )
 
 
-class Sinusoidal(Position, kind="sinusoidal"):
+class Sinusoidal(Position, kind="sinusoidal", static=True):
     """Adds sin and cos of position * 10000^(-2i/D) to dimensions 2i and 2i+1. Vaswani et al. 2017."""
 
     def build(self, shape: Shape, seq_len: int) -> Scheme:
         return _Sinusoids()
 
 
-class Learned(Position, kind="learned"):
+class Learned(Position, kind="learned", static=True):
     """Adds a trained vector per position. GPT (Radford et al. 2018)."""
 
     extrapolates = False
@@ -75,7 +75,7 @@ class Learned(Position, kind="learned"):
         return _LearnedTable(seq_len, shape.d_model)
 
 
-class T5Relative(Position, kind="t5_relative"):
+class T5Relative(Position, kind="t5_relative", static=True):
     """Adds a trained number per head and bucket of distance, shared by the layers. Raffel et al. 2020."""
 
     relative = True
@@ -94,7 +94,7 @@ class T5Relative(Position, kind="t5_relative"):
         return _RelativeBuckets(self, shape.n_heads)
 
 
-class Alibi(Position, kind="alibi"):
+class Alibi(Position, kind="alibi", static=True):
     """Subtracts slope * distance from the scaled score, with slopes 2^(-8h/H). Press et al. 2021."""
 
     relative = True
@@ -104,7 +104,7 @@ class Alibi(Position, kind="alibi"):
         return _LinearBias(shape.n_heads)
 
 
-class NoPosition(Position, kind="none"):
+class NoPosition(Position, kind="none", static=True):
     """Only the causal mask tells positions apart. Haviv et al. 2022."""
 
     def build(self, shape: Shape, seq_len: int) -> Scheme:

@@ -18,7 +18,7 @@ Scaling = Literal["none", "linear", "ntk", "yarn", "llama3"]
 _TURNS = {"yarn": (1.0, 32.0), "llama3": (1.0, 4.0)}
 
 
-class Rope(Position, kind="rope"):
+class Rope(Position, kind="rope", static=True):
     """Pair i of each query and key turns by position * theta^(-2i/K). Su et al. 2021.
 
     `scaling` slows the pairs by up to `factor`: all alike (linear; Chen et al. 2023), through a larger theta
@@ -36,6 +36,7 @@ class Rope(Position, kind="rope"):
     slow_turns: float | None = Field(default=None, gt=0)
     fast_turns: float | None = Field(default=None, gt=0)
     magnitude: float | None = Field(default=None, gt=0)
+    whole_pairs: bool = True
 
     @model_validator(mode="after")
     def _scaling_uses_its_fields(self) -> Self:
@@ -43,9 +44,9 @@ class Rope(Position, kind="rope"):
             raise ValueError("position.scaling and a position.factor above 1 have an effect only together.")
         unused = [] if self.scaling in _TURNS else ["original_context", "slow_turns", "fast_turns"]
         if self.scaling != "yarn":
-            unused.append("magnitude")
+            unused += ["magnitude", "whole_pairs"]
         for field in unused:
-            if getattr(self, field) is not None:
+            if getattr(self, field) != Rope.model_fields[field].default:
                 raise ValueError(f"position.{field} has no effect with position.scaling={self.scaling}.")
         if self.scaling in _TURNS and self.turns[0] >= self.turns[1]:
             raise ValueError(f"position.slow_turns={self.turns[0]:g} should be below fast_turns={self.turns[1]:g}.")
@@ -99,14 +100,14 @@ class _FractionOfRope(Rope):
         super().check(shape)
 
 
-class PartialRope(_FractionOfRope, kind="partial_rope"):
+class PartialRope(_FractionOfRope, kind="partial_rope", static=True):
     """The whole range of frequencies, spread over a fraction of the head. GPT-NeoX (Black et al. 2022)."""
 
     def span(self, head_width: int) -> tuple[int, int]:
         return 2 * self.pairs(head_width), self.pairs(head_width)
 
 
-class PRope(_FractionOfRope, kind="p_rope"):
+class PRope(_FractionOfRope, kind="p_rope", static=True):
     """The fastest fraction of the whole head's frequencies; the rest stand still. Barbero et al. 2024."""
 
     def span(self, head_width: int) -> tuple[int, int]:
@@ -118,6 +119,7 @@ class _Rotary(Scheme):
         super().__init__()
         self.span, self.theta, self.gain = spec.span, spec.theta, spec.gain
         self.scaling, self.factor, self.context = spec.scaling, spec.factor, spec.context_before(seq_len)
+        self.whole_pairs = spec.whole_pairs
         self.turns = spec.turns if spec.scaling in _TURNS else (0.0, 0.0)
         self.pair_shape, self.pair_dim = ((2, -1), -2) if spec.pairing == "half" else ((-1, 2), -1)
 
@@ -140,9 +142,11 @@ class _Rotary(Scheme):
         slow, fast = self.turns
         if self.scaling == "llama3":  # a ramp over the turns
             slowed_F = (fast - rates_F * self.context / (2 * math.pi)) / (fast - slow)
-        else:  # a ramp over the pairs, between whole ones, as in YaRN's code
+        else:  # a ramp over the pairs
             first, last = (width / 2 * math.log(self.context / (2 * math.pi * n), self.theta) for n in (fast, slow))
-            first, last = max(math.floor(first), 0), min(math.ceil(last), width - 1)
+            if self.whole_pairs:  # as in YaRN's code
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, width - 1)
             slowed_F = (index_F - first) / (last - first or 1e-3)
         return 1 - slowed_F.clamp(0, 1) * (1 - 1 / self.factor)
 

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from ablate.spec import Spec
 
 BiasSite = Literal["qkv", "attn_out", "ffn", "head"]
+CanonSite = Literal["A", "B", "C", "D"]  # before the mixer, within attention, before the FFN, within it
 # The most that rounding may change the FFN's width by. It keeps parameter matching within its 0.5%.
 _ROUNDING = 0.004
 
@@ -26,6 +27,9 @@ class Shape(Spec):
     logit_scale: float = Field(default=1.0, gt=0)
     mask_documents: bool = False
     restart_positions: bool = False
+    canon: bool | tuple[CanonSite, ...] = False
+    loops: int = Field(default=1, ge=1, le=64)
+    ffn_layers: tuple[int, ...] | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
@@ -47,6 +51,9 @@ class Shape(Spec):
             return max(1, round(exact / self.ffn_multiple)) * self.ffn_multiple
         rounded = (round(exact / multiple) * multiple for multiple in (64, 32, 16, 8, 4, 2))
         return next((width for width in rounded if abs(width - exact) <= _ROUNDING * exact), max(1, round(exact)))
+
+    def has_canon(self, site: CanonSite) -> bool:
+        return self.canon if isinstance(self.canon, bool) else site in self.canon
 
     def has_bias(self, site: BiasSite) -> bool:
         """`bias=true` means every projection in the layers, and not the output head."""

@@ -3,18 +3,20 @@
 Shapes: B batch, T positions, D width, V vocabulary.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
+from ablate.model.frame import Cache, Frame, Notes
 from ablate.model.kernels.choice import KERNELS
-from ablate.model.layer import Cache, Frame
+from ablate.model.layer import Connection, Layer
 from ablate.model.parameters import Linear, Role, Table
 from ablate.model.positions import Scheme
 from ablate.model.stability import softcap
@@ -51,6 +53,12 @@ class Transformer(nn.Module):
         for index, layer in enumerate(layers):
             with _seeded_rng(seed, f"blocks.{index}"):
                 self.blocks.append(architecture.block.build(layer))
+        _check_connected(architecture, layers[-1], self.blocks[-1])
+        self.loops = shape.loops
+        with _seeded_rng(seed, "residual"):
+            self.residual = architecture.residual.build(shape)
+        with _seeded_rng(seed, "objective"):
+            self.objective = architecture.objective.build(shape, vocab_size)
 
         with _seeded_rng(seed, "final_norm"):
             self.final_norm = nn.Identity() if architecture.norm_placement.on_stream else layers[0].build_norm()
@@ -67,15 +75,17 @@ class Transformer(nn.Module):
     def forward(self, tokens_BT: Tensor) -> Tensor:
         return self.logits(self.stream(tokens_BT))
 
-    def stream(self, tokens_BT: Tensor, cache: Cache | None = None) -> Tensor:
+    def stream(
+        self, tokens_BT: Tensor, cache: Cache | None = None, after_block: Callable[[int], None] | None = None
+    ) -> Tensor:
         """The residual stream after the last layer. With a cache, only of the tokens that it has not seen."""
         start, stop = 0 if cache is None else cache.position, tokens_BT.shape[1]
         self.check_length(stop)
         positions_T = torch.arange(start, stop, device=tokens_BT.device)
-        documents = None if self.separator is None else (tokens_BT == self.separator).cumsum(1)
+        documents, notes = self.documents(tokens_BT), Notes({})
         packed = None if documents is None else self.kernel.describe_documents(documents)
         frames = [
-            Frame(positions_T, scheme, documents, packed, cache)
+            Frame(positions_T, scheme, documents, packed, cache, tokens_BT[:, start:], notes)
             for scheme in self.schemes
             if isinstance(scheme, Scheme)
         ]
@@ -88,12 +98,26 @@ class Transformer(nn.Module):
         else:
             embedded_BTD = frames[0].scheme.embed(embedded_BTD, positions_T)
         x_BTD: Tensor = self.dropout(self.embedding_norm(embedded_BTD)).to(self.stream_dtype)
-        for block, scheme in zip(self.blocks, self.scheme_of_block, strict=True):
-            if self.recompute_blocks and self.training:
-                x_BTD = checkpoint(block, x_BTD, frames[scheme], use_reentrant=False)
-            else:
-                x_BTD = block(x_BTD, frames[scheme])
-        return x_BTD
+        x_BTD = self.residual.start(x_BTD, frames[0])
+        for loop in range(self.loops):
+            if cache is not None and loop:
+                frames = [frame._replace(cache=cache.of_loop(loop)) for frame in frames]
+            for index, scheme in enumerate(self.scheme_of_block):
+                x_BTD = self._through_layer(index, x_BTD, frames[scheme])
+                if after_block is not None:
+                    after_block(index)
+        if cache is not None:
+            cache.layers_share = bool(notes.values)
+        return self.residual.end(x_BTD, frames[0])
+
+    def _through_layer(self, index: int, x_BTD: Tensor, frame: Frame) -> Tensor:
+        block, x_BTD = self.blocks[index], self.residual.before(index, x_BTD, frame)
+        x_BTD = _recomputed(block, x_BTD, frame) if self.recompute_blocks and self.training else block(x_BTD, frame)
+        return self.residual.after(index, x_BTD, frame)
+
+    def documents(self, tokens_BT: Tensor) -> Tensor | None:
+        """Each token's document, where they are masked."""
+        return None if self.separator is None else (tokens_BT == self.separator).cumsum(1)
 
     def check_length(self, length: int) -> None:
         if self.longest is not None and length > self.longest:
@@ -121,6 +145,35 @@ class Transformer(nn.Module):
         if not (extra := -len(weight_VD) % _VOCABULARY_MULTIPLE.get(weight_VD.device.type, 1)):
             return weight_VD, bias_V
         return F.pad(weight_VD, (0, 0, 0, extra)), None if bias_V is None else F.pad(bias_V, (0, extra))
+
+
+def _recomputed(block: nn.Module, x_BTD: Tensor, frame: Frame) -> Tensor:
+    """When the backward pass runs the block again, `frame.shared` is as the block first found it."""
+    as_found, frames = _copied(frame.shared), [frame]
+
+    def run(x_BTD: Tensor) -> Tensor:
+        output: Tensor = block(x_BTD, frames.pop() if frames else frame._replace(notes=Notes(_copied(as_found))))
+        return output
+
+    output: Tensor = checkpoint(run, x_BTD, use_reentrant=False)
+    return output
+
+
+def _copied(shared: dict[object, object]) -> dict[object, object]:
+    """With new lists and dicts, and the same tensors."""
+    return dict(tree_map(lambda leaf: leaf, shared))
+
+
+def _check_connected(architecture: Architecture, layer: Layer, block: nn.Module) -> None:
+    if any(isinstance(module, Connection) for module in block.modules()):
+        return
+    with torch.device("meta"):
+        is_plain_add = type(layer.build_connection("mixer")) is Connection
+    if not is_plain_add:
+        raise UsageError(
+            f"block={architecture.block.kind} adds its branches to the stream itself, so it would ignore "
+            f"residual={architecture.residual.kind}. Wrap ablate.Serial's block, or use layer.build_connection."
+        )
 
 
 def _within_documents(tokens_BT: Tensor, separator: int) -> Tensor:

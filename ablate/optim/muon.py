@@ -26,13 +26,14 @@ class MuonOptimizer(torch.optim.Optimizer):
             for parameter in (p for p in group["params"] if p.grad is not None):
                 by_shape[parameter.shape].append(parameter)
             for shape, parameters in by_shape.items():
-                updates = orthogonalized(torch.stack([self._nesterov(p, group["momentum"]) for p in parameters]))
+                momenta = torch.stack([self._nesterov(p, group["momentum"]) for p in parameters])
+                updates = orthogonalized(momenta.flatten(0, -3)).reshape(momenta.shape)  # each expert by itself
                 kept: Tensor | float = 1 - group["lr"] * group["weight_decay"]
                 if self.found_inf is not None:
                     kept, updates = torch.where(self.found_inf > 0, 1.0, kept), updates * (self.found_inf == 0)
                 for parameter, update in zip(parameters, updates, strict=True):
                     parameter.mul_(kept)
-                    parameter.add_(update, alpha=-group["lr"] * _ADAMW_RMS * max(shape) ** 0.5)
+                    parameter.add_(update, alpha=-group["lr"] * _ADAMW_RMS * max(shape[-2:]) ** 0.5)
 
     def _nesterov(self, parameter: Tensor, momentum: float) -> Tensor:
         assert parameter.grad is not None

@@ -51,7 +51,7 @@ class Optimizer(Option, group="optimizer"):
         return [group | {"lr": self.lr} for group in groups if group["params"]]
 
 
-class AdamW(Optimizer, kind="adamw"):
+class AdamW(Optimizer, kind="adamw", static=True):
     """Loshchilov and Hutter 2019; independent decay as in Wortsman et al. 2023."""
 
     betas: tuple[_Beta, _Beta] = (0.9, 0.95)
@@ -64,7 +64,7 @@ class AdamW(Optimizer, kind="adamw"):
         return torch.optim.AdamW(groups, self.lr, self.betas, self.eps, fused=True)
 
 
-class Muon(AdamW, kind="muon"):
+class Muon(AdamW, kind="muon", static=True):
     """Orthogonalised momentum (Jordan et al. 2024), at the size of AdamW's update (Liu et al. 2025)."""
 
     momentum: _Beta = 0.95

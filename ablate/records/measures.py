@@ -37,6 +37,21 @@ def by_layer(rows: Sequence[Row], signal: str) -> tuple[np.ndarray, list[int], n
     return np.array([row["step"] for row in probed]), [int(key.rpartition("_")[2]) for key in keys], values
 
 
+def part_metrics(rows: Sequence[Row]) -> dict[str, dict[int | None, np.ndarray]]:
+    """What the model's parts report at each step, by name and layer. One from outside the layers has None."""
+    keys = dict.fromkeys(key for row in rows for key in row if key.startswith(("part/", "plugin/")))
+    found: dict[str, dict[int | None, np.ndarray]] = {}
+    for key in sorted(keys, key=lambda key: key.startswith("plugin/")):
+        section, _, name = key.partition("/")
+        values = np.array([row.get(key) for row in rows], dtype=float)
+        if section == "part":
+            name, _, layer = name.rpartition("/layer_")
+            found.setdefault(name, {})[int(layer)] = values
+        else:
+            found.setdefault(name, {None: values})
+    return found
+
+
 def without_skipped(rows: Sequence[Row]) -> list[Row]:
     """A step that fp16's loss scale skipped has no gradient and no update. The last row always stays."""
     return [*(row for row in rows[:-1] if not row.get("train/skipped")), *rows[-1:]]

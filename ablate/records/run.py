@@ -83,6 +83,7 @@ class RunRecord(Stored):
 
     params: int
     params_non_embedding: int
+    params_active: int | None = None  # without the experts that a token is not routed to; None: all of them
     flops_per_token: int
     kv_bytes_per_token: float
     vocab_size: int
@@ -115,6 +116,14 @@ class RunRecord(Stored):
     wandb_project: str | None = None
     wandb_entity: str | None = None
     val_tokens_per_byte: float | None
+
+    @property
+    def params_idle(self) -> int:
+        return self.params - (self.params_active or self.params)
+
+    @property
+    def params_active_non_embedding(self) -> int:
+        return self.params_non_embedding - self.params_idle
 
     @property
     def done(self) -> bool:

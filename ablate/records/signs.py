@@ -10,11 +10,18 @@ from typing import Literal
 
 import numpy as np
 
-from ablate.records.measures import SPIKE_SD, by_layer, without_skipped
+from ablate.records.measures import SPIKE_SD, by_layer, part_metrics, without_skipped
 from ablate.records.run import Row, RunRecord
 
 Finding = Literal[
-    "nothing_unusual", "attention_logits", "vanishing_gradient", "output_logits", "activations", "bad_batch", "unknown"
+    "nothing_unusual",
+    "attention_logits",
+    "vanishing_gradient",
+    "output_logits",
+    "activations",
+    "collapsed_router",
+    "bad_batch",
+    "unknown",
 ]
 OddBatch = Callable[[int], bool | None]  # whether a step's batch is unusual in itself; None: the data is gone
 
@@ -22,6 +29,7 @@ OddBatch = Callable[[int], bool | None]  # whether a step's batch is unusual in 
 _LOGIT_MOVES, LOGIT_HURTS, _COLLAPSED_ENTROPY = 100, 1000, 0.05
 _GRADIENT_FADES, _GRADIENT_GONE = 0.05, 0.01  # the first layer's norm, over the largest layer's
 _HUGE_STREAM, _LOG_Z_DRIFT = 1e4, 20
+_IDLE_EXPERTS = 0.5  # the share of a layer's that get under a tenth of an even load
 _LOSS_RISE, _GRADIENT_JUMP = 0.5, 20
 _SETTLING, _MEMORY = 10, 50  # steps
 _SMOOTHING, _RUNNING_MEAN_SETTLING = 0.1, 5
@@ -57,7 +65,7 @@ def find_events(record: RunRecord, rows: Sequence[Row], odd_batch: OddBatch) -> 
         probe_before = max(step for step in probed if step < event.step)
         events.append(replace(event, unseen_steps=event.step - probe_before - 1))
     spikes = list(_spikes(rows, odd_batch))
-    events += [*spikes, *_endings(record, rows, {event.step for event in spikes})]
+    events += [*_routers(rows), *spikes, *_endings(record, rows, {event.step for event in spikes})]
     return sorted(events, key=lambda event: event.began)
 
 
@@ -168,6 +176,20 @@ def _stream(rows: Sequence[Row]) -> Iterator[Event]:
     if (sizes > _HUGE_STREAM).any():
         step, layer, value = _first(steps, layers, sizes, _HUGE_STREAM)
         yield Event(step, "residual_rms", layer, f"the residual stream's RMS reached {value:,.0f}", "activations")
+
+
+def _routers(rows: Sequence[Row]) -> Iterator[Event]:
+    """Routers are often uneven at first, so only what lasts counts, from when the layer was last sound."""
+    events = []
+    for layer, idle in part_metrics(rows).get("idle_experts", {}).items():
+        if layer is not None and len(rows) > _SETTLING and np.median(idle[-(len(idle) // 3) :]) >= _IDLE_EXPERTS:
+            earlier = idle[: 2 * len(idle) // 3]
+            sound = np.flatnonzero(earlier < _IDLE_EXPERTS / 2)
+            at = int(sound[-1]) + 1 if len(sound) else 0
+            share = np.median(idle[-(len(idle) // 3) :])
+            text = f"the router began to leave experts idle, and in the end {share:.0%} of them were"
+            events.append(Event(rows[at]["step"], "idle_experts", layer, text, "collapsed_router"))
+    yield from sorted(events, key=lambda event: event.step)[:1]
 
 
 def _spikes(rows: Sequence[Row], odd_batch: OddBatch) -> Iterator[Event]:

@@ -16,6 +16,7 @@ _POINTS_TO = {
     "vanishing_gradient": "The gradient no longer reaches the early layers, so they stop learning.",
     "output_logits": "The output logits drift away from log-probabilities, which costs precision.",
     "activations": "The weights grow so fast that the residual stream explodes. The rate is too high.",
+    "collapsed_router": "A collapsed router: a few experts get nearly all tokens, and the rest do not learn.",
     "bad_batch": "A bad batch: its text is unlike that of the batches around it.",
     "unknown": "Unknown: none of the signals that ablate knows moved first.",
 }
@@ -64,6 +65,11 @@ def fixes(diagnosis: Diagnosis, folder: RunFolder) -> Iterator[tuple[int, str]]:
                 yield step, "+stability=[z_loss]"
             yield step, lower
         case "activations":
+            yield 0, lower
+        case "collapsed_router":
+            if (ffn := config["ffn"]).keys() >= {"balance", "bias_rate"}:  # a plug-in's router may have neither
+                yield 0, f"ffn.balance={max(0.01, 10 * ffn['balance']):.3g}"
+                yield 0, f"ffn.bias_rate={max(0.01, 10 * ffn['bias_rate']):.3g}"
             yield 0, lower
         case "bad_batch":
             yield step, skipping

@@ -1,11 +1,15 @@
-"""The report's plots of stability, long context and the cache."""
+"""The report's plots of stability, long context, the cache and what the parts report."""
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ablate.analysis.curves import Curves, Series
 from ablate.analysis.findings import ArmFindings, Findings
@@ -18,7 +22,9 @@ from ablate.report.panels import (
     Draw,
     Style,
     draw_seeds,
+    grid,
     log_scale,
+    mean_of,
     panels_of,
     short,
 )
@@ -54,9 +60,36 @@ def measure_figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str,
     if curve and evaluated >= min(2, len(findings.arms)):
         label = "loss, nats per token" if curve.y_name == "loss" else curve.y_name
         yield "by_position", panels_of(findings, by_position, curve.x_name, label)
+    if reported := [(arm, name, of(arm)) for arm in findings.arms for name in _reported_by(of(arm))]:
+        yield "parts", _by_layer(reported[:MOST_PANELS])
     known = [arm for arm in findings.arms if arm.loss is not None and arm.kv_bytes_per_token]
     if len({(arm.rung, arm.kv_bytes_per_token) for arm in known}) > len({arm.rung for arm in known}):
         yield "kv_bytes", _against_cache(known[:MOST_PANELS], findings.loss_unit)
+
+
+def _reported_by(runs: list[Curves]) -> list[str]:
+    return sorted({name for run in runs for name in run.parts})
+
+
+def _by_layer(reported: list[tuple[ArmFindings, str, list[Curves]]]) -> Figure:
+    """A panel for each arm and metric."""
+    figure, cells = grid(len(reported), "tokens", "", shared=False)
+    layers = {layer for _, name, runs in reported for run in runs for layer in run.parts.get(name, ())}
+    last = max(layer or 0 for layer in layers)
+    colours = ScalarMappable(
+        Normalize(-0.5, last + 0.5), ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, last + 1)))
+    )
+    for axes, (arm, name, runs) in zip(cells, reported, strict=True):
+        axes.set_title(f"{short(name, 28, 1)}\n{short(arm.label, 28, 1)}")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        for layer in sorted(layers, key=lambda layer: layer or 0):
+            if seeds := [run.parts[name][layer] for run in runs if layer in run.parts.get(name, ())]:
+                colour = BASELINE["color"] if layer is None else colours.to_rgba(np.array(layer))
+                axes.plot(*mean_of(seeds), color=colour, linewidth=1.2)
+    if layers != {None}:
+        figure.colorbar(colours, ax=cells, label="layer", ticks=MaxNLocator(integer=True), fraction=0.02, aspect=40)
+    return figure
 
 
 def _logit_by_rate(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:

@@ -121,12 +121,12 @@ def draw_seeds(
     for series in thin or lines:
         axes.plot(series.tokens, series.values, color=style["color"], linewidth=0.6, alpha=0.25)
     if lines:
-        axes.plot(*_mean(lines), **{**style, "marker": ""}, linewidth=1.5)
+        axes.plot(*mean_of(lines), **{**style, "marker": ""}, linewidth=1.5)
     if dots:
-        axes.plot(*_mean(dots), **{**style, "linestyle": ""}, markeredgecolor="white", markersize=6.5, zorder=3)
+        axes.plot(*mean_of(dots), **{**style, "linestyle": ""}, markeredgecolor="white", markersize=6.5, zorder=3)
 
 
-def _mean(runs: Sequence[Series]) -> tuple[np.ndarray, np.ndarray]:
+def mean_of(runs: Sequence[Series]) -> tuple[np.ndarray, np.ndarray]:
     shortest = min(runs, key=lambda series: len(series.tokens)).tokens
     return shortest, np.mean([series.values[: len(shortest)] for series in runs], axis=0)
 

@@ -170,13 +170,15 @@ def trends(findings: Findings) -> Table:
 
 
 def costs(findings: Findings) -> Table:
-    return Table.of([_costs(arm) for arm in findings.arms])
+    has_experts = any(arm.params_active not in (None, arm.params) for arm in findings.arms)
+    return Table.of([_costs(arm, has_experts) for arm in findings.arms])
 
 
-def _costs(arm: ArmFindings) -> dict[str, str]:
+def _costs(arm: ArmFindings, has_experts: bool) -> dict[str, str]:
     return {
         "arm": arm.label,
         "parameters": _or_blank(arm.params, "{:,}".format),
+        "active": _or_blank(arm.params_active or arm.params, "{:,}".format) if has_experts else "",
         "non-embedding": _or_blank(arm.params_non_embedding, "{:,}".format),
         "FLOPs/token": _or_blank(arm.flops_per_token, count),
         "tokens/s": _or_blank(arm.tokens_per_s, count),

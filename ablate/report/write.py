@@ -158,6 +158,12 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
             "max_logit",
         ),
         _Section("Log Z", "The mean log of the softmax's denominator, which z-loss holds near 0.", plot="log_z"),
+        _Section(
+            "What the parts report",
+            "A line for each layer, as the mean over the seeds. An expert's load is 1 where all are even, and it is "
+            "idle below 0.1.",
+            plot="parts",
+        ),
         _Section("Accuracy", "On the answers of the validation sequences.", plot="accuracy"),
         _Section(
             "Past the training length",
@@ -202,14 +208,15 @@ def _csv(runs: Runs) -> str:
     writer = csv.writer(text, lineterminator="\n")
     measures = sorted({key for _, found in runs if found for key in found[1].measures})
     tuned = sorted({key for entry, _ in runs for key in entry.setting} - {RATE})
-    writer.writerow([*planned, *measured, *measured_too, *measures, "run", *tuned])
+    writer.writerow([*planned, *measured, *measured_too, *measures, "run", *tuned, "params_active"])
     for entry, found in runs:
         cells = [getattr(entry, key) for key in planned]
         cells += [getattr(found[1], key) for key in measured + measured_too] if found else ["queued"] + [None] * 10
         cells += [found and found[1].measures.get(key) for key in measures]
         # A spreadsheet would run text that starts like a formula.
         cells = [f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) else cell for cell in cells]
-        writer.writerow([*cells, found[0].path.name if found else None, *map(entry.setting.get, tuned)])
+        name, active = (found[0].path.name, found[1].params - found[1].params_idle) if found else (None, None)
+        writer.writerow([*cells, name, *map(entry.setting.get, tuned), active])
     return text.getvalue()
 
 

@@ -122,7 +122,7 @@ class Driver:
 
     def _refuse_a_leak(self, run: Wanted) -> None:
         architecture = run.job.architecture
-        if self.record.design == "multirun" and architecture.built_in:
+        if self.record.design == "multirun" and architecture.is_static() and not run.job.plugins:
             return  # it may have thousands of architectures, all of parts that ablate's own tests cover
         if leak := leak_in(architecture):
             raise UsageError(f"{run.arm.name} fails the leak check, so its loss would mean nothing: {leak}")

@@ -9,8 +9,14 @@ from ablate.model.architecture import Architecture
 from ablate.model.cost import cost
 
 TOLERANCE = 0.005
-_MEASURES = {"params": "params_non_embedding", "flops": "flops_per_token"}
+_MEASURES = {
+    "params": "params_non_embedding",
+    "active_params": "params_active_non_embedding",
+    "flops": "flops_per_token",
+}
 _MOST_FFN_CHANGE = 2  # beyond this factor the FFN is itself the change under test
+# Experts hold many times the parameters that they use, and a step in their width is as many times coarser.
+_MOST_EXPERT_CHANGE, _EXPERT_TOLERANCE = 64, 0.02
 # From this width on a model is for a GPU, whose kernels want round widths. Those lie further apart.
 _GPU_WIDTH, _GPU_MULTIPLE, _GPU_TOLERANCE = 256, 64, 0.02
 
@@ -40,6 +46,9 @@ class _Matcher:
         self.arm, self.baseline, self.what = arm, baseline, what
         self.is_for_gpu = baseline.model.d_model >= _GPU_WIDTH
         self.tolerance = _GPU_TOLERANCE if self.is_for_gpu else TOLERANCE
+        self.most_change = _MOST_FFN_CHANGE
+        if what == "params" and any(cost(it).params_active < cost(it).params for it in (arm, baseline)):
+            self.most_change, self.tolerance = _MOST_EXPERT_CHANGE, _EXPERT_TOLERANCE
 
     def remainder(self, changes: Changes) -> float:
         shape, measure = self.arm.model.model_copy(update=changes), _MEASURES[self.what]
@@ -61,7 +70,7 @@ class _Matcher:
                 return self._as_overrides(changes), self.remainder(changes)
         if abs(unmatched) <= self.tolerance:  # no round width comes nearer
             return [], unmatched
-        knob = "model width" if other_ratio else f"FFN width within a factor of {_MOST_FFN_CHANGE} of its own"
+        knob = "model width" if other_ratio else f"FFN width within a factor of {self.most_change} of its own"
         raise UsageError(f"{gap}, and no {knob} brings that within {self.tolerance:.1%}")
 
     def _as_overrides(self, changes: Changes) -> list[str]:
@@ -79,13 +88,16 @@ class _Matcher:
         if self.is_for_gpu and not shape.ffn_multiple:
             multiple = _GPU_MULTIPLE if shape.d_model >= 2 * _GPU_WIDTH else _GPU_MULTIPLE // 2
 
+        if self.is_for_gpu and self.most_change > _MOST_FFN_CHANGE and not shape.ffn_multiple:
+            multiple //= 4
+
         def changes(width: int) -> Changes:
             ratio: Changes = {"ffn_ratio": float(f"{width / shape.d_model * (1.5 if gated else 1):.5g}")}
             return other | ratio | ({"ffn_multiple": multiple} if self.is_for_gpu else {})
 
         now = shape.ffn_width(gated)
-        least = multiple * max(1, now // _MOST_FFN_CHANGE // multiple)
-        return self._around_zero(range(least, now * _MOST_FFN_CHANGE + 1, multiple), changes)
+        least = multiple * max(1, now // self.most_change // multiple)
+        return self._around_zero(range(least, now * self.most_change + 1, multiple), changes)
 
     def _by_model_width(self) -> Iterator[Changes]:
         """The head dimension stays, and the number of heads follows the width as near as it can."""

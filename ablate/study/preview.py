@@ -83,9 +83,13 @@ def describe_arms(study: Study) -> list[dict[str, Any]]:
 
 
 def arms_table(arms: Sequence[dict[str, Any]]) -> Text:
+    idle = [arm["params"] - arm["params_active"] for arm in arms]
     columns = {
         "arm": [arm["label"] for arm in arms],
         "non-embedding": [f"{arm['params_non_embedding']:,}" for arm in arms],
+        "active": [
+            f"{arm['params_non_embedding'] - own:,}" if any(idle) else "" for arm, own in zip(arms, idle, strict=True)
+        ],
         "FLOPs/token": [count(arm["flops_per_token"]) for arm in arms],
         "remainder": [
             "" if arm["baseline"] or arm["remainder"] is None else f"{arm['remainder']:+.2%}" for arm in arms

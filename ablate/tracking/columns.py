@@ -41,7 +41,7 @@ def sweep_config(folder: SweepFolder) -> dict[str, Any]:
 
 
 def _costs(record: RunRecord) -> dict[str, float]:
-    return {name: getattr(record, name) for name in _COSTS}
+    return {name: getattr(record, name) for name in _COSTS} | {"params_active": record.params - record.params_idle}
 
 
 def _columns(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SECTIONS = ("train", "val", "perf", "probe", "plugin", *LAYER_SIGNALS)
+_SECTIONS = ("train", "val", "perf", "probe", "plugin", "part", *LAYER_SIGNALS)
 
 
 class Mirror:

@@ -19,7 +19,7 @@ from ablate.model.kernels.base import Kernel
 from ablate.model.transformer import Transformer
 from ablate.records.run import Row
 from ablate.spec import derive_seed
-from ablate.training.loss import Objective
+from ablate.training.loss import Loss
 from ablate.training.loss_scale import LossScale, step_unless
 from ablate.training.ranks import Ranks, accumulating, whole
 from ablate.training.replay import Replay
@@ -52,11 +52,11 @@ class Trainer:
                 module.prepare(train.seq_len, runtime.device)
         self.model.recompute_blocks = train.activation_checkpointing
         self.model.stream_dtype = torch.bfloat16 if train.bf16_stream else None
-        self._bare_objective = objective = Objective(self.model)
+        self._bare_loss = Loss(self.model)
         if runtime.compile:
-            objective.compile_parts()
-        self.objective = ranks.distribute(
-            objective, self.model.blocks, train, runtime.device, not job.architecture.built_in
+            self._bare_loss.compile_parts()
+        self.loss = ranks.distribute(
+            self._bare_loss, self.model.blocks, train, runtime.device, not job.architecture.is_static()
         )
         self.optimizers = job.spec.optimizer._built(self.model)
         self._check_optimizers()
@@ -123,31 +123,42 @@ class Trainer:
     def eval_mode(self, *, eager: bool) -> Iterator[None]:
         """Run the model as it is, with no dropout and no gradients."""
         stance = torch.compiler.set_stance("force_eager") if eager and self.runtime.compile else nullcontext()
-        self.objective.eval()
+        self.loss.eval()
         with torch.no_grad(), self.runtime.autocast(), stance:
             yield
-        self.objective.train()
+        self.loss.train()
 
     def backward(self, batch: Batch) -> Tensor:
-        """Accumulate the gradient of the batch's mean loss, and return that loss and what plug-ins report."""
+        """Accumulate the gradient of the batch's mean loss, and return that loss and what the parts report."""
         scored, parts = int((batch[1] != IGNORE).sum()), self._my_share(batch)
+        self._bare_loss.batch_scored, self._bare_loss.of_whole_batch = scored, self.ranks.sum
+        if self._bare_loss.reports.needs_whole_batch and len(parts) > 1:
+            sums = self._sums_of(parts)
+            self._bare_loss.of_whole_batch = lambda own: sums
 
         def of_part(tokens: Tensor, targets: Tensor) -> Tensor:
             with self.runtime.autocast():
-                objective, nats = self.objective(tokens, targets)
+                objective, nats = self.loss(tokens, targets)
             mean = objective * (self.ranks.size / scored)  # the ranks' gradients get averaged
             (mean * self.loss_scale.factor if self.loss_scale else mean).backward()
-            self._reported = list(self._bare_objective.reported)
-            return torch.stack([nats, *self._bare_objective.reported.values()])
+            self._reported = list(self._bare_loss.reported)
+            return torch.stack([nats, *self._bare_loss.reported.values()])
 
         if self.runtime.cuda_graphs:
             self._replay = self._replay or Replay(of_part, self.model, *parts[0])
             return self._replay(*parts[0]) / scored
         total = torch.zeros((), device=self.runtime.device)
         for index, part in enumerate(parts, start=1):
-            with accumulating(self.objective, self.spec.train, last=index == len(parts)):
+            with accumulating(self.loss, self.spec.train, last=index == len(parts)):
                 total = total + of_part(*part)
         return self.ranks.sum(total) / scored
+
+    def _sums_of(self, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
+        """A pass with no gradients over the whole batch, with the dropout that the real one will have."""
+        devices = [self.runtime.device] if self.runtime.device.type == "cuda" else []
+        with torch.no_grad(), self.runtime.autocast(), torch.random.fork_rng(devices):
+            sums = [self.loss(tokens, targets, sums_only=True)[0] for tokens, targets in parts]
+        return self.ranks.sum(torch.stack(sums).sum(0))
 
     def update(self, lr: float) -> Signals:
         """Clip and step. Returns the gradient norm before clipping, and in fp16 what the loss scale did."""
@@ -168,6 +179,7 @@ class Trainer:
                 optimizer.step()
             if self._replay is None:
                 optimizer.zero_grad()
+        self._bare_loss.reports.after_step()
         return found
 
     def _gradients(self) -> list[Tensor]:
@@ -182,9 +194,9 @@ class Trainer:
         # On a CPU a second compilation would take longer than the evaluations do.
         with self.eval_mode(eager=self.runtime.device.type == "cpu"):
             for inputs, wanted in self._my_share(padded):
-                totals[0] += self.objective(inputs, wanted)[1]
+                totals[0] += self.loss(inputs, wanted)[1]
                 if self.corpus.task:
-                    totals[1] += (self.objective(inputs, None)[0].argmax(-1) == wanted).sum()
+                    totals[1] += (self.loss(inputs, None)[0].argmax(-1) == wanted).sum()
         (nats, right), scored = self.ranks.sum(totals).tolist(), int((targets != IGNORE).sum())
         return {
             **({"val/accuracy": right / scored} if self.corpus.task else {}),

@@ -1,9 +1,8 @@
-"""The training objective.
+"""The loss of a forward pass.
 
 Shapes: B batch, T positions, N = B * T tokens, D width, V vocabulary.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ablate.data.tasks import IGNORE
+from ablate.model.objectives import Outputs
 from ablate.model.stability import softcap
 from ablate.model.transformer import Transformer
+from ablate.training.reports import AUX_LOSS, Reports
 
 # The most logits that exist at once: a GiB of fp32 on a GPU, and what a CPU's cache holds.
 _MOST_LOGITS = {"cuda": 2**28, "cpu": 2**23}
@@ -29,7 +30,7 @@ def rows_at_once(tokens: int, vocab_size: int, device: torch.device, compiled: b
     return tokens if rows >= tokens else 1 << rows.bit_length() - 1
 
 
-class Objective(nn.Module):
+class Loss(nn.Module):
     """Sums over the scored tokens, so that micro-batches and ranks add up to exactly one batch."""
 
     def __init__(self, model: Transformer) -> None:
@@ -39,43 +40,57 @@ class Objective(nn.Module):
         self.z_weight = z_loss.weight if z_loss else 0.0
         self.score, self.score_chunk = self._score, _chunk_with_gradients
         self._is_compiled = False
-        self._may_report = [] if model.architecture.built_in else list(model.modules())
+        self.reports = Reports(model)
+        # Where a pass is only a part of the batch: the batch's scored tokens, and its sums, given this pass's.
+        self.batch_scored: int | None = None
+        self.of_whole_batch: Callable[[Tensor], Tensor] = lambda sums: sums
         self.reported: dict[str, Tensor] = {}  # by the last forward pass, as sums over its scored tokens
 
     def compile_parts(self) -> None:
         """Blocks compile one by one, so that equal blocks compile once whatever the depth."""
-        whole = self.model.architecture.built_in  # `ablate check` warns of a plug-in that breaks the graph
+        whole = self.model.architecture.is_static()  # `ablate check` warns of a part that breaks the graph
         self._is_compiled = True
         for block in self.model.blocks:
             block.compile(fullgraph=self.model.kernel.is_traceable() and whole, dynamic=False)
         self.score = torch.compile(self._score, fullgraph=whole, dynamic=False)
         self.score_chunk = torch.compile(_chunk_with_gradients, fullgraph=True, dynamic=False)
 
-    def forward(self, tokens_BT: Tensor, targets_BT: Tensor | None) -> tuple[Tensor, ...]:
-        """What to differentiate, and the cross-entropy alone, which is what is reported.
+    def forward(self, tokens_BT: Tensor, targets_BT: Tensor | None, sums_only: bool = False) -> tuple[Tensor, ...]:
+        """What to differentiate, and the next token's cross-entropy alone, which is what is reported.
 
-        With no targets, the logits before any cap. A sharded model has all its weights only within this call.
+        With no targets, the logits before any cap. With `sums_only`, the modules' `batch_sums`. A sharded model has
+        all its weights only within this call.
         """
-        x_BTD = self.model.stream(tokens_BT)
+        if self.training:
+            self.reports.begin()
+        x_BTD = self.model.stream(tokens_BT, after_block=self.reports.after_block if self.training else None)
         if targets_BT is None:
             return (self.model.uncapped_logits(x_BTD),)
-        objective, nats = self._sums(x_BTD.flatten(0, 1), targets_BT.flatten())
-        if not self._may_report:
-            return objective, nats
-        reported = {key: value * (targets_BT != IGNORE).sum() for key, value in self._collect(nats).items()}
-        self.reported = {key: value.detach() for key, value in reported.items()}
-        return objective + reported.get("train/aux_loss", 0), nats
+        next_token_loss, nats = self._sums(x_BTD.flatten(0, 1), targets_BT.flatten())
+        if not self.training:
+            return next_token_loss, nats
+        documents = self.model.documents(tokens_BT)
+        outputs = Outputs(x_BTD, tokens_BT, targets_BT, documents, next_token_loss, self._loss_of, self.model.logits)
+        objective = self.model.objective(outputs)
+        self.reports.after_model()
+        if sums_only:
+            return (self.reports.own_sums(),)
+        return self._with_reports(objective, targets_BT, nats), nats
 
-    def _collect(self, like: Tensor) -> dict[str, Tensor]:
-        """The sum of the modules' `aux_loss`, and the mean of each of their `metrics`."""
-        losses, metrics = [], defaultdict(list)
-        for module in self._may_report:
-            if (loss := module.__dict__.pop("aux_loss", None)) is not None:
-                losses.append(loss.float().reshape(()))
-            for name, value in module.__dict__.pop("metrics", {}).items():
-                metrics[f"plugin/{name}"].append(torch.as_tensor(value).detach().to(like).mean())
-        found = {name: torch.stack(values).mean() for name, values in sorted(metrics.items())}
-        return found | ({"train/aux_loss": torch.stack(losses).sum()} if losses else {})
+    def _with_reports(self, objective: Tensor, targets_BT: Tensor, like: Tensor) -> Tensor:
+        self.reported = {}
+        if self.reports.is_empty():
+            return objective
+        scored = (targets_BT != IGNORE).sum()
+        parts = 1.0 if self.batch_scored is None else self.batch_scored / scored.clamp(min=1)
+        means = self.reports.finish(like, self.of_whole_batch, parts)
+        self.reported = (
+            dict(zip(means, torch.stack(list(means.values())).detach() * scored, strict=True)) if means else {}
+        )
+        return objective + means[AUX_LOSS] * scored if AUX_LOSS in means else objective
+
+    def _loss_of(self, x_BTD: Tensor, targets_BT: Tensor) -> Tensor:
+        return self._sums(x_BTD.flatten(0, -2), targets_BT.flatten())[0]
 
     def _sums(self, x_ND: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:
         rows = rows_at_once(len(targets_N), self.model.architecture.vocab_size, x_ND.device, self._is_compiled)

@@ -16,12 +16,10 @@ from ablate.model.architecture import Architecture
 from ablate.model.cost import cost
 from ablate.model.layer import Layer
 from ablate.model.mixers.attention import Attention
-from ablate.model.mixers.deltanet import DeltaNet
 from ablate.training.devices import DTYPES, name_of
 from ablate.training.loss import rows_at_once
 
 _MIB, _GIB = 2**20, 2**30
-_DELTANET_BYTES = {True: 70, False: 115}  # for each token and value, compiled and eager
 _CONTEXT = 0.6 * _GIB  # that CUDA takes of a card for each process, outside torch's allocator
 # `auto` fills no more of the memory than this. The rest is for the estimate's error and the allocator's gaps.
 _SHARE_TO_FILL = {"cuda": 0.8, "cpu": 0.5}
@@ -46,6 +44,7 @@ class Footprint:
             return self.of_parameters() + tokens * self._least_per_token()
         # The activations are largest as the backward pass begins, when only earlier micro-batches have gradients.
         at_the_loss = self.of_parameters() + self._of_layers(tokens) + self._of_loss(tokens)
+        at_the_loss += self._of_further_heads(tokens)
         if micro_batch * self.ranks >= train.batch_size:
             at_the_loss -= 4 * cost(self.job.architecture).params / self._shards
         if self.job.spec.optimizer.kind == "muon":  # it keeps one moment, and needs as much again only to update
@@ -66,6 +65,10 @@ class Footprint:
         return self.ranks if self.job.spec.train.parallel == "fsdp" else 1
 
     @property
+    def _streams(self) -> int:
+        return int(getattr(self.job.spec.residual, "streams", 1))
+
+    @property
     def _item_bytes(self) -> int:
         return DTYPES[self.precision].itemsize
 
@@ -83,22 +86,25 @@ class Footprint:
         architecture = self.job.architecture
         matrices = self._item_bytes * cost(architecture).params_non_embedding / architecture.model.n_layers
         layers = [matrices + tokens * self._per_token(layer) for layer in architecture.layers()]
+        layers *= architecture.model.loops
         if self.job.spec.train.activation_checkpointing:
-            return 1.5 * max(layers) + 4 * tokens * len(layers) * architecture.model.d_model
+            return 1.5 * max(layers) + 4 * tokens * len(layers) * architecture.model.d_model * self._streams
         return sum(layers)
 
     def _per_token(self, layer: Layer) -> float:
         width, is_gated = layer.shape.d_model, layer.activation.gated
-        stream = (7 if self.job.spec.train.bf16_stream else 11) * width
-        ffn = layer.ffn_width * (2 + is_gated + (is_gated and not self.compiled))
+        stream: float = (7 if self.job.spec.train.bf16_stream else 11) * width
+        stream += layer.residual.further_bytes(layer, self.compiled)
+        ffn: float = layer.ffn.active_width(layer) * (2 + is_gated + (is_gated and not self.compiled))
+        ffn += layer.ffn.further_values(layer)
         further_norms = 2 * (layer.placement.on_input and layer.placement.on_output) + 2 * bool(layer.stability.qk_norm)
         norms = further_norms * width * (self._item_bytes if self.compiled else 5)
         return stream + norms + self._item_bytes * (2 * width + ffn) + self._of_mixer(layer)
 
     def _of_mixer(self, layer: Layer) -> float:
         mixer, heads = layer.mixer, layer.shape.n_heads
-        if isinstance(mixer, DeltaNet):
-            return _DELTANET_BYTES[self.compiled] * mixer.value_heads * max(mixer.key_dim, mixer.value_dim)
+        if (stated := mixer.training_bytes(layer.shape, self.compiled)) is not None:
+            return stated
         head_width = max(mixer.widths(layer.shape)) if isinstance(mixer, Attention) else layer.shape.head_width
         vectors = self._item_bytes * heads * head_width * (4 if self.compiled else 5)
         if self.kernel == "dense":
@@ -112,10 +118,18 @@ class Footprint:
             return rows * vocab_size * (self._item_bytes if self.compiled else 14) + 2 * self._head_size
         return rows * vocab_size * (2 * self._item_bytes if self.compiled else 20) + 12 * self._head_size
 
+    def _of_further_heads(self, tokens: int) -> float:
+        """Each keeps its inputs, and its logits or else the gradients that its chunks have added up."""
+        architecture = self.job.architecture
+        rows = rows_at_once(tokens, architecture.vocab_size, self.device, self.compiled)
+        logits = tokens * architecture.vocab_size * (self._item_bytes if self.compiled else 4)
+        each = 14 * tokens * architecture.model.d_model + (logits if rows == tokens else 8 * self._head_size)
+        return architecture.objective.further_heads * each
+
     def _least_per_token(self) -> float:
         """A low estimate for a CPU, where it only has to keep the system from killing the process."""
         shape = self.job.spec.model
-        layers = 1 if self.job.spec.train.activation_checkpointing else shape.n_layers
+        layers = 1 if self.job.spec.train.activation_checkpointing else shape.n_layers * shape.loops
         return 2 * layers * shape.d_model * (8 + 2 * shape.ffn_ratio) + 8 * self.job.architecture.vocab_size
 
 

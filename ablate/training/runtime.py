@@ -163,6 +163,8 @@ def _sweeps_precision(job: Job, device: torch.device) -> str | None:
 
 def _check_options_take_effect(job: Job, device: torch.device, precision: str, ranks: Ranks) -> None:
     train = job.spec.train
+    for mixer in dict.fromkeys(layer.mixer for layer in job.architecture.period()):
+        mixer.check_device(device, precision, job.spec.model)
     if train.tf32 and not (device.type == "cuda" and has_bf16(device)):
         raise UsageError(f"train.tf32=true needs a GPU from Ampere on, and this run is on the {name_of(device)}.")
     for key in ("bf16_stream", "bf16_gather"):
@@ -209,10 +211,11 @@ def _graphs_obstacle(job: Job, runtime: Runtime, ranks: Ranks) -> str:
     train, shape = job.spec.train, job.spec.model
     if runtime.device.type != "cuda" or ranks.size > 1 or runtime.micro_batch < train.batch_size:
         return "one GPU, and the whole batch in one forward pass"
-    if shape.dropout or getattr(job.spec.attention, "dropout", 0) or train.activation_checkpointing:
+    has_dropout = shape.dropout or any(scoring.dropout for scoring in job.architecture.scorings())
+    if has_dropout or train.activation_checkpointing:
         return "a run with no dropout and no activation checkpointing"
-    if job.plugins:
-        return "a run with no plug-in, whose Python would run only once"
+    if not (job.architecture.is_static() and job.spec.optimizer.is_static()):
+        return "parts that all say static=True, since their Python runs only once"
     if runtime.kernel == "flash4" or (runtime.kernel.startswith("flash") and shape.mask_documents):
         return "another kernel than flash-attn 4, or than any flash-attn with document masks"
     return ""

@@ -2,3 +2,4 @@
 kind: gpt2
 std: 0.02
 by_position: false  # matrices of different shapes start alike where they overlap
+zero_outputs: false  # the matrices that write to the stream start at zero

@@ -9,3 +9,4 @@ original_context: null  # yarn and llama3; null: train.seq_len / factor
 slow_turns: null  # a pair with fewer turns in the original context is slowed in full; null: 1
 fast_turns: null  # and one with more is kept; null: 32 for yarn, 4 for llama3
 magnitude: null  # yarn's gain on queries and keys; null: 1 + 0.1 ln(factor)
+whole_pairs: true  # yarn's ramp starts and ends at a whole pair; gpt-oss has false

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hf_models import CASES, TOKENS, reference
+from hf_models import CASES, EAGER, TOKENS, reference
 from support import randomize
 from transformers import AutoModelForCausalLM, AutoTokenizer, GptOssConfig, LlamaConfig, T5Config
 
@@ -13,7 +13,7 @@ from ablate.hf.exporting import export
 from ablate.hf.families import FAMILIES
 from ablate.hf.weights import bare, links
 from ablate.model.architecture import Architecture
-from ablate.model.layer import Frame
+from ablate.model.frame import Frame
 from ablate.model.transformer import Transformer
 
 
@@ -53,7 +53,9 @@ def test_logits_agree_and_a_flipped_knob_shows(case, imported):
     assert (flipped(TOKENS) - expected).abs().max() > 2e-4
 
 
-@pytest.mark.parametrize("case", ["llama", "gemma2", "gpt2", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize(
+    "case", ["llama", "gemma2", "gpt2", "deepseek_v3", "qwen3_next", "mixtral", "gpt_oss", "mamba2"]
+)
 def test_gradients_agree(case, imported):
     ours, theirs = imported(case), reference(case)
     for logits in (ours(TOKENS), theirs(TOKENS).logits):
@@ -72,9 +74,9 @@ def test_gradients_agree(case, imported):
 def test_an_export_loads_with_the_same_logits(case, imported, tmp_path):
     model = imported(case)
     export(model, ExportedTokens(None, None, model.architecture.vocab_size, False), tmp_path)
-    loaded, info = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager", output_loading_info=True)
+    loaded, info = AutoModelForCausalLM.from_pretrained(tmp_path, **EAGER, output_loading_info=True)
     assert not any(info.values())
-    assert (loaded(TOKENS).logits - reference(case)(TOKENS).logits).abs().max() < 2e-5
+    assert (loaded(TOKENS, use_cache=False).logits - reference(case)(TOKENS).logits).abs().max() < 2e-5
 
 
 @torch.no_grad()

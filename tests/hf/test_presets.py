@@ -15,18 +15,22 @@ from ablate.hf.importing import architecture_of
 from ablate.hf.writing import as_family
 from ablate.model.knobs import knobs
 
-FAMILY_OF = {name: name for name in FAMILIES if name != "qwen3_next"}
+FAMILY_OF = {name: name for name in FAMILIES}
+FAMILY_OF["deepseek_v3_moe"] = "deepseek_v3"
 FAMILY_OF |= {"opt_350m": "opt", "llama1": "llama", "llama3": "llama", "command_a": "cohere2", "qwen3_5": "qwen3_next"}
 UNVERIFIED = {"transformer2017", "gpt3", "palm", "chinchilla", "grok"}
 STYLE = """norm_placement norm activation activation.tanh block block.shared_norm position position.pairing
 position.fraction position.local_theta pattern model.bias model.tie_embeddings model.scale_embeddings
-model.embedding_norm stability.qk_norm stability.attn_softcap attention.v_norm attention.gate""".split()  # noqa: SIM905
+model.embedding_norm stability.qk_norm stability.attn_softcap attention.v_norm attention.gate
+attention.sinks mixer ffn ffn.scoring ffn.renormalize ffn.scale ffn.shared_gate ffn.choice_bias""".split()  # noqa: SIM905
 # What takes transformers' default config to the dense, published one.
 PUBLISHED = {
     "opt_350m": {"do_layer_norm_before": False},
     "nemotron": {"num_key_value_heads": 8},
     "gemma4_text": {"global_head_dim": 256, "hidden_size_per_layer_input": 0},
     "deepseek_v3": {"first_k_dense_replace": 61},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "bamba": {"attn_layer_indices": [9, 19, 29]},  # the published model's are at 9, 18 and 27
     "qwen3_5": {"num_experts": 0},
 }
 
@@ -104,7 +108,7 @@ def test_describe_allocates_nothing(ablate):
 
 
 def test_describe_counts_what_transformers_counts(ablate, tmp_path):
-    for case in ("qwen3_next", "deepseek_v3", "gemma3_text"):
+    for case in ("qwen3_next", "deepseek_v3", "gemma3_text", "deepseek_v3 experts", "gpt_oss", "bamba"):
         config_for(case).save_pretrained(tmp_path / case)
         with torch.device("meta"):
             expected = AutoModelForCausalLM.from_config(config_for(case)).num_parameters()

@@ -9,7 +9,8 @@ from support import MODEL_GROUPS, every_option, options, randomize, tokens, trai
 import ablate
 from ablate.config.composer import Composer
 from ablate.jobs.run_spec import RunSpec
-from ablate.training.loss import Objective
+from ablate.model.cost import counted, measured
+from ablate.training.loss import Loss
 
 FIELDS = [
     "position.pairing=adjacent",
@@ -39,8 +40,30 @@ FIELDS = [
     "model.embedding_norm=true",
     "model.logit_scale=0.5",
     "pattern=alternating position.local_theta=10",
+    "position.scaling=yarn position.factor=2 position.whole_pairs=false position.theta=1000",
+    "attention.value_residual=true",
+    "attention.value_embeddings=true",
+    "attention.share_kv=2",
+    "attention=gqa attention.share_kv=2 attention.value_residual=true pattern=alternating model.loops=2",
+    "model.canon=true",
+    "model.canon=[A,B] attention=mla model.mask_documents=true",
+    "model.loops=2",
+    "init.zero_outputs=true",
+    "ffn=moe ffn.active=1",
+    "ffn=moe ffn.shared=1 ffn.shared_gate=true ffn.dense_layers=1 activation=gelu model.bias=true",
+    "ffn=moe ffn.scoring=sigmoid ffn.groups=2 ffn.active_groups=1 ffn.bias_rate=0.01 ffn.z_loss=0.001",
+    "ffn=moe model.ffn_layers=[1,3] residual=hyper block=parallel",
+    "attention=mamba2 attention.groups=2 model.mask_documents=true",
+    "pattern=hybrid pattern.mixer=kda pattern.mixer.key_heads=2 model.mask_documents=true",
+    "pattern=hybrid pattern.mixer=mla pattern.mixer_layers=[1]",
+    "residual=attention model.loops=2 objective=multi_token model.mask_documents=true",
     *(f"position.scaling={method} position.factor=2" for method in ("linear", "ntk", "yarn", "llama3")),
 ]
+
+
+# The reasons for which two options do not go together.
+REFUSALS = ["puts none there", "attention=mla", "does not attend", "no such single stream", "ffn=none"]
+REFUSALS += ["no layer would differ"]
 
 
 def combination(seed):
@@ -52,7 +75,7 @@ def combination(seed):
         try:
             RunSpec.parse(Composer.bundled().values(["size=micro", *chosen]))
         except ablate.UsageError as error:
-            assert "puts none there" in str(error) or "attention=mla" in str(error)
+            assert any(reason in str(error) for reason in REFUSALS), error
         else:
             return " ".join(chosen)
 
@@ -62,6 +85,7 @@ CHANGES = [option for option in every_option() if option not in DEFAULTS] + FIEL
 VARIANTS = ["seed=0", *CHANGES, *map(combination, range(12))]
 
 BF16_CASES = ["preset=gemma4_text", "preset=gptj", "preset=qwen3_5", "attention=mla attention.sinks=true"]
+BF16_CASES += ["ffn=moe", "pattern=hybrid", "pattern=hybrid pattern.mixer=kda", "residual=hyper", "residual=attention"]
 
 
 def build(variant):
@@ -71,20 +95,23 @@ def build(variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_no_token_sees_the_future_or_another_row(variant):
     model, before = build(variant).eval(), tokens()
+    rounding = 1e-5 if model.architecture.ffn.kind == "moe" else 0  # an expert's product rounds by how many rows it has
     for cut in (1, 13, 31):
         after = before.clone()
         after[0, cut:] = (after[0, cut:] + 1) % 256
         old, new = model(before), model(after)
         assert old.shape == (2, 32, 256)
-        assert torch.equal(old[0, :cut], new[0, :cut])
-        assert torch.equal(old[1], new[1])
-        assert not torch.equal(old[0, cut], new[0, cut])
+        assert (old[0, :cut] - new[0, :cut]).abs().max() <= rounding
+        assert (old[1] - new[1]).abs().max() <= rounding
+        assert (old[0, cut] - new[0, cut]).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_parameter_gets_a_gradient(variant):
     model = build(variant)
-    Objective(model)(tokens(), tokens(seed=1))[0].backward()
+    if model.architecture.init.zero_outputs or model.architecture.residual.kind == "attention":
+        randomize(model, matrices=True)  # behind a zero, the gradient comes a step later
+    Loss(model)(tokens(), tokens(seed=1))[0].backward()
     for name, parameter in model.named_parameters():
         assert parameter.grad.isfinite().all(), name
         # Softmax ignores what is added to all of a query's scores, as a bias on unrotated keys is.
@@ -92,8 +119,9 @@ def test_every_parameter_gets_a_gradient(variant):
 
 
 def test_the_first_option_of_each_group_is_the_default():
-    expected = "norm_placement=pre norm=rmsnorm activation=swiglu position=rope block=serial attention=mha"
-    assert expected.split() + ["ffn=mlp", "pattern=full", "stability=none", "init=fan_in", "preset=none"] == DEFAULTS  # noqa: RUF005
+    expected = "norm_placement=pre norm=rmsnorm activation=swiglu position=rope block=serial attention=mha ffn=mlp"
+    expected += " pattern=full residual=plain objective=next_token stability=none init=fan_in preset=none"
+    assert expected.split() == DEFAULTS
 
 
 def test_no_two_options_train_alike():
@@ -102,7 +130,7 @@ def test_no_two_options_train_alike():
     def fingerprint(variant):
         torch.manual_seed(0)
         model = build(variant)
-        objective, optimizer = Objective(model), torch.optim.SGD(model.parameters(), 1e-3)
+        objective, optimizer = Loss(model), torch.optim.SGD(model.parameters(), 1e-3)
         objective(tokens(), tokens(seed=1))[0].backward()
         optimizer.step()
         return model(tokens()).detach()
@@ -135,18 +163,32 @@ def test_cached_decoding_matches_well_past_the_window(variant):
 
 @pytest.mark.parametrize("variant", [it for it in VARIANTS if not it.startswith("preset=")])
 def test_it_traces_as_one_graph(variant):
-    layers = len(build(variant).architecture.period())
-    objective = Objective(build(f"{variant} model.n_layers={layers}").eval())
+    """As a run compiles it: each kind of block once, and the loss."""
+    loss, results = Loss(build(variant)), []
     torch.compiler.reset()
-    traced = torch.compile(objective, backend="eager", fullgraph=True, dynamic=False)
-    torch.testing.assert_close(traced(tokens(), tokens(seed=1)), objective(tokens(), tokens(seed=1)))
+    for is_traced in (False, True):
+        if is_traced:
+            loss.compile_parts()
+        torch.manual_seed(0)
+        with torch.compiler.set_stance(force_backend="eager"):
+            results.append([*loss(tokens(), tokens(seed=1)), loss.reported])
+    assert loss.model.architecture.is_static()  # or a break in the graph would be let through
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("variant", [*every_option(["norm", "position"]), *BF16_CASES])
 @pytest.mark.filterwarnings("error")
 def test_bf16_is_close_to_fp32(variant):
-    objective = Objective(build(variant if "mla" in variant else f"{variant} stability=qk_norm").eval())
+    objective = Loss(build(variant if "mla" in variant else f"{variant} stability=qk_norm").eval())
     with torch.autocast("cpu", torch.bfloat16):
         half = objective(tokens(), tokens(seed=1))[0]
     half.backward()
     assert half.item() == pytest.approx(objective(tokens(), tokens(seed=1))[0].item(), rel=0.01)
+
+
+@pytest.mark.parametrize("variant", [it for it in VARIANTS if not it.startswith(("activation=", "position"))])
+def test_the_stated_cost_is_what_a_pass_shows(variant):
+    architecture = build(variant).architecture
+    stated, found = counted(architecture), measured(architecture)
+    assert stated.flops_per_token == pytest.approx(found.flops_per_token, rel=0.01)
+    assert stated.kv_bytes_per_token == found.kv_bytes_per_token

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ablate
 from ablate.model.cost import cost
-from ablate.model.layer import Frame
+from ablate.model.frame import Frame
 from ablate.model.positions import Scheme
 
 
@@ -53,11 +53,22 @@ PLAIN = {
 def test_feed_forward(kind):
     ffn, x = build(f"activation={kind}").blocks[0].ffn.double(), noise(2, 32, 64).double()
     up = x @ ffn.up.weight.T
-    hidden = GATES[kind](x @ ffn.gate.weight.T) * up if kind in GATES else PLAIN[kind](up)
+    if kind == "clamped_swiglu":
+        x, up = 4 * x, 4 * up  # some pass the limit
+        gate = (x @ ffn.gate.weight.T).clamp(max=7)
+        hidden = gate * sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+    else:
+        hidden = GATES[kind](x @ ffn.gate.weight.T) * up if kind in GATES else PLAIN[kind](up)
     torch.testing.assert_close(ffn(x, NO_POSITIONS), hidden @ ffn.down.weight.T)
 
 
-@pytest.mark.parametrize("kind", options("norm"))
+def test_dynamic_tanh():
+    assert build("norm=dyt", "norm.alpha=0.7").final_norm.alpha.item() == pytest.approx(0.7)
+    norm, x = randomize(build("norm=dyt").final_norm), noise(5, 64)
+    torch.testing.assert_close(norm(x), norm.weight * torch.tanh(norm.alpha * x) + norm.bias)
+
+
+@pytest.mark.parametrize("kind", [it for it in options("norm") if it != "dyt"])
 def test_norm(kind):
     norm, x = randomize(build(f"norm={kind}", "norm.eps=0.1").final_norm), noise(5, 64) + 1
     centred = x if kind == "rmsnorm" else x - x.mean(-1, keepdim=True)
@@ -292,7 +303,7 @@ def test_gated_and_plain_ffns_are_within_a_percent(size):
     assert abs(gated.params - plain.params) < 0.01 * shape.n_layers * 8 * shape.d_model**2
 
 
-@pytest.mark.parametrize("pattern", [it for it in options("pattern") if it != "hybrid_deltanet"])
+@pytest.mark.parametrize("pattern", [it for it in options("pattern") if "hybrid" not in it])
 def test_flops_are_torchs_count_less_the_hidden_keys(pattern):
     model = build(f"pattern={pattern}", "attention=gqa", "attention.kernel=dense")
     with FlopCounterMode(display=False) as counter:

@@ -12,6 +12,12 @@ FIELDS = [
     "model.mask_documents=true",
     "model.mask_documents=true model.restart_positions=true position=learned",
     "model.mask_documents=true pattern=hybrid_deltanet",
+    "attention.value_residual=true attention.value_embeddings=true attention.share_kv=2",
+    "model.canon=true model.loops=2 init.zero_outputs=true",
+    "model.mask_documents=true pattern=hybrid objective=multi_token model.canon=true",
+    "ffn=moe ffn.bias_rate=0.01 optimizer=muon train.batch_size=4 train.micro_batch_size=3",
+    "ffn=moe train.precision=fp16",
+    "residual=attention attention.value_residual=true train.activation_checkpointing=true",
     "position.scaling=yarn position.factor=4",
     "train.activation_checkpointing=true",
     "train.batch_size=4 train.micro_batch_size=3",
@@ -28,6 +34,7 @@ COMPILED = {
     "attention=mla": "sdpa",
     "pattern=hybrid_deltanet": "sdpa",
     "model.mask_documents=true": "flex",
+    "ffn=moe ffn.bias_rate=0.01 attention.value_residual=true": "sdpa",
 }
 
 
@@ -45,6 +52,12 @@ def with_documents(overrides, corpus, options):
 def test_compiled(card, options, kernel, wide, corpus):
     runtime = rehearse(*with_documents(wide, corpus, options), *options.split()).runtime
     assert (runtime.precision, runtime.compile, runtime.cuda_graphs, runtime.kernel) == ("bf16", True, True, kernel)
+
+
+@on_a_card
+def test_compiled_across_layers(wide):
+    parts = ["pattern=hybrid", "pattern.ratio=1", "residual=unet", "objective=multi_token"]
+    assert rehearse(*wide, *parts).runtime.cuda_graphs
 
 
 @pytest.mark.parametrize(("card", "wanted", "precision"), [("t4", "auto", "fp32"), ("t4", "fp16", "fp16")])
@@ -71,3 +84,11 @@ def test_a_task(task, out):
 def test_a_plugin(small):
     ablate.load_plugin(ROOT / "examples/short_conv.py")
     assert not rehearse(*small, "attention=short_conv").runtime.cuda_graphs
+
+
+@on_a_card
+def test_a_static_plugin_across_layers_is_replayed_as_a_graph(small):
+    ablate.load_plugin(ROOT / "examples/first_keys.py")
+    result = rehearse(*small, "attention=first_keys")
+    assert result.runtime.cuda_graphs
+    assert "part/first_keys_share/layer_1" in result.row

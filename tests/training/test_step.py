@@ -163,7 +163,7 @@ def test_the_chunked_loss_traces_and_holds_in_bf16(quick, monkeypatch):
     monkeypatch.setattr("ablate.training.loss._MOST_LOGITS", {"cpu": 256 * 128})
     monkeypatch.setattr("ablate.training.loss._LEAST_ROWS", 1)
     trainer = trainer_for(*quick, "train.precision=bf16", "preset=gptj")
-    trainer.objective.score_chunk = torch.compile(trainer.objective.score_chunk, backend="aot_eager", fullgraph=True)
+    trainer.loss.score_chunk = torch.compile(trainer.loss.score_chunk, backend="aot_eager", fullgraph=True)
     assert trainer.backward(batch()).item() == pytest.approx(loss.item(), rel=2e-3)
     for name, gradient in gradients(expected).items():
         assert (gradients(trainer)[name] - gradient).norm() < 0.05 * gradient.norm(), name

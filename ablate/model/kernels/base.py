@@ -74,6 +74,11 @@ class Kernel(nn.Module):
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor: ...
 
+    def needed_flops(self, q: Tensor, k: Tensor, v: Tensor, *others: object) -> float:
+        """Of this call, without the products with keys that the mask hides."""
+        batch, length, heads, width = q.shape
+        return 2 * batch * length * heads * (width + v.shape[-1]) * self.scoring.mask.mean_keys(length)
+
     @property
     def dropout(self) -> float:
         return self.scoring.dropout if self.training else 0.0

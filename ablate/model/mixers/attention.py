@@ -9,12 +9,15 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
+from ablate.errors import UsageError
+from ablate.model.frame import Cache, Frame
 from ablate.model.kernels.base import Scoring
 from ablate.model.kernels.choice import KERNELS, KernelChoice
-from ablate.model.layer import Cache, Frame, Layer, Mixer, ProjectingBranch
+from ablate.model.layer import Layer, Mixer, ProjectingBranch
+from ablate.model.mixers.values import ValueEmbedding, ValueResidual
 from ablate.model.parameters import Linear, Role
 from ablate.model.shape import Shape, nearest_divisor
 
@@ -51,7 +54,37 @@ class Attention(Mixer):
 
 
 class SharedHeads(Attention):
+    """With `share_kv`, that many layers in a row use the first one's keys and values (Brandon et al. 2024)."""
+
     v_norm: bool = False  # RMSNorm with no gain on each value, as in Gemma 4
+    value_residual: bool = False
+    value_embeddings: bool = False
+    share_kv: int = Field(default=1, ge=1, le=4096)
+
+    @field_validator("share_kv", mode="before")
+    @classmethod
+    def _true_is_pairs(cls, value: object) -> object:
+        return 1 + value if isinstance(value, bool) else value
+
+    def build_qkv_hook(self, layer: Layer) -> nn.Module | None:
+        """A module whose `forward(q, k, v, frame)` gives all three back, after QK-norm and before the rotation."""
+        return None
+
+    def alike_before(self, layer: Layer) -> list[Layer]:
+        """The earlier layers whose keys this one could use: they have its mask and its positions."""
+        own = layer.mixer, layer.mask, layer.position
+        return [other for other in layer.earlier() if (other.mixer, other.mask, other.position) == own]
+
+    def has_own_values(self, layer: Layer) -> bool:
+        return self.share_kv == 1 or len(self.alike_before(layer)) % self.share_kv == 0
+
+    def check_all(self, layers: Sequence[Layer]) -> None:
+        owners = sum(map(self.has_own_values, layers))
+        if self.share_kv > 1 and owners == len(layers):
+            raise ValueError("attention.share_kv needs two layers with the same attention, mask and positions.")
+        for name in ("value_residual", "value_embeddings"):
+            if getattr(self, name) and owners < 2:
+                raise ValueError(f"attention.{name}=true needs two attention layers with values of their own.")
 
     @abstractmethod
     def count_kv_heads(self, shape: Shape) -> int: ...
@@ -60,17 +93,17 @@ class SharedHeads(Attention):
         return replace(super().scoring(layer), grouped=self.count_kv_heads(layer.shape) < layer.shape.n_heads)
 
     def build(self, layer: Layer) -> nn.Module:
-        return SelfAttention(self, layer)
+        return SelfAttention(self, layer) if self.has_own_values(layer) else _BorrowingAttention(self, layer)
 
 
-class MultiHead(SharedHeads, kind="mha"):
+class MultiHead(SharedHeads, kind="mha", static=True):
     """A key-value head for each query head. Vaswani et al. 2017."""
 
     def count_kv_heads(self, shape: Shape) -> int:
         return shape.n_heads
 
 
-class GroupedQuery(SharedHeads, kind="gqa"):
+class GroupedQuery(SharedHeads, kind="gqa", static=True):
     """Query head h uses key-value head h // (heads / kv_heads). Ainslie et al. 2023."""
 
     kv_heads: int = Field(ge=1)
@@ -86,7 +119,7 @@ class GroupedQuery(SharedHeads, kind="gqa"):
         return self.kv_heads
 
 
-class MultiQuery(SharedHeads, kind="mqa"):
+class MultiQuery(SharedHeads, kind="mqa", static=True):
     """One key-value head for all query heads. Shazeer 2019."""
 
     def count_kv_heads(self, shape: Shape) -> int:
@@ -120,6 +153,11 @@ class Attending(ProjectingBranch):
         mixed = self.mix(projected if self.gate is None else projected[:-1], frame).flatten(-2)
         update: Tensor = self.out(mixed if self.gate is None else mixed * projected[-1].sigmoid())
         return update
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, frame: Frame) -> Tensor:
+        if frame.cache is not None and frame.cache.position:
+            return self.attend_cached(q, k, v, frame, frame.cache.position)
+        return self.attend_all(q, k, v, frame)
 
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, frame: Frame) -> Tensor:
         mixed: Tensor = self.kernel(q, k, v, frame.scheme.score_bias(k.shape[1], k.device), frame.packed)
@@ -155,6 +193,10 @@ class SelfAttention(Attending):
         self.k = Linear(shape.d_model, kv_width, bias=shape.has_bias("qkv"))
         self.v = Linear(shape.d_model, kv_width, bias=shape.has_bias("qkv"))
         self.q_norm, self.k_norm = _qk_norm(layer, q_width), _qk_norm(layer, kv_width)
+        self.hooks = _hooks(spec, layer, kv_width)
+        self.lends_as = _name_of_lent(spec, layer) if spec.share_kv > 1 else None
+        if shape.has_canon("B"):
+            self.add_canons(self.inputs())
         self.v_norm = _ValueNorm(getattr(layer.norm, "eps", 1e-6)) if spec.v_norm else nn.Identity()
 
     def inputs(self) -> list[Linear]:
@@ -163,15 +205,61 @@ class SelfAttention(Attending):
     def mix(self, projected: Sequence[Tensor], frame: Frame) -> Tensor:
         q, k, v = projected
         q_BTHK, k_BTHK, v_BTHK = (x.unflatten(-1, (-1, self.head_dim)) for x in (self.q_norm(q), self.k_norm(k), v))
-        (q_BTHK, k_BTHK), v_BTHK = frame.scheme.rotate(q_BTHK, k_BTHK, frame.positions), self.v_norm(v_BTHK)
+        v_BTHK = self.v_norm(v_BTHK)
+        for hook in self.hooks.values():
+            q_BTHK, k_BTHK, v_BTHK = hook(q_BTHK, k_BTHK, v_BTHK, frame)
+        q_BTHK, k_BTHK = frame.scheme.rotate(q_BTHK, k_BTHK, frame.positions)
+        seen = [k_BTHK, v_BTHK]
         if frame.cache is not None:
-            k_BSHK, v_BSHK = self.remember(frame.cache, k_BTHK, v_BTHK)
-            if frame.cache.position:
-                return self.attend_cached(q_BTHK, k_BSHK, v_BSHK, frame, frame.cache.position)
-        return self.attend_all(q_BTHK, k_BTHK, v_BTHK, frame)
+            remembered = self.remember(frame.cache, k_BTHK, v_BTHK)
+            seen = remembered if frame.cache.position else seen
+        if self.lends_as is not None:
+            frame.shared[self.lends_as] = seen
+        return self.attend(q_BTHK, seen[0], seen[1], frame)
 
     def cache_bytes(self, seq_len: int) -> int:
         return 2 * 2 * self.k.out_features * self.kernel.scoring.mask.keys_cached(seq_len)
+
+
+class _BorrowingAttention(Attending):
+    """It has only queries, and attends to an earlier layer's keys and values."""
+
+    def __init__(self, spec: SharedHeads, layer: Layer) -> None:
+        super().__init__(spec, layer)
+        if spec.build_qkv_hook(layer) is not None:
+            raise UsageError(f"attention.share_kv leaves layer {layer.index} no keys and values of its own to hook.")
+        shape, self.head_dim = layer.shape, layer.shape.head_width
+        self.q = Linear(shape.d_model, shape.n_heads * self.head_dim, bias=shape.has_bias("qkv"))
+        self.q_norm, self.borrows = _qk_norm(layer, self.q.out_features), _name_of_lent(spec, layer)
+        if shape.has_canon("B"):
+            self.add_canons(self.inputs())
+
+    def inputs(self) -> list[Linear]:
+        return [self.q]
+
+    def mix(self, projected: Sequence[Tensor], frame: Frame) -> Tensor:
+        q_BTHK = self.q_norm(projected[0]).unflatten(-1, (-1, self.head_dim))
+        k, v = frame.shared[self.borrows]
+        q_BTHK, _ = frame.scheme.rotate(q_BTHK, q_BTHK[:, :, : k.shape[2]], frame.positions)
+        return self.attend(q_BTHK, k, v, frame)
+
+
+def _name_of_lent(spec: SharedHeads, layer: Layer) -> str:
+    """The same for all layers that are alike, so that they compile once."""
+    return f"attention/keys_and_values_{[layer, *spec.alike_before(layer)][-1].index}"
+
+
+def _hooks(spec: SharedHeads, layer: Layer, kv_width: int) -> nn.ModuleDict:
+    hooks = nn.ModuleDict()
+    if spec.value_residual or spec.value_embeddings:
+        owners_before = sum(other.mixer == layer.mixer and spec.has_own_values(other) for other in layer.earlier())
+        if spec.value_residual:
+            hooks["value_residual"] = ValueResidual(is_first=owners_before == 0)
+        if spec.value_embeddings and owners_before % 2:
+            hooks["value_embedding"] = ValueEmbedding(layer.vocab_size, kv_width, layer.shape.head_width)
+    if (own := spec.build_qkv_hook(layer)) is not None:
+        hooks["own"] = own
+    return hooks
 
 
 def _qk_norm(layer: Layer, width: int) -> nn.Module:

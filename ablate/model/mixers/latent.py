@@ -9,14 +9,15 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ablate.model.layer import Frame, Layer
+from ablate.model.frame import Frame
+from ablate.model.layer import Layer
 from ablate.model.mixers.attention import Attending, Attention
 from ablate.model.norms import RMSNorm
 from ablate.model.parameters import Linear, project
 from ablate.model.shape import Shape
 
 
-class Latent(Attention, kind="mla"):
+class Latent(Attention, kind="mla", static=True):
     """Keys and values are projections of one latent per token, which alone is cached. DeepSeek-AI 2024.
 
     Each key also has `rope_dim` dimensions that all heads share, and only those carry rotary positions.
@@ -58,6 +59,8 @@ class LatentAttention(Attending):
         self.kv_norm = RMSNorm().build(spec.kv_rank)
         self.k_up = Linear(spec.kv_rank, self.heads * shape.head_width)
         self.v_up = Linear(spec.kv_rank, self.heads * value_width)
+        if shape.has_canon("B"):
+            self.add_canons(self.inputs())
 
     def inputs(self) -> list[Linear]:
         return [self.q if self.q_down is None else self.q_down, self.kv_down, self.k_shared]

@@ -1,0 +1,50 @@
+"""A short causal convolution of each channel, which state-space layers and Canon layers share.
+
+Shapes: B batch, T positions, C channels, W taps.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ablate.model.frame import Frame
+
+
+def first_taps(channels: int, width: int) -> nn.Parameter:
+    bound = width**-0.5
+    return nn.Parameter(torch.empty(channels, width).uniform_(-bound, bound))
+
+
+def convolve(x: Tensor, taps_CW: Tensor, before: Tensor | None, documents: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each channel over its last few values, and the values that the next call takes as `before`."""
+    length, behind = x.shape[1], taps_CW.shape[1] - 1
+    x = F.pad(x, (0, 0, behind, 0)) if before is None else torch.cat([before, x], 1)
+    if documents is None and x.device.type == "cpu" and length > 1 and not torch.compiler.is_compiling():
+        # As an image with its channels last, which is the layout that the CPU's fast kernel takes.
+        image = F.conv2d(x.mT[:, :, None], taps_CW[:, None, None].type_as(x), groups=len(taps_CW))
+        return image[:, :, 0].mT, x[:, length:]
+    shifted = [x[:, tap : tap + length] for tap in range(behind + 1)]
+    if documents is not None:
+        documents = F.pad(documents, (behind, 0))[:, -length - behind :, None]
+        shifted = [own * (documents[:, n : n + length] == documents[:, behind:]) for n, own in enumerate(shifted)]
+    weighted = [own * weight for own, weight in zip(shifted, taps_CW.T.contiguous().type_as(x), strict=True)]
+    return sum(weighted[1:], weighted[0]), x[:, length:]
+
+
+class Canon(nn.Module):
+    """x + conv(x), over each channel's last four values. Allen-Zhu 2025."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.taps = first_taps(channels, 4)
+
+    def forward(self, x_BTC: Tensor, frame: Frame) -> Tensor:
+        before = None if frame.cache is None else frame.cache.get(self, (None,))[0]
+        convolved, recent = convolve(x_BTC, self.taps, before, frame.documents)
+        if frame.cache is not None:
+            frame.cache[self] = (recent.clone(),)
+        return x_BTC + convolved
+
+    def cache_bytes(self, seq_len: int) -> int:
+        channels, width = self.taps.shape
+        return 2 * channels * (width - 1)

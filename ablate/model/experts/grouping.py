@@ -1,0 +1,82 @@
+"""Multiplying each token by the matrices of its own experts, with none dropped and no wait for the GPU.
+
+Shapes: N tokens, K experts of each, E experts, R rows, I inputs, O outputs.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ablate.model.parameters import Stack
+
+_ALIGNMENT = 8  # grouped_mm needs strides of 16 bytes
+_BLOCKS_PER_EXPERT = 4  # where they are evenly loaded; the padding then adds up to a quarter
+
+
+class Grouping(ABC):
+    """Rows sorted by expert. `sources` has each row's token, and `places` the row of each token's each choice."""
+
+    sources_R: Tensor
+    places_NK: Tensor
+
+    @abstractmethod
+    def project(self, rows_RI: Tensor, stack: Stack) -> Tensor: ...
+
+
+def grouped(chosen_NK: Tensor, counts_E: Tensor, dtype: torch.dtype) -> Grouping:
+    """Elsewhere grouped_mm waits for the GPU, or cannot be compiled."""
+    device = chosen_NK.device
+    if device.type == "cuda":
+        serves = dtype == torch.bfloat16 and torch.cuda.get_device_properties(device).major in (9, 10)
+    else:
+        serves = device.type == "cpu" and dtype != torch.float64 and not torch.compiler.is_compiling()
+    return Ragged(chosen_NK, counts_E) if serves else Padded(chosen_NK, counts_E)
+
+
+class Ragged(Grouping):
+    """One grouped product over exactly the routed rows."""
+
+    def __init__(self, chosen_NK: Tensor, counts_E: Tensor) -> None:
+        self.experts_R, order_R = chosen_NK.flatten().sort(stable=True)
+        rows_R = torch.arange(len(order_R), device=order_R.device)
+        self.sources_R = order_R // chosen_NK.shape[1]
+        self.places_NK = torch.empty_like(order_R).scatter(0, order_R, rows_R).view_as(chosen_NK)
+        self.ends_E = counts_E.cumsum(0).int()
+
+    def project(self, rows_RI: Tensor, stack: Stack) -> Tensor:
+        weight_EOI, outputs = stack.weight.type_as(rows_RI), stack.weight.shape[1]
+        more_outputs, more_inputs = -outputs % _ALIGNMENT, -rows_RI.shape[1] % _ALIGNMENT
+        if more_inputs:
+            rows_RI = F.pad(rows_RI, (0, more_inputs))
+        if more_inputs or more_outputs:
+            weight_EOI = F.pad(weight_EOI, (0, more_inputs, 0, more_outputs))
+        rows_RO: Tensor = F.grouped_mm(rows_RI, weight_EOI.mT, offs=self.ends_E)[:, :outputs]
+        return rows_RO if stack.bias is None else rows_RO + stack.bias.type_as(rows_RO)[self.experts_R]
+
+
+class Padded(Grouping):
+    """Each expert's rows are padded to whole blocks, and one batched product takes each block with its matrix."""
+
+    def __init__(self, chosen_NK: Tensor, counts_E: Tensor) -> None:
+        choices, experts, device = chosen_NK.numel(), len(counts_E), chosen_NK.device
+        self.size = -(-choices // (_BLOCKS_PER_EXPERT * experts))
+        blocks = min(choices, choices // self.size + experts)  # the most that any routing needs
+        blocks_E = (counts_E + self.size - 1) // self.size
+        ends_E = blocks_E.cumsum(0)
+        self.expert_of_block = (torch.arange(blocks, device=device)[:, None] >= ends_E[:-1]).sum(1)
+        padding_before_E = (ends_E - blocks_E) * self.size - (counts_E.cumsum(0) - counts_E)
+        experts_in_order, order = chosen_NK.flatten().sort(stable=True)
+        rows = torch.arange(choices, device=device) + padding_before_E[experts_in_order]
+        # A padding row reads the first token, and nothing reads its result.
+        self.sources_R = order.new_zeros(blocks * self.size).scatter(0, rows, order // chosen_NK.shape[1])
+        self.places_NK = torch.empty_like(order).scatter(0, order, rows).view_as(chosen_NK)
+
+    def project(self, rows_RI: Tensor, stack: Stack) -> Tensor:
+        weights = stack.weight.type_as(rows_RI).index_select(0, self.expert_of_block)
+        blocks = rows_RI.unflatten(0, (-1, self.size)) @ weights.mT
+        if stack.bias is not None:
+            blocks = blocks + stack.bias.type_as(blocks)[self.expert_of_block, None]
+        output: Tensor = blocks.flatten(0, 1)
+        return output

@@ -1,0 +1,55 @@
+"""What a part is told during a forward pass, and where it keeps its state while decoding."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ablate.model.positions import Scheme
+
+
+class Cache(dict[nn.Module, tuple[Tensor, ...]]):
+    """Each module's decoding state. The first call brings the whole prompt, and each later one a single token."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity = capacity  # the most tokens that will be seen
+        self.position = 0  # of the first token in this call
+        self.layers_share = False  # whether the last call used `frame.shared`
+        self.later_loops: dict[int, Cache] = {}
+
+    def of_loop(self, loop: int) -> "Cache":
+        """A looped layer sees other inputs on each loop, so it has a state for each."""
+        own = self.later_loops.setdefault(loop, Cache(self.capacity))
+        own.position = self.position
+        return own
+
+    def size(self) -> int:
+        """In bytes."""
+        own = sum(tensor.nbytes for state in self.values() for tensor in state)
+        return own + sum(cache.size() for cache in self.later_loops.values())
+
+
+class Notes:
+    """Holds `frame.shared`. FSDP copies any dict among a block's arguments, which would lose what the block adds."""
+
+    def __init__(self, values: dict[Any, Any]) -> None:
+        self.values = values
+
+
+class Frame(NamedTuple):
+    """What a branch is told about the tokens, besides their values."""
+
+    positions: Tensor
+    scheme: Scheme
+    documents: Tensor | None = None  # where they are masked: the document of every token so far, (B, all positions)
+    packed: Tensor | None = None  # the same, in the form that the attention kernel takes
+    cache: Cache | None = None  # while decoding
+    tokens: Tensor | None = None  # the ids at `positions`, (B, T)
+    notes: Notes | None = None
+
+    @property
+    def shared(self) -> dict[Any, Any]:
+        """What earlier layers have left for later ones. It is new for each forward pass."""
+        if self.notes is None:
+            raise ValueError("Only a frame that the model has made has `shared`.")
+        return self.notes.values

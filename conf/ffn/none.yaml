@@ -1,0 +1,2 @@
+# No FFN: each layer is its mixer alone, as in Mamba.
+kind: none

@@ -1,0 +1,2 @@
+# The cross-entropy of the next token.
+kind: next_token

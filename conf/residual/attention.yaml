@@ -1,0 +1,2 @@
+# Each branch reads a softmax-weighted sum of all earlier branches' outputs.
+kind: attention

@@ -1,0 +1,2 @@
+# x + f(x).
+kind: plain
