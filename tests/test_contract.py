@@ -216,7 +216,8 @@ def test_a_field_that_may_act_on_the_gradient_only_warns(ablate, quick):
 def test_a_plugins_mixer_goes_in_chosen_layers_and_a_fork_keeps_its_fields(ablate, quick, out):
     chosen = ["pattern=hybrid", "pattern.mixer=fft", "pattern.mixer.circular=false", "pattern.mixer_layers=[1]"]
     assert ablate("--plugin", REACHING, *quick, *chosen).code == 0
-    assert record(parent := only_run(out))["plugins"]
+    parent = only_run(out)
+    assert record(parent)["plugins"]
     assert ablate("fork", parent, "--step=0", "--plugin", REACHING, "train.steps=2").code == 0
     (fork,) = set(run_folders(out)) - {parent}
     assert library.load(fork).architecture == library.load(parent).architecture

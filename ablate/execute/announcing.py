@@ -5,6 +5,7 @@ import logging
 from ablate.jobs.job import Job
 from ablate.records.run import RunRecord
 from ablate.records.signs import LOGIT_HURTS
+from ablate.spec import options_in
 from ablate.terminal import count
 from ablate.tracking.connection import OFFLINE_HINT, needs_hint
 from ablate.training.runtime import Runtime
@@ -16,6 +17,10 @@ def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> No
     spec, train = job.spec, job.spec.train
     parts = [f"{spec.norm_placement.kind}-norm", spec.norm.kind, spec.activation.kind, f"position {spec.position.kind}"]
     parts += [spec.block.kind, spec.attention.kind, spec.pattern.kind]
+    parts += [option.kind for option in options_in(spec.pattern)]
+    for group in ("ffn", "residual", "objective"):
+        if (option := getattr(spec, group)) != type(spec).model_fields[group].default:
+            parts.append(f"{group} {option.kind}")
     parts += [name for name, trick in spec.stability if trick is not None]
     if spec.init_from:
         parts.append(f"from {spec.init_from}")

@@ -40,10 +40,13 @@ class Canon(nn.Module):
 
     def forward(self, x_BTC: Tensor, frame: Frame) -> Tensor:
         before = None if frame.cache is None else frame.cache.get(self, (None,))[0]
-        convolved, recent = convolve(x_BTC, self.taps, before, frame.documents)
+        # Adding 1 to the last tap saves a pass over x, but at 16 bits it would round the tap away.
+        adds_x = x_BTC.dtype == self.taps.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        taps = self.taps + F.pad(self.taps.new_ones(1), (self.taps.shape[1] - 1, 0)) if adds_x else self.taps
+        convolved, recent = convolve(x_BTC, taps, before, frame.documents)
         if frame.cache is not None:
             frame.cache[self] = (recent.clone(),)
-        return x_BTC + convolved
+        return convolved if adds_x else x_BTC + convolved
 
     def cache_bytes(self, seq_len: int) -> int:
         channels, width = self.taps.shape

@@ -88,7 +88,8 @@ class Hyper(_Rewiring, kind="hyper", static=True):
     iterations: int = Field(default=20, ge=1, le=100)  # of Sinkhorn's scaling
 
     def further_bytes(self, layer: Layer, compiled: bool) -> float:
-        return 8 * self.streams * (layer.shape.d_model + (0 if compiled else 2 * self.iterations * self.streams))
+        of_sinkhorn = 16 * self.iterations * self.streams
+        return self.streams * (12 * layer.shape.d_model if compiled else 16 * layer.shape.d_model + of_sinkhorn)
 
     def build(self, shape: Shape) -> Carrier:
         return _Streams(self.streams)

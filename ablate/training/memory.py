@@ -6,6 +6,7 @@ The figures for a GPU are fitted to torch's own allocator, and `make rehearse` h
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import psutil
 import torch
@@ -16,6 +17,7 @@ from ablate.model.architecture import Architecture
 from ablate.model.cost import cost
 from ablate.model.layer import Layer
 from ablate.model.mixers.attention import Attention
+from ablate.model.shape import CanonSite
 from ablate.training.devices import DTYPES, name_of
 from ablate.training.loss import rows_at_once
 
@@ -99,7 +101,9 @@ class Footprint:
         ffn += layer.ffn.further_values(layer)
         further_norms = 2 * (layer.placement.on_input and layer.placement.on_output) + 2 * bool(layer.stability.qk_norm)
         norms = further_norms * width * (self._item_bytes if self.compiled else 5)
-        return stream + norms + self._item_bytes * (2 * width + ffn) + self._of_mixer(layer)
+        convolved = {"A": 2 * width, "B": 3 * width, "C": 2 * width, "D": (1 + is_gated) * layer.ffn_width}
+        canons = sum(convolved[site] for site in get_args(CanonSite) if layer.shape.has_canon(site))
+        return stream + norms + self._item_bytes * (2 * width + ffn + canons) + self._of_mixer(layer)
 
     def _of_mixer(self, layer: Layer) -> float:
         mixer, heads = layer.mixer, layer.shape.n_heads

@@ -133,10 +133,10 @@ def test_matching_holds_either_count_or_the_flops(size, what, measure, within):
 
 
 def test_diagnose_knows_a_collapsed_router(ablate, quick, out):
-    chosen = [*quick, "ffn=moe", "model.n_layers=2", "ffn.experts=32", "ffn.active=1", "train.steps=30"]
+    chosen = [*quick, "ffn=moe", "model.n_layers=2", "ffn.experts=48", "ffn.active=1", "train.steps=30"]
     findings = []
     for name, balancing in (("none", ["ffn.balance=0"]), ("even", ["ffn.balance=0.1", "ffn.experts=4"])):
-        assert ablate(*chosen, *balancing, "optimizer.lr=3e-2", f"output_dir={out / name}").code == 0
+        assert ablate(*chosen, *balancing, "optimizer.lr=4e-2", f"output_dir={out / name}").code == 0
         findings.append(json.loads(ablate("diagnose", only_run(out / name), "--json").out))
     assert [it["finding"] for it in findings] == ["collapsed_router", "nothing_unusual"]
     assert findings[0]["try"][0].endswith("--step 0 ffn.balance=0.01")

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ablate.model.parameters import Stack
 
@@ -74,9 +75,14 @@ class Padded(Grouping):
         self.places_NK = torch.empty_like(order).scatter(0, order, rows).view_as(chosen_NK)
 
     def project(self, rows_RI: Tensor, stack: Stack) -> Tensor:
-        weights = stack.weight.type_as(rows_RI).index_select(0, self.expert_of_block)
-        blocks = rows_RI.unflatten(0, (-1, self.size)) @ weights.mT
+        inputs = rows_RI.unflatten(0, (-1, self.size)), stack.weight, self.expert_of_block
+        # The blocks' matrices are five copies of the experts', so the backward pass gathers them again.
+        blocks = checkpoint(_each_with_its_matrix, *inputs, use_reentrant=False, preserve_rng_state=False)
         if stack.bias is not None:
             blocks = blocks + stack.bias.type_as(blocks)[self.expert_of_block, None]
         output: Tensor = blocks.flatten(0, 1)
         return output
+
+
+def _each_with_its_matrix(blocks: Tensor, weight_EOI: Tensor, expert_of_block: Tensor) -> Tensor:
+    return blocks @ weight_EOI.type_as(blocks).index_select(0, expert_of_block).mT

@@ -17,7 +17,7 @@ from ablate.model.mixers.fla import check_fused, fused
 from ablate.model.mixers.scans import chunked, step
 from ablate.model.shape import Shape
 
-_GPU_CHUNK, _CPU_CHUNK = 64, 32
+_GPU_CHUNK, _CPU_CHUNK, _CPU_CHUNK_BY_CHANNEL = 64, 32, 16
 
 
 class Recurrent(Mixer):
@@ -54,6 +54,7 @@ class Scan(nn.Module):
         super().__init__()
         heads, key, value = spec.state_shape(shape)
         self.is_fused = spec.scan == "fla"
+        self.cpu_chunk = _CPU_CHUNK_BY_CHANNEL if spec.decays_by_channel else _CPU_CHUNK
         self.fp32_cache_bytes = 4 * heads * key * value
         # It writes the state and reads it, and the delta rule reads it once more. Chunking does more, uncounted.
         self.flops = (6 if spec.has_rate else 4) * heads * key * value
@@ -64,7 +65,7 @@ class Scan(nn.Module):
             return fused(q, k, v, log_decay, rate, documents, torch.get_autocast_dtype("cuda"))
         with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
             if cache is None or self not in cache:
-                mixed, state = chunked(q, k, v, log_decay, rate, documents, _GPU_CHUNK if q.is_cuda else _CPU_CHUNK)
+                mixed, state = chunked(q, k, v, log_decay, rate, documents, _GPU_CHUNK if q.is_cuda else self.cpu_chunk)
             else:
                 (state,) = cache[self]
                 if documents is not None:
