@@ -24,8 +24,9 @@ def build(*overrides):
 
 
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("grouping", [Ragged, Padded])
-def test_a_grouping_drops_no_token_however_uneven_the_loads(grouping, seed):
+@pytest.mark.parametrize(("grouping", "as_compiled"), [(Ragged, False), (Ragged, True), (Padded, False)])
+def test_a_grouping_drops_no_token_however_uneven_the_loads(grouping, as_compiled, seed, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: as_compiled)
     rng = random.Random(seed)
     torch.manual_seed(seed)
     experts, count = rng.randint(2, 9), rng.randint(1, 50)

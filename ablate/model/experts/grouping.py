@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ablate.model.experts.opaque import opaque_grouped_mm
 from ablate.model.parameters import Stack
 
 _ALIGNMENT = 8  # grouped_mm needs strides of 16 bytes
@@ -27,12 +28,12 @@ class Grouping(ABC):
 
 
 def grouped(chosen_NK: Tensor, counts_E: Tensor, dtype: torch.dtype) -> Grouping:
-    """Elsewhere grouped_mm waits for the GPU, or cannot be compiled."""
+    """Elsewhere grouped_mm waits for the GPU."""
     device = chosen_NK.device
     if device.type == "cuda":
         serves = dtype == torch.bfloat16 and torch.cuda.get_device_properties(device).major in (9, 10)
     else:
-        serves = device.type == "cpu" and dtype != torch.float64 and not torch.compiler.is_compiling()
+        serves = device.type == "cpu" and dtype != torch.float64
     return Ragged(chosen_NK, counts_E) if serves else Padded(chosen_NK, counts_E)
 
 
@@ -53,7 +54,10 @@ class Ragged(Grouping):
             rows_RI = F.pad(rows_RI, (0, more_inputs))
         if more_inputs or more_outputs:
             weight_EOI = F.pad(weight_EOI, (0, more_inputs, 0, more_outputs))
-        rows_RO: Tensor = F.grouped_mm(rows_RI, weight_EOI.mT, offs=self.ends_E)[:, :outputs]
+        if rows_RI.is_cuda or not torch.compiler.is_compiling():
+            rows_RO: Tensor = F.grouped_mm(rows_RI, weight_EOI.mT, offs=self.ends_E)[:, :outputs]
+        else:
+            rows_RO = opaque_grouped_mm(rows_RI, weight_EOI, self.ends_E)[:, :outputs]
         return rows_RO if stack.bias is None else rows_RO + stack.bias.type_as(rows_RO)[self.experts_R]
 
 

@@ -1,0 +1,43 @@
+"""grouped_mm as operators that the compiler does not look into, since it would refuse any type but bf16.
+
+Shapes: R rows, sorted by expert; E experts, I inputs, O outputs.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@torch.library.custom_op("ablate::grouped_mm", mutates_args=())
+def opaque_grouped_mm(rows_RI: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
+    product: Tensor = F.grouped_mm(rows_RI.contiguous(), weight_EOI.contiguous().mT, offs=ends_E)
+    return product
+
+
+@torch.library.custom_op("ablate::grouped_mm_gradients", mutates_args=())
+def _gradients(d_RO: Tensor, rows_RI: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> tuple[Tensor, Tensor]:
+    d_RO, rows_RI, weight_EOI = d_RO.contiguous(), rows_RI.contiguous(), weight_EOI.contiguous()
+    return F.grouped_mm(d_RO, weight_EOI, offs=ends_E), F.grouped_mm(d_RO.T, rows_RI, offs=ends_E)
+
+
+@opaque_grouped_mm.register_fake
+def _shape_of_product(rows_RI: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
+    return rows_RI.new_empty(len(rows_RI), weight_EOI.shape[1])
+
+
+@_gradients.register_fake
+def _shapes_of_gradients(d_RO: Tensor, rows_RI: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> tuple[Tensor, Tensor]:
+    return rows_RI.new_empty(rows_RI.shape), weight_EOI.new_empty(weight_EOI.shape)
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, d_RO: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(d_RO, *ctx.saved_tensors), None
+
+
+opaque_grouped_mm.register_autograd(_backward, setup_context=_keep_inputs)
