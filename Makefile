@@ -15,7 +15,8 @@ demo: .venv/installed
 	$(BIN)/ablate sweep examples/demo.yaml
 
 test: lint
-	$(BIN)/pytest --quiet --numprocesses=2
+	$(BIN)/python -m compileall -q ablate
+	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal
 
 rehearse: $(CUDA_VENV)/installed-$(CUDA_TORCH)
 	$(CUDA_VENV)/bin/python tests/rehearsal/null_gpu.py h100 \

@@ -1,6 +1,7 @@
 """The `ablate` command: a small file per subcommand, and Hydra for everything else."""
 
 import argparse
+import gc
 import importlib
 import os
 import shlex
@@ -33,6 +34,7 @@ _MODULES = {"train": "training", "sweep": "study", "import": "import_"}
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # with the default, walking the objects that torch's import makes takes a fifth of it
     sys.exit(run(sys.argv[1:]))
 
 

@@ -55,7 +55,9 @@ def _resolve_once(values: str) -> str:
 def _after_plain_edit(values: Values, edit: Override) -> Values | None:
     """KEY=VALUE where both the old and the new value are no mappings. For anything else, None."""
     *parents, leaf = edit.key_or_group.split(".")
-    if edit.type != OverrideType.CHANGE or edit.package or isinstance(edit.value(), dict):
+    # Hydra lets + set a key that is null, as this one's default was in a release.
+    is_change = edit.type == OverrideType.CHANGE or (edit.is_add() and edit.key_or_group == "train.micro_batch_size")
+    if not is_change or edit.package or isinstance(edit.value(), dict):
         return None
     top = holder = dict(values)
     for name in parents:

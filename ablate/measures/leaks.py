@@ -18,6 +18,7 @@ from ablate.training.memory import check_weights_fit
 SAME = 1e-5  # of the logits' scale; a router's uneven products round differently
 MOST_VOCABULARY = 512
 _MOST_WIDTH = 256
+_TRIES = 3
 _SHORT, LONG = 128, 2048  # tokens
 _MOST_PARAMETERS, FEW_LAYERS = 30_000_000, 6  # of the copy, which keeps as many layers as that allows
 
@@ -85,9 +86,8 @@ def random_tokens(architecture: Architecture, rows: int, seed: int = 0) -> Tenso
 
 
 @torch.no_grad()
-def _moved(architecture: Architecture, before: Tensor, after: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _moved(model: Transformer, before: Tensor, after: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Where the logits differ, with dropout drawn alike. Batch statistics leak only in training."""
-    model = perturbed_model(architecture)
     for mode in ("training", "evaluation"):
         logits = []
         for tokens in (before, after):
@@ -112,22 +112,35 @@ def future_leak(architecture: Architecture) -> str | None:
 def _leak_across(architecture: Architecture, places: list[int]) -> str | None:
     length = architecture.seq_len
     cuts = sorted({min(max(1, place), length - 1) for place in places})
-    before = random_tokens(architecture, len(cuts))
+    model, before = perturbed_model(architecture), random_tokens(architecture, len(cuts))
     later = torch.arange(length) >= torch.tensor(cuts)[:, None]
-    after = torch.where(later, (before + 1) % architecture.vocab_size, before)
-    for mode, moved in _moved(architecture, before, after):
-        for row, position in (moved & ~later).nonzero().tolist()[-1:]:
-            # Other rows changed too, and they may be the cause.
-            alone = torch.where(torch.arange(len(cuts))[:, None] == row, after, before)
-            if any(changed[row, position] for _, changed in _moved(architecture, before, alone)):
+    for mode, moved in _moved(model, before, _changed(before, later, architecture)):
+        for row, position in reversed(dict((moved & ~later).nonzero().tolist()).items()):
+            # Other rows changed too, and they may be the cause. So this one now changes alone.
+            alone = torch.stack([later[row], torch.zeros_like(later[row])])
+            if _happens_again(model, alone, watched=torch.stack([~alone[0], alone[1]])):
                 return f"in {mode}, changing the tokens from position {cuts[row]} on moves the logits at {position}."
     return None
 
 
 def row_leak(architecture: Architecture) -> str | None:
-    before, others = random_tokens(architecture, 3), random_tokens(architecture, 3, seed=1)
-    after = torch.stack([others[0], before[1], others[2]])
-    for mode, moved in _moved(architecture, before, after):
-        if moved[1].any():
+    model, before = perturbed_model(architecture), random_tokens(architecture, 3)
+    others = torch.tensor([[True], [False], [True]]).expand_as(before)
+    for mode, moved in _moved(model, before, _changed(before, others, architecture)):
+        if moved[1].any() and _happens_again(model, others, watched=~others):
             return f"in {mode}, changing other rows of the batch moves this row's logits."
     return None
+
+
+def _happens_again(model: Transformer, changed: Tensor, watched: Tensor) -> bool:
+    """On other tokens. Once in a while, rounding alone tips a router's choice between two equal experts."""
+    for seed in range(1, 1 + _TRIES):
+        before = random_tokens(model.architecture, len(changed), seed)
+        after = _changed(before, changed, model.architecture)
+        if any(moved[watched].any() for _, moved in _moved(model, before, after)):
+            return True
+    return False
+
+
+def _changed(tokens: Tensor, where: Tensor, architecture: Architecture) -> Tensor:
+    return torch.where(where, (tokens + 1) % architecture.vocab_size, tokens)

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from PIL import Image
-from support import every_option, job_for
+from support import MODEL_GROUPS, every_option, job_for
 
 import ablate as library
 from ablate.bench import peers
@@ -39,20 +39,11 @@ def test_bench_covers_every_option_and_leaves_nothing(ablate, out):
         found["tokens_per_s"] * found["flops_per_token"] / found["matrix_flops_per_s"]
     )
     assert (found["kernel"], found["compile_s"], found["params"]) == ("dense", 0, 196_672 + 2 * 300 * 64)
-    groups = [
-        "norm_placement",
-        "norm",
-        "activation",
-        "position",
-        "block",
-        "attention",
-        "pattern",
-        "stability",
-        "optimizer",
-    ]
-    assert len([option for option in found["options"] if option["ratio"] > 0]) == len(every_option(groups)) - len(
-        groups
-    )
+    groups = [*(group for group in MODEL_GROUPS if group not in ("init", "preset")), "optimizer"]
+    timed = {option["option"]: option for option in found["options"] if option["ratio"] > 0}
+    assert len(timed.keys() & set(every_option(groups))) == len(every_option(groups)) - len(groups)
+    looped = timed["model.loops=2"]
+    assert looped["ratio_per_flop"] / looped["ratio"] == pytest.approx(1.9, abs=0.1)  # the head is not looped
     assert not out.exists()
 
 

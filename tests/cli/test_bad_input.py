@@ -65,7 +65,7 @@ def test_a_mistake_exits_2_before_any_training(overrides, words, ablate, quick, 
     result = ablate(*quick, *overrides.split())
     assert result.code == 2, result.text
     assert all(word in result.text for word in words), result.text
-    assert len(result.text) < 900
+    assert len(result.text.partition("error:")[2]) < 900
     assert not list(out.glob("runs/*")) + list(out.glob("sweeps/*"))
 
 

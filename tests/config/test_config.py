@@ -3,7 +3,7 @@ import random
 import pytest
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
-from support import MODEL_GROUPS, ROOT, every_option, job_for, options
+from support import MODEL_GROUPS, REFUSALS, ROOT, every_option, job_for, options
 
 from ablate.config.composer import Composer
 from ablate.config.overrides import axes, quote_text, quoted
@@ -57,7 +57,7 @@ def test_the_command_line_beats_a_preset_and_drops_its_fields(preset):
         try:
             RunSpec.parse(both)
         except UsageError as error:
-            assert any(reason in str(error) for reason in ("puts none there", "attention=mla", "shared_norm"))
+            assert any(reason in str(error) for reason in REFUSALS), error
 
 
 @pytest.mark.parametrize("preset", options("preset"))

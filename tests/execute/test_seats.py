@@ -48,7 +48,7 @@ def test_impossible_settings(fields):
 
 
 def test_the_parents_visible_devices_are_respected(monkeypatch):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("ablate.execute.devices._count_gpus", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-b")
     assert visible_gpus() == ["5", "GPU-b"]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

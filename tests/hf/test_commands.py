@@ -26,7 +26,7 @@ def saved(tmp_path):
 @pytest.mark.parametrize(
     ("case", "changes", "named"),
     [
-        ("llama", {"model_type": "mixtral"}, "model_type=mixtral, is unknown"),
+        ("llama", {"model_type": "jamba"}, "model_type=jamba, is unknown"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "evil.Model"}}, "auto_map"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"hidden_act": "mish"}, "hidden_act=mish"),
@@ -51,8 +51,11 @@ def saved(tmp_path):
         ("gemma4_text", {"attention_k_eq_v": True}, "attention_k_eq_v=true"),
         ("gemma4_text", {"hidden_size_per_layer_input": 8}, "hidden_size_per_layer_input=8"),
         ("gemma4_text", {"per_layer_config": {"5": {"head_dim": 32}}}, "global_head_dim=32"),
-        ("deepseek_v3", {"first_k_dense_replace": 1}, "first_k_dense_replace=1"),
-        ("qwen3_next", {"mlp_only_layers": []}, "num_experts"),
+        ("deepseek_v3 experts", {"scoring_func": "softmax"}, "scoring_func=softmax"),
+        ("qwen3_next", {"mlp_only_layers": []}, "lack layers.0.mlp.experts.0.gate_proj.weight"),
+        ("mixtral", {"intermediate_size": 70}, "experts.0.gate_proj.weight has the shape (77, 48)"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv=8"),
+        ("mamba2", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(case, changes, named, saved, ablate, tmp_path):

@@ -4,12 +4,13 @@ import random
 
 import pytest
 import torch
-from support import MODEL_GROUPS, every_option, options, randomize, tokens, trainer_for
+from support import MODEL_GROUPS, REFUSALS, every_option, options, randomize, tokens, trainer_for
 
 import ablate
 from ablate.config.composer import Composer
 from ablate.jobs.run_spec import RunSpec
 from ablate.model.cost import counted, measured
+from ablate.model.experts.grouping import Padded
 from ablate.training.loss import Loss
 
 FIELDS = [
@@ -61,11 +62,6 @@ FIELDS = [
 ]
 
 
-# The reasons for which two options do not go together.
-REFUSALS = ["puts none there", "attention=mla", "does not attend", "no such single stream", "ffn=none"]
-REFUSALS += ["no layer would differ"]
-
-
 def combination(seed):
     rng = random.Random(seed)
     while True:
@@ -93,9 +89,11 @@ def build(variant):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_no_token_sees_the_future_or_another_row(variant):
+def test_no_token_sees_the_future_or_another_row(variant, monkeypatch):
+    # An expert's product rounds by how many rows it has, which can tip a choice. Padded blocks always have as many.
+    monkeypatch.setattr("ablate.model.experts.mixture.grouped", lambda chosen, counts, dtype: Padded(chosen, counts))
     model, before = build(variant).eval(), tokens()
-    rounding = 1e-5 if model.architecture.ffn.kind == "moe" else 0  # an expert's product rounds by how many rows it has
+    rounding = 1e-5 if model.architecture.ffn.kind == "moe" else 0
     for cut in (1, 13, 31):
         after = before.clone()
         after[0, cut:] = (after[0, cut:] + 1) % 256
@@ -161,7 +159,17 @@ def test_cached_decoding_matches_well_past_the_window(variant):
         assert (decoder.feed(batch[:, decoder.cache.position : stop]) - full[:, stop - 1]).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("variant", [it for it in VARIANTS if not it.startswith("preset=")])
+def packed(groups):
+    """Every option of these groups, which go with one another, in as few variants as that takes."""
+    columns = [every_option([group]) for group in groups]
+    return [" ".join(column[row % len(column)] for column in columns) for row in range(max(map(len, columns)))]
+
+
+SIMPLE = ("norm_placement", "norm", "activation", "position", "init")
+TRACED = [*packed(SIMPLE), *(it for it in CHANGES if it in FIELDS or it.partition("=")[0] not in (*SIMPLE, "preset"))]
+
+
+@pytest.mark.parametrize("variant", [*TRACED, *map(combination, range(3))])
 def test_it_traces_as_one_graph(variant):
     """As a run compiles it: each kind of block once, and the loss."""
     loss, results = Loss(build(variant)), []

@@ -17,7 +17,9 @@ from ablate.model.masks import Causal, Chunk, Stride, Window
 from ablate.model.transformer import Transformer
 
 FEATURES = [
-    *every_option(["pattern", "attention"]),
+    *every_option(["pattern"]),
+    *(f"attention={kind}" for kind in ("mha", "gqa", "mqa", "mla")),
+    "attention=gqa attention.share_kv=2 attention.value_residual=true",
     "position=alibi attention=gqa",
     "position=t5_relative pattern=alternating",
     "stability=attn_softcap stability.attn_softcap.cap=1 attention=gqa pattern=sliding",
