@@ -125,7 +125,9 @@ def _results(name: str, scoring: Scoring, inputs: list[Tensor], table_HT: Tensor
         trained["bias"] = table_HT
     if kernel.sinks is not None:
         trained["sinks"] = kernel.sinks
-    gradients = torch.autograd.grad(out, list(trained.values()), upstream)
+    # On autograd's own thread, cuBLAS would take another workspace, and keep it for the whole run.
+    with torch.autograd.set_multithreading_enabled(False):
+        gradients = torch.autograd.grad(out, list(trained.values()), upstream)
     yield from zip((f"gradient of the {what}" for what in trained), gradients, strict=True)
 
 
