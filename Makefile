@@ -31,9 +31,9 @@ oldest:
 	$(OLDEST_VENV)/bin/python -m pip install --quiet uv pytest pytest-xdist
 	$(OLDEST) --editable .
 	$(OLDEST_VENV)/bin/pytest --quiet --numprocesses=2 tests/analysis tests/cli tests/data tests/report tests/tracking \
-		tests/release/test_stored.py tests/config/test_config.py
+		tests/config/test_config.py
 	$(OLDEST) --editable '.[hf,peers,slurm]'
-	$(OLDEST_VENV)/bin/pytest --quiet --numprocesses=2 tests/bench tests/hf
+	$(OLDEST_VENV)/bin/pytest --quiet --numprocesses=2 tests/bench tests/hf tests/release/test_stored.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

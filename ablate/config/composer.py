@@ -7,6 +7,7 @@ the user's own files, and from the overrides.
 
 import copy
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, cast
@@ -215,4 +216,7 @@ def hydra_errors() -> Iterator[None]:
         cause = str(error).splitlines()[0].removeprefix("UsageError raised while resolving interpolation: ")
         raise UsageError(f"{error.full_key}: {cause}" if error.full_key else cause) from None
     except (HydraException, OmegaConfBaseException) as error:
-        raise UsageError(f"{error} {error.__cause__ or ''}".partition("Config search path")[0].strip()) from None
+        message = f"{error} {error.__cause__ or ''}".partition("Config search path")[0].strip()
+        if re.search(r"Could not override '\w+@", message):
+            message += "\nIf so, make the file's first line: # @package _global_"
+        raise UsageError(message) from None

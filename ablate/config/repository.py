@@ -3,6 +3,8 @@
 import copy
 import functools
 import io
+import itertools
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,7 +35,7 @@ class _Folder(FileConfigSource):
             raise UsageError(f"{file} has {file.stat().st_size:,} bytes, and the limit is {MOST_BYTES:,}.")
         try:
             text = file.read_text(encoding="utf-8-sig")
-            header, config = self._get_header_dict(text), OmegaConf.load(io.StringIO(text))
+            header, config = self._get_header_dict(_header_of(text)), OmegaConf.load(io.StringIO(text))
         except UnicodeError as error:
             raise UsageError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from None
         except yaml.MarkedYAMLError as error:
@@ -47,6 +49,12 @@ class _Folder(FileConfigSource):
 
     def file(self, config_path: str) -> Path:
         return Path(self.path, self._normalize_file_name(config_path))
+
+
+def _header_of(text: str) -> str:
+    """Hydra would miss a `# @package` line that comes after another comment, or after `---`."""
+    before_the_keys = itertools.takewhile(lambda line: re.match(r"\s*(#|---\s*$|$)", line), text.splitlines())
+    return "\n".join(line for line in before_the_keys if re.match(r"\s*#\s*@package\b", line))
 
 
 class Repository(ConfigRepository):

@@ -180,6 +180,7 @@ def _rope(k: Config, *, partial: bool) -> Config:
 @contextmanager
 def quiet() -> Iterator[None]:
     """transformers comments on every config that is only being tried."""
+    require_transformers()
     from transformers import logging as theirs
 
     before, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()

@@ -61,6 +61,7 @@ class Reports:
 
         This pass is one of so many `parts`. Its loss is weighted down by that, so its sums' gradient is scaled up.
         """
+        self._whole = {}
         if self._sums:
             totals = of_whole_batch(self.own_sums()).split([sums.numel() for sums in self._sums.values()])
             for (module, own), total in zip(list(self._sums.items()), totals, strict=True):

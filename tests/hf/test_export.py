@@ -1,6 +1,7 @@
 """An export is the same model, with the same tokens, or is refused."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -98,3 +99,10 @@ def test_a_model_trained_further_still_stops_at_its_own_end_token(chat_model, ab
     ends = GenerationConfig.from_pretrained(tmp_path / "hf").eos_token_id
     assert ends in (2, [2, 0])
     assert AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template == CHAT
+
+
+def test_an_export_without_transformers_says_what_to_install(ablate, quick, out, tmp_path, monkeypatch):
+    assert ablate(*quick, "train.steps=1").code == 0
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    result = ablate("export", only_run(out), tmp_path / "hf")
+    assert (result.code, "'.[hf]'" in result.text) == (2, True), result.text
