@@ -1,6 +1,6 @@
 """Tiles for FlexAttention that fit a card's shared memory.
 
-torch chooses by the head's width alone, and its choice is too large for wide heads on small cards, and for a
+torch chooses by the head's width alone, and its choice is too large for small cards, for wide heads, and for a
 trained bias on any. `make rehearse` holds these sizes to what Triton then asks for.
 """
 
@@ -26,7 +26,7 @@ def tiles_for(scoring: Scoring, item_bytes: int, shared_memory: int | None) -> d
     """FlexAttention's `kernel_options`, empty where torch's own tuned tiles fit."""
     if shared_memory is None:
         return {}
-    widest_tuned = 128 if shared_memory >= _HOPPER_BYTES else 64 if shared_memory >= _AMPERE_BYTES else 0
+    widest_tuned = 128 if shared_memory >= _HOPPER_BYTES else 64 if shared_memory > _AMPERE_BYTES else 0
     if item_bytes == 2 and scoring.bias != "any" and scoring.head_dim <= widest_tuned:
         return {}
     if shared_memory < _AMPERE_BYTES:
