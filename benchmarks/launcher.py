@@ -37,7 +37,8 @@ def compile(home: Path) -> None:
 
 def scale(home: Path) -> None:
     stop = "import ablate.execute.pool as p, os; p.Pool.drain = lambda self: os._exit(0)"
-    groups = ["activation=glob(*,exclude=[elu,selu,clamped_swiglu])", "norm=glob(*,exclude=dyt)", "position=rope,alibi,none,learned,p_rope"]
+    groups = ["activation=glob(*,exclude=[elu,selu,clamped_swiglu])", "norm=glob(*,exclude=dyt)"]
+    groups.append("position=rope,alibi,none,learned,p_rope")
     for name, axes in {
         "10 architectures x 100 seeds": [groups[0], "seed=range(100)"],
         "1,000 architectures": [*groups, "pattern=full,sliding,chunked,strided,alternating"],
