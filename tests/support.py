@@ -28,6 +28,8 @@ MODEL_GROUPS += ["residual", "objective", "stability", "init", "preset"]
 # The reasons for which two options do not go together.
 REFUSALS = ["puts none there", "attention=mla", "shared_norm", "does not attend", "no such single stream", "ffn=none"]
 REFUSALS += ["no layer would differ"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--module", "ablate"]
 ABLATE = [sys.executable, "-m", "ablate"]
 
 

@@ -3,11 +3,10 @@
 import ast
 import json
 import re
-import sys
 
 import pytest
 import torch
-from support import ROOT, curves, job_for, metrics, only_run, record, run_folders, shell, tokens, trainer_for
+from support import ROOT, TORCHRUN, curves, job_for, metrics, only_run, record, run_folders, shell, tokens, trainer_for
 
 import ablate as library
 from ablate.measures.leaks import leak_in
@@ -18,8 +17,6 @@ from ablate.training.optimizer_state import OptimizerState
 
 PARTS, REACHING = ROOT / "tests" / "parts.py", ROOT / "tests" / "reaching_parts.py"
 EXAMPLES = {"first_keys": "attention", "previous_token": "objective", "shampoo": "optimizer"}
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--module", "ablate"]
 
 pytestmark = pytest.mark.usefixtures("no_plugins")
 

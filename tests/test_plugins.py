@@ -1,11 +1,10 @@
 import json
 import re
 import shutil
-import sys
 
 import pytest
 import torch
-from support import ROOT, curves, job_for, metrics, only_run, record, run_folders, shell, tokens, trainer_for
+from support import ROOT, TORCHRUN, curves, job_for, metrics, only_run, record, run_folders, shell, tokens, trainer_for
 
 import ablate as library
 from ablate.model.cost import cost
@@ -210,10 +209,8 @@ def test_plugins_reach_other_launchers_and_their_fields_sweep(quick, out):
 
 
 def test_plugins_reach_torchrun(quick, out, parts):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    torchrun += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "ablate"]
     chosen = [*quick, "ffn=experts", "ffn.balance=0", "train.steps=3"]
-    result = shell("--plugin", PARTS, *chosen, command=torchrun)
+    result = shell("--plugin", PARTS, *chosen, command=TORCHRUN)
     assert result.code == 0, result.text
     for two, one in zip(metrics(only_run(out)), trainer_for(*chosen).steps(1), strict=True):
         assert (two["train/loss"], two["plugin/confidence"]) == pytest.approx(

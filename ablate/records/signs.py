@@ -180,13 +180,14 @@ def _stream(rows: Sequence[Row]) -> Iterator[Event]:
 
 def _routers(rows: Sequence[Row]) -> Iterator[Event]:
     """Routers are often uneven at first, so only what lasts counts, from when the layer was last sound."""
+    if len(rows) <= _SETTLING:
+        return
     events = []
     for layer, idle in part_metrics(rows).get("idle_experts", {}).items():
-        if layer is not None and len(rows) > _SETTLING and np.median(idle[-(len(idle) // 3) :]) >= _IDLE_EXPERTS:
-            earlier = idle[: 2 * len(idle) // 3]
-            sound = np.flatnonzero(earlier < _IDLE_EXPERTS / 2)
+        share = np.median(idle[-(len(idle) // 3) :])
+        if layer is not None and share >= _IDLE_EXPERTS:
+            sound = np.flatnonzero(idle[: 2 * len(idle) // 3] < _IDLE_EXPERTS / 2)
             at = int(sound[-1]) + 1 if len(sound) else 0
-            share = np.median(idle[-(len(idle) // 3) :])
             text = f"the router began to leave experts idle, and in the end {share:.0%} of them were"
             events.append(Event(rows[at]["step"], "idle_experts", layer, text, "collapsed_router"))
     yield from sorted(events, key=lambda event: event.step)[:1]

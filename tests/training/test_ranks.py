@@ -1,13 +1,9 @@
 """Two CPU ranks on gloo, against one process."""
 
 import signal
-import sys
 
 import pytest
-from support import finish, metrics, only_run, record, shell, spawn, steps_logged, wait_for
-
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--module", "ablate"]
+from support import TORCHRUN, finish, metrics, only_run, record, shell, spawn, steps_logged, wait_for
 
 
 def assert_same_training(actual, expected):
