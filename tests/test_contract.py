@@ -181,6 +181,7 @@ def test_check_finds_what_a_part_forgets_or_misstates(part, failed, detail, reac
 @pytest.mark.parametrize(
     "part",
     [
+        "ffn=moe ffn.z_loss=1e-6 model.n_layers=2",
         "block=wrapped block.first=7 model.n_layers=8",
         "activation=straight_through activation.slope=0.1 model.n_layers=2",
         "ffn=moe ffn.bias_rate=0.001 ffn.z_loss=0.001 pattern=hybrid pattern.ratio=1 pattern.mixer.groups=2",

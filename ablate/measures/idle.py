@@ -41,7 +41,7 @@ def idle_settings(
         if only is None or (setting.group, setting.field) == (only.group, only.field):
             with suppress(UsageError):  # the default does not go with the rest
                 theirs = _fingerprint(Architecture.parse(values | {setting.group: setting.usual}), with_gradient)
-                if all((a - b).abs().max() <= SAME * a.abs().max() for a, b in zip(ours, theirs, strict=True)):
+                if _are_same(ours, theirs):
                     yield setting
 
 
@@ -136,6 +136,13 @@ def _changed(mine: _Values, usual: _Values) -> Iterator[tuple[str, Any]]:
     for key, value in mine.items():
         if key in usual and show(value) != show(usual[key]) and key not in _NO_EFFECT_BY_DESIGN:
             yield key, value
+
+
+def _are_same(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    """The loss is held far closer than the rest, since a small auxiliary loss shows nowhere else."""
+    scales = [tensor.abs().max() for tensor in ours]
+    scales[1] = scales[0] / 100
+    return all((a - b).abs().max() <= SAME * scale for a, b, scale in zip(ours, theirs, scales, strict=True))
 
 
 def _fingerprint(architecture: Architecture, with_gradient: bool) -> list[Tensor]:
