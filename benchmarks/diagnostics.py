@@ -3,9 +3,9 @@
 import sys
 
 from ablate.bench.throughput import ours, setting
-from ablate.bench.timing import speed_ratio
 from ablate.config.composer import Composer
 from ablate.config.planner import Planner
+from ablate.measures.timing import speed_ratio
 
 with setting(Planner(Composer.bundled()), [*sys.argv[1:], "wandb.mode=offline"], None) as chosen:
     (job, runtime), (bare, _) = chosen.job(), chosen.job("train.probe_every=null")

@@ -12,6 +12,7 @@ defaults:
   - objective: next_token
   - stability: []
   - init: fan_in
+  - parametrization: standard
   - optimizer: adamw
   - schedule: cosine
   - data: stdlib
@@ -29,9 +30,14 @@ output_dir: outputs
 label: null  # names the run's folder and its wandb run; null: after the overrides
 init_from: null  # a run, an imported model, a transformers folder or a hub name, whose weights to start from
 measure: []  # after training: long_context, decode
+tasks: []  # after training: lm-evaluation-harness tasks by name, or task files
+val_sets: {}  # after training: further validation texts by name, as in val_sets.prose=books.txt
 stale: retrain  # or reuse: accept a run that other model or training code made
 
 stability: {}
+
+data:
+  val_skip: 0  # held-out bytes to pass over, so that other text is scored
 
 model:
   d_model: ???  # ??? is set by the size
@@ -54,6 +60,7 @@ model:
 
 train:
   steps: ???
+  tokens_per_param: null  # sets the steps from the number of parameters
   batch_size: ???  # sequences in a step, over all ranks
   micro_batch_size: auto  # the most sequences in one forward pass; auto: what fits; null: no limit
   seq_len: ???

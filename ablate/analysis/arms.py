@@ -2,7 +2,8 @@
 
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,12 +11,19 @@ from ablate.analysis.fits import RATE, Fit, Observation, Setting, at_rate
 from ablate.analysis.metrics import METRICS
 from ablate.analysis.rate_fit import RateFit
 from ablate.analysis.surface_fit import Space, SurfaceFit
+from ablate.analysis.transfer import CarriedFit, carry_to
 from ablate.analysis.tuning import Tuning, tune
 from ablate.records.run import RunRecord
 from ablate.records.store import Found
 from ablate.records.sweep_folder import Arm, Entry, SweepRecord
 
 Runs = list[tuple[Entry, Found | None]]
+
+
+class Carried(NamedTuple):
+    arm: Arm
+    entries: Runs
+    unchecked_rungs: int
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,13 @@ class ArmRuns:
     lr: float | None
     sensitivities: list[float | None] | None = None  # under stress, one for each seed
     entries: Runs = field(default_factory=list)  # all of the arm's
+    carried: "Carried | None" = None  # where it took its rate from another arm
+
+    def fit(self, refinements: int) -> Fit | None:
+        if self.carried is None:
+            return fit_of(self.arm, self.entries, refinements)
+        fit = fit_of(self.carried.arm, self.carried.entries, refinements)
+        return fit and CarriedFit(fit, self.carried.unchecked_rungs)
 
     @property
     def records(self) -> list[RunRecord]:
@@ -50,12 +65,20 @@ def choose_metric(runs: Runs, asked: str | None = None) -> str:
 
 
 def gather(sweep: SweepRecord, runs: Runs, metric: str) -> list[ArmRuns]:
+    """The sweep's arms, and then its `budgets`."""
     by_arm: dict[tuple[str, str], Runs] = defaultdict(list)
     for entry, found in runs:
         by_arm[entry.rung, entry.arm].append((entry, found))
-    if sweep.has_searches:
-        return [_of_searched_arm(sweep, arm, by_arm[arm.rung, arm.name], metric) for arm in sweep.arms]
-    return [_of_arm(arm, by_arm[arm.rung, arm.name], metric) for arm in sweep.arms]
+    if not sweep.has_searches:
+        return [_of_arm(arm, by_arm[arm.cell], metric) for arm in sweep.arms]
+    arms, gathered = {arm.cell: arm for arm in [*sweep.arms, *sweep.budgets]}, []
+    for cell, arm in arms.items():
+        own = _of_searched_arm(sweep, arm, by_arm[cell], metric)
+        if carry := carry_to(cell, arms, lambda other: fit_of(arms[other], by_arm[other], refinements=0)):
+            carried = Carried(arms[carry.source], by_arm[carry.source], carry.unchecked_rungs)
+            own = replace(own, tuning=None, carried=carried)
+        gathered.append(own)
+    return gathered
 
 
 def fit_of(arm: Arm, runs: Runs, refinements: int) -> Fit | None:
@@ -79,7 +102,7 @@ def setting_of(entry: Entry) -> Setting:
 
 def _of_searched_arm(sweep: SweepRecord, arm: Arm, runs: Runs, metric: str) -> ArmRuns:
     """Its seeds may be at several settings, since the tuning is refined as they are added."""
-    confirmed = {entry.seed: (entry, found) for entry, found in runs if entry.stage == "confirm"}
+    confirmed = {entry.seed: (entry, found) for entry, found in runs if entry.stage in ("confirm", "worth")}
     is_open_ended = sweep.sequential or arm.name in sweep.screened_out
     seeds = [seed for seed in arm.seeds if seed in confirmed or not is_open_ended]
     confirming = [confirmed[seed][1] if seed in confirmed else None for seed in seeds]

@@ -17,7 +17,14 @@ def incomparable(involved: Sequence[ArmRuns], metric: Metric) -> str | None:
         if any(record.status == "finished" and metric.of(record) is None for record in runs.records):
             return f"{runs.arm.name} has no {metric.name}: {metric.absent or 'it has not been measured'}"
     records = [record for runs in involved for record in runs.records]
-    if metric.name in ("val_loss", "long_context_loss") and len({record.tokenizer_hash for record in records}) > 1:
+    scored = metric.name.rpartition("/")[0]
+    if len({record.scored_on.get(scored) for record in records} - {None}) > 1:
+        return f"the arms were scored on different versions of {scored}"
+    if (
+        metric.unit == "nats per token"
+        and metric.name != "sensitivity"
+        and len({record.tokenizer_hash for record in records}) > 1
+    ):
         return "a loss per token means nothing across tokenizers"
     if "spike" in metric.name and len({record.measures.get("spike_window") for record in records} - {None}) > 1:
         return "the arms' spike scores have different windows"

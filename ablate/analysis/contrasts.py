@@ -22,10 +22,11 @@ class Contrast:
         return labelled(self.name, self.rung)
 
 
-def contrasts_of(sweep: SweepRecord, screened_out: Collection[str] = ()) -> list[Contrast]:
+def contrasts_of(sweep: SweepRecord, screened_out: Collection[str] = (), phase: str = "") -> list[Contrast]:
     """Each arm against its baseline, each interaction, and each arm's mean over the rungs or conditions."""
-    baselines = {arm.rung: arm.name for arm in sweep.arms if arm.baseline}
-    variants = [arm for arm in sweep.arms if not arm.baseline and arm.name not in screened_out]
+    arms = [arm for arm in sweep.arms if arm.phase == phase]
+    baselines = {arm.rung: arm.name for arm in arms if arm.baseline}
+    variants = [arm for arm in arms if not arm.baseline and arm.name not in screened_out]
     comparisons = [
         Contrast(
             "comparison",
@@ -45,9 +46,10 @@ def contrasts_of(sweep: SweepRecord, screened_out: Collection[str] = ()) -> list
             {(interaction.rung, name): weight for name, weight in interaction.weights.items()},
         )
         for interaction in sweep.interactions
+        if interaction.rung in baselines
     ]
     pooled = []
-    for name in dict.fromkeys(arm.name for arm in variants) if len(baselines) > 1 else ():
+    for name in dict.fromkeys(arm.name for arm in variants) if len(baselines) > 1 and not phase else ():
         own = [contrast for contrast in comparisons if contrast.name == name]
         weights = {cell: weight / len(own) for contrast in own for cell, weight in contrast.weights.items()}
         pooled.append(Contrast("pooled", name, "", own[0].baseline, weights))

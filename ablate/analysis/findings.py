@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 from ablate.analysis.tuning import Tuning
 from ablate.analysis.verdict import Verdict
 from ablate.records.files import Stored
-from ablate.records.sweep_folder import Ending, factors_of, labelled
+from ablate.records.sweep_folder import Ending, Prediction, factors_of, labelled
 
 LimitKind = Literal[
     "scale",
@@ -25,6 +25,9 @@ LimitKind = Literal[
     "stopped",
     "screening",
     "unstable",
+    "multiplier",
+    "carried_rate",
+    "ideas_tried",
 ]
 
 
@@ -47,6 +50,7 @@ class ArmFindings(BaseModel):
     remainder: float | None
     paired_share: float | None = None
     screened_out: bool = False
+    predicted: bool = False
     lr: float | None
     tuning: Tuning | None
     runs: list[RunFigure]
@@ -113,6 +117,72 @@ class Disagreement(BaseModel):
     interval: tuple[float, float]
 
 
+class Factor(BaseModel):
+    value: float
+    interval: tuple[float | None, float | None]  # None: it goes on past the data
+
+
+class Multiplier(BaseModel):
+    """The compute that the baseline would need to match an arm, as a multiple of three things."""
+
+    arm: str
+    rung: str
+    condition: str = ""
+    flops: float  # of the baseline's run at this rung
+    per_run: Factor | None = None  # of the baseline's own
+    per_flop: Factor | None = None  # of the arm's FLOPs
+    per_second: Factor | None = None  # of the arm's time
+    step_time: Factor | None = None  # the arm's, over the baseline's
+    seeds: int = 0
+    is_extrapolated: bool = False
+    reason: str = ""  # why there is none
+
+    @property
+    def label(self) -> str:
+        return labelled(self.arm, self.rung)
+
+
+class MultiplierTrend(BaseModel):
+    arm: str
+    condition: str = ""
+    rungs: list[str]
+    per_tenfold: Factor  # by which the multiplier per FLOP changes with ten times the compute
+
+
+class CheckedPrediction(Prediction):
+    measured_loss: float | None = None
+    measured_difference: float | None = None
+    loss_held: bool | None = None
+    difference_held: bool | None = None
+    sign_held: bool | None = None
+
+
+class Transfer(BaseModel):
+    """An arm's best learning rate on the smallest rung, and on the next."""
+
+    arm: str
+    rungs: tuple[str, str]
+    rates: tuple[float | None, float | None]
+    held: bool
+
+
+class ComputePoint(BaseModel):
+    arm: str
+    rung: str
+    condition: str = ""
+    flops: float
+    seconds: float | None
+    loss: float
+
+
+class Scale(BaseModel):
+    multipliers: list[Multiplier] = []
+    trends: list[MultiplierTrend] = []
+    predictions: list[CheckedPrediction] = []
+    transfers: list[Transfer] = []
+    points: list[ComputePoint] = []
+
+
 class Verdicts(NamedTuple):
     comparisons: list[Effect]
     interactions: list[Effect]
@@ -146,6 +216,9 @@ class Findings(Stored):
     pooled: list[Effect] = Field(default_factory=list)
     disagreements: list[Disagreement] = Field(default_factory=list)
     trends: list[Trend]
+    scale: Scale = Field(default_factory=Scale)
+    ideas_tried: int | None = None  # against its baseline, in all sweeps of its output folder
+    is_final: bool = False
     limits: list[str]
     limit_kinds: list[LimitKind] = Field(default_factory=list)  # one for each of `limits`
 

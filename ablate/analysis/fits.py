@@ -11,6 +11,7 @@ Edge = Literal["low", "high"]
 USUAL_NOISE = 0.01  # nats per token
 # The loss is no exact parabola. A run may miss the fitted curve by this share of its height above the best.
 MISFIT = 0.15
+USUAL_CURVATURE = 0.046  # nats per token, at an octave from the best rate: the median of the published arms
 
 
 class Observation(NamedTuple):

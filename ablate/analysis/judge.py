@@ -8,21 +8,36 @@ from typing import Any
 from ablate.analysis.arms import ArmRuns
 from ablate.analysis.findings import ArmFindings, Findings, RunFigure
 from ablate.analysis.first_rule import first_verdicts
-from ablate.analysis.limits import limits
+from ablate.analysis.limits import limits, search_limits
 from ablate.analysis.metrics import LOSSES, METRICS
 from ablate.analysis.replay import replayed_verdicts
+from ablate.analysis.scale import scale_of
+from ablate.analysis.scale_limits import scale_limits
+from ablate.analysis.scale_wording import sentences as scale_sentences
 from ablate.analysis.trends import trends
-from ablate.analysis.wording import answer
-from ablate.records.sweep_folder import SweepRecord
+from ablate.analysis.wording import about_the_search, answer
+from ablate.records.sweep_folder import Prediction, SweepRecord
 
 
-def findings(sweep: SweepRecord, arms: Sequence[ArmRuns], loss: str) -> Findings:
+def findings(
+    sweep: SweepRecord,
+    gathered: Sequence[ArmRuns],
+    loss: str,
+    predictions: Sequence[Prediction] = (),
+    ideas_tried: int | None = None,
+) -> Findings:
     """`loss` is the metric that gives losses their unit."""
+    arms = gathered[: len(sweep.arms)]
     metric = METRICS[sweep.metric or loss]
     has_one_look = sweep.rule == 1 or metric.name == "sensitivity"
     verdicts = first_verdicts(sweep, arms, metric) if has_one_look else replayed_verdicts(sweep, arms, metric)
     found_limits = limits(sweep, arms, verdicts.margin if metric.name in LOSSES else METRICS[loss].margin)
+    scale = scale_of(sweep, gathered, verdicts.comparisons, predictions, metric.name if metric.name in LOSSES else None)
+    found_limits += [*scale_limits(sweep, gathered, scale), *search_limits(sweep, ideas_tried)]
     found = Findings(
+        scale=scale,
+        ideas_tried=ideas_tried,
+        is_final=sweep.final is not None,
         name=sweep.name,
         question=sweep.question,
         answer="",
@@ -37,14 +52,14 @@ def findings(sweep: SweepRecord, arms: Sequence[ArmRuns], loss: str) -> Findings
         sequential=sweep.sequential,
         ending=sweep.ending,
         match=sweep.match,
-        complete=_is_complete(sweep, arms),
+        complete=_is_complete(sweep, gathered),
         arms=[_describe(runs, metric.name, loss, runs.arm.name in sweep.screened_out) for runs in arms],
         trends=trends(sweep, verdicts.comparisons, arms),
         limits=[limit.text for limit in found_limits],
         limit_kinds=[limit.kind for limit in found_limits],
         **verdicts._asdict(),
     )
-    found.answer = answer(found)
+    found.answer = " ".join([answer(found), *scale_sentences(scale), *about_the_search(found)])
     return found
 
 
@@ -84,6 +99,7 @@ def _describe(runs: ArmRuns, metric: str, loss: str, screened_out: bool) -> ArmF
                 "matched",
                 "remainder",
                 "paired_share",
+                "predicted",
             }
         ),
         screened_out=screened_out,

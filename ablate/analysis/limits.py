@@ -38,6 +38,16 @@ def limits(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> list[L
     ]
 
 
+def search_limits(sweep: SweepRecord, ideas_tried: int | None) -> Iterator[Limit]:
+    if ideas_tried:
+        covered = (
+            "This verdict does not rest on the text or the seeds that chose among them."
+            if sweep.final
+            else "The error rate covers this sweep's alone."
+        )
+        yield Limit("ideas_tried", f"Ideas tried against this baseline in this output folder: {ideas_tried}. {covered}")
+
+
 def _range(values: Iterable[float], write: Callable[[float], str] = lambda x: f"{float(f'{x:.2g}'):g}") -> str:
     ordered = sorted(values)
     return " to ".join(dict.fromkeys([write(ordered[0]), write(ordered[-1])]))

@@ -1,7 +1,7 @@
 """The quantities that a sweep can judge, each with its direction and the least difference worth acting on."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ablate.records.measures import Need
 from ablate.records.run import RunRecord
@@ -121,5 +121,31 @@ _ALL = [
     _speed("prefill_tokens_per_s", "Prefill speed"),
     _speed("decode_tokens_per_s", "Decoding speed"),
 ]
-METRICS = {metric.name: metric for metric in _ALL}
+# The metrics of each task and each further validation text, by the first and the last part of their names.
+_OF_SCORES = {
+    ("task", "accuracy"): Metric("", "Accuracy on {}", "share of answers", 0.02, higher_is_better=True, is_share=True),
+    ("task", "bits_per_byte"): Metric("", "Loss on the right answers of {}", "bits per byte", 0.01),
+    ("val", "loss"): Metric("", "Validation loss on {}", "nats per token", 0.01),
+    ("val", "bits_per_byte"): Metric("", "Validation loss on {}", "bits per byte", 0.01),
+}
+SCORE_NAMES = [f"{kind}/NAME/{figure}" for kind, figure in _OF_SCORES]
+
+
+def split_score(name: str) -> tuple[str, str, str] | None:
+    """A name such as task/piqa/accuracy, in its three parts."""
+    kind, _, rest = name.partition("/")
+    scored, _, figure = rest.rpartition("/")
+    return (kind, scored, figure) if scored and (kind, figure) in _OF_SCORES else None
+
+
+class _Metrics(dict[str, Metric]):
+    def __missing__(self, name: str) -> Metric:
+        if (parts := split_score(name)) is None:
+            raise KeyError(name)
+        kind, scored, figure = parts
+        pattern = _OF_SCORES[kind, figure]
+        return replace(pattern, name=name, title=pattern.title.format(scored), absent=f"{scored} gave it none")
+
+
+METRICS = _Metrics({metric.name: metric for metric in _ALL})
 LOSSES = ("val_loss", "val_bits_per_byte")

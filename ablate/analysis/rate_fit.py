@@ -12,11 +12,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ablate.analysis.fits import MISFIT, USUAL_NOISE, Edge, Observation, Setting, Shortfall, at_rate
+from ablate.analysis.fits import MISFIT, USUAL_CURVATURE, USUAL_NOISE, Edge, Observation, Setting, Shortfall, at_rate
 
 # The published arms rise by 0.03 to 0.08 nats at an octave from their best. This prior is far wider than that.
 _CURVATURES_C = np.geomspace(0.002, 1.0, 35)
-_LOG_PRIOR_C = -0.5 * (np.log(_CURVATURES_C / 0.046) / math.log(4)) ** 2
+_LOG_PRIOR_C = -0.5 * (np.log(_CURVATURES_C / USUAL_CURVATURE) / math.log(4)) ** 2
 _STEEPER_ABOVE_A = np.array([0.6, 1.0, 2.0, 4.0])
 _LOG_PRIOR_AC = np.log([0.1, 0.3, 0.4, 0.2])[:, None] + _LOG_PRIOR_C
 _POWERS_2C = np.stack([_CURVATURES_C, -(_CURVATURES_C**2) / 2])  # as they enter a least-squares fit's log-likelihood

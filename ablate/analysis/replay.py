@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 
-from ablate.analysis.arms import ArmRuns, fit_of, setting_of
+from ablate.analysis.arms import ArmRuns, setting_of
 from ablate.analysis.comparability import ONE_SEED, incomparable
 from ablate.analysis.contrasts import Cell, Contrast, contrasts_of
 from ablate.analysis.evidence import Estimate, Evidence, Outcome
@@ -19,20 +19,29 @@ Arms = Mapping[Cell, ArmRuns]
 
 
 def replayed_verdicts(sweep: SweepRecord, gathered: Sequence[ArmRuns], metric: Metric) -> Verdicts:
-    arms = {(runs.arm.rung, runs.arm.name): runs for runs in gathered}
-    ledger = Ledger(contrasts_of(sweep, sweep.screened_out), metric, sweep.margin, sweep.sequential)
+    """A predicted rung is judged apart from the ladder, with an error rate of its own."""
+    ladder, *predicted = (_of_phase(sweep, gathered, metric, phase) for phase in sweep.phases)
+    for verdicts in predicted:
+        ladder.comparisons.extend(verdicts.comparisons)
+        ladder.interactions.extend(verdicts.interactions)
+    return ladder
+
+
+def _of_phase(sweep: SweepRecord, gathered: Sequence[ArmRuns], metric: Metric, phase: str) -> Verdicts:
+    arms = {runs.arm.cell: runs for runs in gathered if runs.arm.phase == phase}
+    ledger = Ledger(contrasts_of(sweep, sweep.screened_out, phase), metric, sweep.margin, sweep.sequential)
     for contrast, standing in ledger.standings.items():
         if reason := _incomparable(contrast, arms, metric):
             standing.result, standing.is_open = Comparison("withheld", reason=reason), False
     looks = [sweep.seed_count]
     if sweep.sequential:
-        reached = max(len(runs.confirming) for runs in gathered)
+        reached = max(len(runs.confirming) for runs in arms.values())
         looks = looks_up_to(max(reached, looks_up_to(sweep.seed_count)[0]))
     for seeds in looks:
         ledger.look(seeds, _evidence(arms, ledger.open_cells, seeds, metric))
 
     effects: dict[str, list[Effect]] = {"comparison": [], "interaction": [], "pooled": []}
-    for contrast in contrasts_of(sweep):
+    for contrast in contrasts_of(sweep, phase=phase):
         standing = ledger.standings.get(contrast) or Standing(screened_out(sweep.screening, contrast.name))
         effects[contrast.kind].append(_effect(contrast, standing, arms, metric))
     strictest = ledger.level(looks[-1], ALPHA / max(1, len(ledger.standings)))
@@ -63,8 +72,8 @@ def _evidence(arms: Arms, cells: set[Cell], seeds: int, metric: Metric) -> dict[
         evidence = found[cell] = Evidence([Outcome.of(run and run[1], metric) for run in runs.confirming])
         confirmed = [(entry, run) for entry, run in runs.entries if entry.stage == "confirm"]
         evidence.settings = [setting_of(entry) for entry, run in confirmed if run in runs.confirming]
-        if runs.tuning:
-            evidence.fit = fit_of(runs.arm, runs.entries, refinements_before(seeds))
+        if runs.tuning or runs.carried:
+            evidence.fit = runs.fit(refinements_before(seeds))
             if evidence.fit is None:
                 evidence.obstacle = f"the tuning of {runs.arm.name} has not finished"
             elif evidence.fit.best is None:

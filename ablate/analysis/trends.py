@@ -18,7 +18,7 @@ def trends(sweep: SweepRecord, comparisons: Sequence[Effect], arms: Sequence[Arm
     ladders: dict[str, dict[str, RunRecord]] = {}
     for runs in arms:
         is_on_a_ladder = runs.arm.ladder_rung or not runs.arm.condition
-        if runs.arm.baseline and runs.records and is_on_a_ladder:
+        if runs.arm.baseline and runs.records and is_on_a_ladder and not runs.arm.predicted:
             ladders.setdefault(runs.arm.condition, {})[runs.arm.rung] = runs.records[0]
     names = [name for name in dict.fromkeys(effect.arm for effect in comparisons) if name not in sweep.screened_out]
     found = []

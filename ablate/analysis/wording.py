@@ -23,8 +23,18 @@ def answer(findings: Findings) -> str:
         text = _alone(findings.arms[0], findings.unit)
     else:
         writer = _Writer(findings)
-        text = " ".join([*writer.interactions(), *writer.arms(), *writer.trends()])
+        text = " ".join([*writer.interactions(), *writer.arms(), *writer.trends(), *writer.at_predicted_rungs()])
     return text if findings.metric in LOSSES else f"{findings.title}: {text}"
+
+
+def about_the_search(findings: Findings) -> Iterator[str]:
+    """The error rate covers one sweep, so the answer says when others have tried ideas against its baseline."""
+    own, tried = len({effect.arm for effect in findings.comparisons}), findings.ideas_tried or 0
+    if findings.is_final:
+        yield "This is the final judgement, on fresh seeds and on text that no earlier run was scored on."
+    if tried > own > 0:
+        advice = "" if findings.is_final else ", so confirm a winner with --final"
+        yield f"In all, {tried} ideas have been tried against this baseline{advice}."
 
 
 class _Writer:
@@ -34,8 +44,10 @@ class _Writer:
         self._changes = _changes(findings.arms) if findings.interactions else {}
         self._baseline = "the baseline" if self._changes else findings.comparisons[0].baseline
         self._by_arm: dict[str, list[Effect]] = defaultdict(list)
+        self._predicted = {arm.rung for arm in findings.arms if arm.predicted}
         for effect in findings.comparisons:
-            self._by_arm[effect.arm].append(effect)
+            if effect.rung not in self._predicted:
+                self._by_arm[effect.arm].append(effect)
 
     def interactions(self) -> Iterator[str]:
         effects = self.findings.interactions
@@ -81,6 +93,11 @@ class _Writer:
                     moved["tokens" if trend.against == "tokens" else "parameters", verb].append(name)
         for (growing, verb), names in moved.items():
             yield f"With more {growing}, {listed(names)} {verb if len(names) > 1 else f'{verb}s'} ground."
+
+    def at_predicted_rungs(self) -> Iterator[str]:
+        effects = [own for own in self.findings.comparisons if own.rung in self._predicted and own.differences]
+        for effect in effects[:_MOST_SENTENCES]:
+            yield f"At {effect.rung}, {self._clause(effect)}."
 
     def _was_tried(self, arm: str) -> bool:
         return not any(own.screened_out for own in self.findings.arms if own.name == arm)

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ablate.bench.timing import Contender, race, speed_ratio
 from ablate.data.batches import training_batch
 from ablate.errors import UsageError
 from ablate.jobs.job import Job
+from ablate.measures.timing import Contender, race, speed_ratio
 from ablate.terminal import warn_once
 from ablate.training.devices import has_bf16
 from ablate.training.runtime import Runtime

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import psutil
 
-from ablate.bench.timing import Contender, race, speed_ratio
 from ablate.config.overrides import quoted
 from ablate.config.planner import Planner
 from ablate.errors import UsageError
@@ -20,6 +19,7 @@ from ablate.execute.run import new_record
 from ablate.jobs.job import Job
 from ablate.jobs.settings import Wandb
 from ablate.measures.probes import probed_trainer
+from ablate.measures.timing import Contender, race, speed_ratio
 from ablate.model.architecture import Design
 from ablate.model.cost import cost
 from ablate.model.kernels.compiler import many_recompiles

@@ -18,7 +18,7 @@ COMMANDS = {
     "check": "[OVERRIDES]: look for leaks, dead parameters and a wrong cache, in seconds",
     "diagnose": "RUN: which signal moved first, where, and what to try",
     "fork": "RUN [OVERRIDES]: branch from a checkpoint; -m tries several fixes",
-    "eval": "RUN: loss by position, out to 8 times the training length",
+    "eval": "RUN: loss by position, out to 8 times the training length; --tasks scores it",
     "sample": "RUN: continue a --prompt",
     "import": "MODEL: keep a transformers model as ablate's own, for init_from",
     "export": "RUN DIR: write a folder that transformers loads",

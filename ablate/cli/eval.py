@@ -1,9 +1,11 @@
-from ablate.cli.arguments import parser_for
+import argparse
+
+from ablate.cli.arguments import parser_for, path
 from ablate.errors import UsageError
 from ablate.records.files import staged
 from ablate.records.run import RunFolder
 from ablate.tables import table
-from ablate.terminal import console, print_json
+from ablate.terminal import console, print_json, printable
 
 
 def main(arguments: list[str]) -> None:
@@ -13,7 +15,39 @@ def main(arguments: list[str]) -> None:
         "--rope", default="none", choices=["none", "linear", "ntk", "yarn", "llama3"], help="rescale it"
     )
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--tasks", metavar="NAME,...", help="score on these lm-evaluation-harness tasks or task files")
+    parser.add_argument("--limit", type=int, metavar="N", help="with --tasks, only the first N questions of each")
     args = parser.parse_intermixed_args(arguments)
+    if args.tasks is None:
+        _by_position(args)
+    else:
+        _on_tasks(args)
+
+
+def _on_tasks(args: argparse.Namespace) -> None:
+    if (args.times, args.rope) != (8, "none"):
+        raise UsageError("--times and --rope have no effect with --tasks.")
+    if args.limit is not None and args.limit < 1:
+        raise UsageError(f"--limit {args.limit} should be at least 1.")
+    names = [args.tasks] if path(args.tasks).is_file() else [name.strip() for name in args.tasks.split(",")]
+    if not all(names):
+        raise UsageError("--tasks takes names or files, separated by commas.")
+
+    from ablate.inspect.scoring import score_on_tasks
+
+    found = score_on_tasks(args.run, names, args.device, args.limit)
+    if args.json:
+        print_json({"tasks": found})
+        return
+    columns = {"task": list(map(printable, found)), "questions": [f"{own['questions']:,}" for own in found.values()]}
+    for title, key in (("accuracy", "accuracy"), ("bits per byte", "bits_per_byte")):
+        columns[title] = ["" if own[key] is None else f"{own[key]:.4f}" for own in found.values()]
+    console.print(table(columns, numeric=[False, True, True, True]))
+
+
+def _by_position(args: argparse.Namespace) -> None:
+    if args.limit is not None:
+        raise UsageError("--limit goes with --tasks.")
     if not 2 <= args.times <= 1024:
         raise UsageError(f"--times {args.times} should be from 2 to 1,024.")
     folder = RunFolder.open(args.run)

@@ -198,6 +198,8 @@ _NOTHING = object()
 
 
 def _has_key(values: Any, key: str) -> bool:
+    if key.rpartition(".")[0] == overrides.NAMED_BY_THE_USER:
+        return True
     for name in key.split("."):
         if not isinstance(values, dict):
             return isinstance(values, list)  # then the rest is an index, which OmegaConf checks

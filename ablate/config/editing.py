@@ -10,8 +10,9 @@ from hydra.core.override_parser.types import Override, OverrideType
 from omegaconf import DictConfig, OmegaConf
 
 from ablate.config.layers import Values
+from ablate.config.overrides import NAMED_BY_THE_USER
 from ablate.errors import UsageError
-from ablate.spec import Option, Spec, flatten, show
+from ablate.spec import Option, Spec, flatten, show, within
 
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
@@ -73,7 +74,9 @@ def _after_plain_edit(values: Values, edit: Override) -> Values | None:
 
 def _after_any_edit(values: Values, edit: Override) -> Values:
     config = as_config(values)
-    if edit.is_delete():
+    if within(edit.key_or_group, [NAMED_BY_THE_USER]):
+        OmegaConf.set_struct(config[NAMED_BY_THE_USER], False)
+    if edit.is_delete() and not edit.key_or_group.startswith(f"{NAMED_BY_THE_USER}."):
         _turn_off(config, edit)
     else:
         ConfigLoaderImpl._apply_overrides_to_config([edit], config)

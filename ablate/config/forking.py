@@ -44,7 +44,7 @@ def forked(planner: Planner, folder: RunFolder, step: int, overrides: Sequence[s
     for file in inherited.asking(layers):
         asked |= file.chooses
 
-    values = planner.composer.values(overrides, inherited)
+    values = planner.values(overrides, inherited)
     for group in NAMING_GROUPS:
         values[group] = layers.options[group] if group in asked else getattr(before, group)
     job = planner.job_from(_checked_names(values, before), [*record.overrides, *overrides])
@@ -64,6 +64,7 @@ def forked(planner: Planner, folder: RunFolder, step: int, overrides: Sequence[s
 def _inheritance(parent: RunSpec, label: str) -> Inherited:
     values = {key: value for key, value in parent.dump().items() if key not in NAMING_GROUPS}
     values |= {"label": label, "stale": "retrain", "wandb": values["wandb"] | {"arm": None, "job_type": "fork"}}
+    values["train"]["tokens_per_param"] = None  # its steps are inherited as they came out
     # Where the parent left these to follow another key, the fork does too.
     usual = {
         "optimizer.weight_decay": usual_decay(parent.optimizer.decay),
@@ -91,6 +92,10 @@ def _check_goes_on(before: RunSpec, job: Job, vocab_size: int, step: int) -> Non
     spec = job.spec
     if spec.init != before.init:
         raise NeedsStepZero(f"init would have no effect on a fork at step {step}, whose weights are its parent's.")
+    if spec.parametrization != before.parametrization:
+        raise NeedsStepZero(f"The weights at step {step} were trained for the parent's parametrization. Fork at 0.")
+    if spec.optimizer.lr_factors != before.optimizer.lr_factors:
+        raise NeedsStepZero("The checkpoint holds the optimizer's state by the parent's lr_factors. Fork at 0.")
     if step >= spec.train.steps:
         raise UsageError(f"Nothing is left to train after step {step}. Raise train.steps, or fork earlier.")
     skips_changed = set(spec.train.skip_batches) ^ set(before.train.skip_batches)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ablate.config.layers import ConfigFile, Layers, Values, merged
-from ablate.config.overrides import escaped
+from ablate.config.overrides import NAMED_BY_THE_USER, escaped
 from ablate.errors import UsageError
 from ablate.spec import flatten
 
@@ -45,7 +45,8 @@ class Inherited:
         for key, value in flatten(self.values):
             # A file names only the kind of an inner option, such as `pattern.mixer`, and its fields follow later.
             stands_on = f"{key.rpartition('.')[0]}.kind" if key.count(".") > 1 and key not in known else key
-            is_open = stands_on in known and not asked & {key, stands_on} and key not in self.derived
+            is_known = stands_on in known or key.startswith(f"{NAMED_BY_THE_USER}.")
+            is_open = is_known and not asked & {key, stands_on} and key not in self.derived
             if is_open and self._outlives_its_option(key, value, layers, defaults_of):
                 values = merged(values, _nested(key, escaped(value) if isinstance(value, str) else value))
         return values

@@ -31,6 +31,7 @@ _SWEEPABLE_TEXT = (
     "tokenizer.name",
 )
 TEXT_KEYS = (*_ONE_TEXT, *_SWEEPABLE_TEXT)
+NAMED_BY_THE_USER = "val_sets"  # the one key whose own keys are the user's to choose. Their values are text too
 
 
 def quoted(text: str) -> str:
@@ -51,6 +52,7 @@ def quote_text(override: str, *, multirun: bool = False) -> str:
     """Quote a path or a name for the user. In a multirun, commas separate paths unless the whole is one."""
     key, equals, value = override.partition("=")
     is_text = key_of(key) in TEXT_KEYS or (key == "tokenizer" and names_a_tokenizer(value))
+    is_text |= key_of(key).startswith(f"{NAMED_BY_THE_USER}.")
     if not is_text or not equals or value == "null":
         return override
     if len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]:

@@ -4,22 +4,33 @@ import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from ablate import plugins
 from ablate.config.application import hydra_keys_in_files
 from ablate.config.composer import Composer
+from ablate.config.inheriting import Inherited
 from ablate.config.overrides import quote_text
 from ablate.data.corpus import Corpus, prepare
+from ablate.data.scored_tasks import find_task
+from ablate.data.val_sets import read_val_set
 from ablate.errors import UsageError
 from ablate.jobs.job import Job
 from ablate.jobs.opening import open_origin
 from ablate.jobs.origin import Origin
 from ablate.jobs.run_spec import RunSpec, label_of
 from ablate.measures.idle import refuse_ignored_settings
-from ablate.measures.taking import MEASURES
+from ablate.measures.taking import check_measures
 from ablate.model.architecture import Architecture, Design
+from ablate.model.cost import cost
+from ablate.model.growth import weights_of
+from ablate.model.parametrization import Ratios
 from ablate.model.shape import Shape
+from ablate.model.transformer import Transformer
+from ablate.optim.scaling import RoleFactors
 from ablate.spec import key_of, within
 from ablate.terminal import warn_once
 
@@ -32,10 +43,26 @@ class Planner:
         self.composer = composer
         self._prepare = functools.cache(prepare)
         self._origin = functools.cache(open_origin)
+        self._val_set = functools.cache(read_val_set)
+        self._task = functools.cache(find_task)
         self._jobs: dict[tuple[str, ...], Job] = {}
 
     def spec(self, overrides: Sequence[str]) -> RunSpec:
-        return RunSpec.parse(self.composer.values(overrides))
+        return RunSpec.parse(self.values(overrides))
+
+    def values(self, overrides: Sequence[str], inherited: Inherited | None = None) -> dict[str, Any]:
+        """With the steps that `train.tokens_per_param` comes to, and the keys that follow the steps."""
+        values = self.composer.values(overrides, inherited)
+        if not isinstance(values.get("train"), dict) or values["train"].get("tokens_per_param") is None:
+            return values
+        if "train.steps" in map(key_of, overrides):
+            raise UsageError(
+                "train.steps and train.tokens_per_param both set the budget. Leave one out, or set the second to null."
+            )
+        spec = RunSpec.parse(values | {"train": values["train"] | {"steps": 2**53}})
+        tokens = (spec.train.tokens_per_param or 0) * cost(self.architecture(spec)).params
+        steps = max(1, round(tokens / (spec.train.batch_size * spec.train.seq_len)))
+        return self.composer.values([*overrides, f"train.steps={steps}"], inherited)
 
     def corpus(self, spec: RunSpec) -> Corpus:
         return self._prepare(spec.data, spec.tokenizer)
@@ -58,7 +85,7 @@ class Planner:
     def job(self, overrides: Sequence[str]) -> Job:
         key = tuple(overrides)
         if key not in self._jobs:
-            self._jobs[key] = self.job_from(self.composer.values(key), key)
+            self._jobs[key] = self.job_from(self.values(key), key)
         return self._jobs[key]
 
     def job_from(self, values: Mapping[str, Any], overrides: Sequence[str]) -> Job:
@@ -68,11 +95,17 @@ class Planner:
         asked = tuple(line for line in overrides if key_of(line) not in _NAMES and not line.startswith("hydra"))
         origin = self.origin(spec)
         vocab_size = origin.architecture.vocab_size if origin else None
+        val_sets = tuple(self._val_set(name, path, spec.data) for name, path in spec.val_sets.items())
         job = Job(spec, corpus, asked, spec.label or label_of(asked), origin, vocab_size=vocab_size)
+        job = replace(job, val_sets=val_sets, tasks=tuple(map(self._task, dict.fromkeys(spec.tasks))))
+        if spec.optimizer.lr_factors != RoleFactors():
+            with torch.device("meta"):
+                spec.optimizer.lr_factors.check(Transformer(job.architecture, "dense"))
+        if spec.ratios != Ratios():
+            weights_of(job.architecture, Transformer)
         if not job.architecture.is_static() or plugins.used_by(job.architecture.parts()):
             refuse_ignored_settings(job.architecture, default_design)
-        for name in spec.measure:
-            MEASURES[name].check(job)
+        check_measures(job)
         if job.origin:
             _check_origin(job, job.origin)
         return job
@@ -125,6 +158,13 @@ def _check_origin(job: Job, origin: Origin) -> None:
         raise UsageError("init.zero_outputs would be ignored: init_from gives every weight.")
     if not fresh and job.spec.init.by_position and job.spec.recipe == "standard":  # a recipe also sets the schedule
         raise UsageError("init.by_position would be ignored: init_from gives every weight.")
+    if job.architecture.base_layer().multipliers != origin.architecture.base_layer().multipliers:
+        warn_once(
+            [
+                f"parametrization={job.spec.parametrization.kind} has other multipliers than init_from={origin.name} "
+                f"was trained with, so its weights compute something else at first."
+            ]
+        )
     for names, what in ((fresh, "lacks these parameters, which start afresh"), (unused, "has no use here for")):
         if kinds := dict.fromkeys(re.sub(r"\.\d+", ".*", name) for name in names):
             warn_once([f"init_from={origin.name} {what}: {', '.join(kinds)}."])

@@ -40,6 +40,7 @@ class Corpus:
     bytes: int | None
     tokens: int  # training and held out, without the separators that ablate adds
     task: Task | None = None  # which then makes the batches, in place of `train` and `val`
+    held_out: int | None = None  # all that could be scored, in the unit of `data.val_bytes`; None: no limit
 
     @property
     def separator(self) -> int | None:
@@ -90,7 +91,7 @@ def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
     text = split_text(source)
     codec = tokenizer.build(text, source.cache)
     shard, text_tokens = _tokenized(text, codec, source.cache)
-    scored_text = list(passages(text.val, source.val_bytes))
+    scored_text = list(passages(text.val, source.val_bytes, skip=source.val_skip))
     val, val_hash = codec.encode(scored_text), digest(scored_text)[:16]
     if any(codec.decode(codec.encode([passage[:999]])[1:].tolist()) != passage[:999] for passage in scored_text[:32]):
         log.warning("This tokenizer does not give back the text that it encodes, which flatters its bits per byte.")
@@ -108,6 +109,7 @@ def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
         documents=text.meta.documents,
         bytes=text.meta.bytes,
         tokens=text_tokens,
+        held_out=text.meta.val_size,
     )
 
 
@@ -160,7 +162,7 @@ def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
     )
     if not len(held_out):
         train, held_out = train.split(int(len(train) * (1 - source.held_out)))
-    parts = [held_out[span] for span in stretches(len(held_out), source.val_bytes)]
+    parts = [held_out[span] for span in stretches(len(held_out), source.val_bytes, skip=source.val_skip)]
     masks = [(np.arange(len(part)) > 0) & (part != (codec.separator if codec else -1)) for part in parts]
     val, scored = np.concatenate(parts).astype(np.int64), np.concatenate(masks)
     held_out.check_unchanged()
@@ -179,6 +181,7 @@ def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
         documents=None,
         bytes=None,
         tokens=len(train) + len(held_out),
+        held_out=len(held_out),
     )
 
 

@@ -42,6 +42,7 @@ Encoding = Annotated[str, AfterValidator(_known_encoding)]
 class Source(Option, group="data"):
     val_fraction: float | None = Field(default=None, gt=0, lt=1)
     val_bytes: int = Field(ge=1024)
+    val_skip: int = Field(default=0, ge=0)
     cache_dir: str
 
     @property

@@ -83,3 +83,47 @@ class Copy(Task, kind="copy"):
         symbols = rng.choice(_VALUES[: self.symbols], self.span)
         tokens = np.concatenate([symbols, np.full(self.distance - self.span, _FILLER), [_CUE], symbols])
         return tokens, np.arange(len(tokens) - self.span, len(tokens))
+
+
+class SelectiveCopy(Task, kind="selective_copy"):
+    """Random symbols scattered among dots, and after a cue the same without the dots. Gu and Dao 2023."""
+
+    span: int = Field(default=4, ge=1, le=2**20)
+    spread: int = Field(default=12, ge=1, le=2**20)  # the places that they are scattered over
+
+    @model_validator(mode="after")
+    def _leaves_room(self) -> Self:
+        for key in ("distance", "spread"):
+            if getattr(self, key) < self.span:
+                raise ValueError(f"data.{key}={getattr(self, key)} should be at least data.span={self.span}.")
+        return self
+
+    def episode(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        symbols, scattered = rng.choice(_VALUES[: self.symbols], self.span), np.full(self.spread, _FILLER)
+        scattered[np.sort(rng.permutation(self.spread)[: self.span])] = symbols
+        tokens = np.concatenate([scattered, np.full(self.distance - self.span, _FILLER), [_CUE], symbols])
+        return tokens, np.arange(len(tokens) - self.span, len(tokens))
+
+
+class Hops(Task, kind="hops"):
+    """Chains of keys that each end in a value, stated link by link. Later each key is asked for its chain's value,
+    which is up to `hops` links away. After Sanford et al. 2024."""
+
+    hops: int = Field(default=2, ge=1, le=len(_KEYS))
+    chains: int = Field(default=3, ge=2, le=len(_KEYS))
+
+    @model_validator(mode="after")
+    def _has_enough_keys(self) -> Self:
+        if self.chains * self.hops > len(_KEYS):
+            raise ValueError(f"data.chains times data.hops should be at most {len(_KEYS)}, the number of keys.")
+        return self
+
+    def episode(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        links = self.chains * self.hops
+        keys = rng.permutation(_KEYS[: max(self.symbols, links)])[:links].reshape(self.chains, self.hops)
+        chains = np.column_stack([keys, rng.choice(_VALUES[: self.symbols], self.chains)])
+        # The links nearest to the answers come first, so that every key is defined before it is used.
+        stated = [rng.permutation(chains[:, hop : hop + 2]) for hop in reversed(range(self.hops))]
+        asked = rng.permutation(np.concatenate([chains[:, [hop, -1]] for hop in range(self.hops)]))
+        tokens = np.concatenate([np.ravel(stated), np.full(self.distance - 1, _FILLER), asked.ravel()])
+        return tokens, np.arange(len(tokens) - asked.size + 1, len(tokens), 2)

@@ -52,17 +52,26 @@ class SplitText:
         return self.folder / "val.txt"
 
 
-def stretches(size: int, limit: int, count: int = _STRETCHES) -> list[slice]:
-    """All of `size` items, or evenly spaced stretches with `limit` items in all."""
+def stretches(size: int, limit: int, count: int = _STRETCHES, skip: int = 0) -> list[slice]:
+    """All of `size` items, or evenly spaced stretches with `limit` items in all.
+
+    They lie just past the stretches that a limit of `skip` would give.
+    """
+    if skip and skip + limit > size - count:
+        raise UsageError(
+            f"data.val_skip={skip} and data.val_bytes={limit} need more than the {size:,} that are held out. "
+            "Hold out more with data.val_fraction or data.val_path."
+        )
     if size <= limit:
         return [slice(0, size)]
-    return [slice(start := index * size // count, start + limit // count) for index in range(count)]
+    starts = [index * size // count + skip // count for index in range(count)]
+    return [slice(start, start + limit // count) for start in starts]
 
 
-def passages(path: Path, limit: int, count: int = _STRETCHES) -> Iterator[str]:
+def passages(path: Path, limit: int, count: int = _STRETCHES, skip: int = 0) -> Iterator[str]:
     """The documents in a cached text, or the parts of them that lie in its stretches."""
     with path.open("rb") as file:
-        for stretch in stretches(path.stat().st_size, limit, count):
+        for stretch in stretches(path.stat().st_size, limit, count, skip):
             file.seek(stretch.start)
             parts = file.read(stretch.stop - stretch.start).split(SEPARATOR)
             # A stretch may begin or end inside a character.
@@ -76,7 +85,8 @@ def preparing(cache: Path) -> AbstractContextManager[None]:
 def split_text(source: TextSource) -> SplitText:
     """Read and split the source, unless its files are as they were when that was last done."""
     cache, files = source.cache, source.files()
-    fields = {key: value for key, value in source.dump(neutral=False).items() if key not in ("val_bytes", "cache_dir")}
+    of_scoring = ("val_bytes", "val_skip", "cache_dir")
+    fields = {key: value for key, value in source.dump(neutral=False).items() if key not in of_scoring}
     pointer = (
         cache / "sources" / digest(TextMeta.latest_format, fields, [list(map(stamp, group)) for group in files])[:24]
     )
@@ -99,6 +109,15 @@ def split_text(source: TextSource) -> SplitText:
         write_text(pointer, folder.name)
         source.on_prepared()
         return SplitText(folder, meta)
+
+
+def sample_of(documents: Iterable[Document], limit: int) -> list[str]:
+    """Evenly spaced passages with about `limit` bytes in all, or the whole of shorter documents."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "text")
+        with path.open("wb") as file:
+            written = sum(size for _, size in _write(documents, file, lambda size: None))
+        return list(passages(path, limit)) if written else []
 
 
 def _follow(pointer: Path, cache: Path) -> SplitText | None:

@@ -18,7 +18,7 @@ def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> No
     parts = [f"{spec.norm_placement.kind}-norm", spec.norm.kind, spec.activation.kind, f"position {spec.position.kind}"]
     parts += [spec.block.kind, spec.attention.kind, spec.pattern.kind]
     parts += [option.kind for option in options_in(spec.pattern)]
-    for group in ("ffn", "residual", "objective"):
+    for group in ("ffn", "residual", "objective", "parametrization"):
         if (option := getattr(spec, group)) != type(spec).model_fields[group].default:
             parts.append(f"{group} {option.kind}")
     parts += [name for name, trick in spec.stability if trick is not None]
@@ -67,4 +67,9 @@ def _ending(record: RunRecord) -> str:
         return f"Diverged {how}. Its curves are kept, and `ablate diagnose` on its folder says what moved first."
     bits = "" if record.val_bits_per_byte is None else f", {record.val_bits_per_byte:.4f} bits per byte"
     accuracy = f", accuracy {record.measures['accuracy']:.3f}" if "accuracy" in record.measures else ""
-    return f"Finished: val loss {record.val_loss:.4f}{bits}{accuracy}."
+    scores = [
+        f"\n{name}: {value:.4f}"
+        for name, value in record.measures.items()
+        if name.rpartition("/")[0] in record.scored_on and not name.endswith("/questions") and value is not None
+    ]
+    return f"Finished: val loss {record.val_loss:.4f}{bits}{accuracy}.{''.join(scores)}"

@@ -257,7 +257,8 @@ def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | No
         wandb_mode=wandb_mode,
         wandb_project=project,
         wandb_entity=entity,
-        parent=job.fork.parent if job.fork else None,
+        parent=job.fork.parent if job.fork and not job.fork.is_of_trunk else None,
+        trunk=job.fork.parent if job.fork and job.fork.is_of_trunk else earlier.trunk if earlier else None,
         init_hash=job.origin.hash if job.origin else None,
         plugins={f"{slug(Path(plugin.path).stem)}-{plugin.hash[:6]}.py": plugin.hash for plugin in job.plugins},
     )

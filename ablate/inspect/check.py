@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ablate.analysis.coordinates import TITLES, Coordinates
 from ablate.config.planner import Planner, default_design, open_planner
 from ablate.errors import UsageError
 from ablate.inspect.resuming import resume_gap
@@ -77,6 +78,20 @@ def check_with(planner: Planner, overrides: Sequence[str]) -> Report:
         results = [_run(name, fault, "failed") for name, fault in checks.items()]
         whole = _run("it compiles as one graph", lambda: _graph_break(shallow), "failed" if is_static else "warning")
     return Report([*results, whole])
+
+
+def judge_coordinates(measured: Sequence[Coordinates], spec: RunSpec) -> Report:
+    """muP makes no promise about the depth, so there it only gets warnings."""
+    results = []
+    for coordinates in measured:
+        is_excused = coordinates.axis == "depth" and spec.parametrization.kind == "mup"
+        for quantity, title in TITLES.items():
+            name, fault = f"{title}, against the {coordinates.axis}", coordinates.fault(quantity)
+            if fault and is_excused:
+                results.append(Result(name, "warning", f"{fault} parametrization=completep also covers the depth."))
+            else:
+                results.append(Result(name, "failed", fault) if fault else Result(name, "passed"))
+    return Report(results)
 
 
 def _run(name: str, fault: Callable[[], str | None], severity: Literal["warning", "failed"]) -> Result:

@@ -13,6 +13,7 @@ class Fork:
     record: RunRecord
     step: int
     keeps_runtime: bool  # whether the parent's precision, kernel, compiling and threads still apply
+    is_of_trunk: bool = False  # whether the job would have taken these very steps itself, so that it is no other run
 
     @property
     def parent(self) -> Parent:

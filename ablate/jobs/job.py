@@ -7,6 +7,8 @@ from typing import Any
 
 from ablate import plugins
 from ablate.data.corpus import Corpus, prepare
+from ablate.data.scored_tasks import ScoredTask, find_task
+from ablate.data.val_sets import ValSet, read_val_set
 from ablate.errors import UsageError
 from ablate.jobs.fork import Fork
 from ablate.jobs.numerics import versions_for
@@ -26,6 +28,7 @@ class _FrozenFork(Stored):
     folder: Path
     step: int
     keeps_runtime: bool
+    is_of_trunk: bool = False
 
 
 class _FrozenJob(Stored):
@@ -41,6 +44,8 @@ class _FrozenJob(Stored):
     sweep: Path | None
     runs_alike: int
     runs_on_device: int
+    branch_points: tuple[int, ...] = ()
+    rival: str | None = None
     hash: str
     code: str
 
@@ -57,6 +62,10 @@ class Job:
     sweep: SweepFolder | None = None  # whose runs agree on one precision
     runs_alike: int = 1  # how many runs of its sweep share its compiled graphs
     runs_on_device: int = 1  # how many share its device's memory
+    val_sets: tuple[ValSet, ...] = ()
+    tasks: tuple[ScoredTask, ...] = ()
+    branch_points: tuple[int, ...] = ()  # the steps after which shorter runs go on from its checkpoints
+    rival: "Job | None" = None  # whose step is timed beside this one's
 
     @functools.cached_property
     def architecture(self) -> Architecture:
@@ -70,10 +79,18 @@ class Job:
             identity["plugins"] = sorted(plugin.hash for plugin in self.plugins)
         if self.origin:
             identity["weights"] = self.origin.hash
-        if self.fork:  # which is often made only to look more closely, so here what is recorded counts
+        if (
+            self.fork and not self.fork.is_of_trunk
+        ):  # which is often made only to look more closely, so here what is recorded counts
             recorded = self.spec.train.model_dump(include={"probe_every", "checkpoint_every", "keep_checkpoints"})
             identity["parent"] = self.fork.parent.model_dump(exclude={"folder"}) | recorded
         return digest(identity, self.corpus.hash)[:12]
+
+    @property
+    def idea(self) -> str:
+        """The hash that it would have with any seed and any learning rate."""
+        optimizer = self.spec.optimizer.model_copy(update={"lr": 1.0})
+        return replace(self, spec=self.spec.model_copy(update={"seed": 0, "optimizer": optimizer})).hash
 
     @functools.cached_property
     def numerics(self) -> dict[str, int]:
@@ -103,7 +120,12 @@ class Job:
         fork = None
         if self.fork:
             parent = self.fork.folder.path.absolute()
-            fork = _FrozenFork(folder=parent, step=self.fork.step, keeps_runtime=self.fork.keeps_runtime)
+            fork = _FrozenFork(
+                folder=parent,
+                step=self.fork.step,
+                keeps_runtime=self.fork.keeps_runtime,
+                is_of_trunk=self.fork.is_of_trunk,
+            )
         return _FrozenJob(
             spec=self.spec.dump(),
             overrides=self.overrides,
@@ -115,6 +137,8 @@ class Job:
             sweep=self.sweep.path if self.sweep else None,
             runs_alike=self.runs_alike,
             runs_on_device=self.runs_on_device,
+            branch_points=self.branch_points,
+            rival=self.rival.to_json() if self.rival else None,
             hash=self.hash,
             code=self.code,
         ).model_dump_json()
@@ -129,7 +153,7 @@ class Job:
         fork = None
         if frozen.fork:
             parent = RunFolder(frozen.fork.folder)
-            fork = Fork(parent, parent.record(), frozen.fork.step, frozen.fork.keeps_runtime)
+            fork = Fork(parent, parent.record(), frozen.fork.step, frozen.fork.keeps_runtime, frozen.fork.is_of_trunk)
         job = cls(
             spec=spec,
             corpus=prepare(spec.data, spec.tokenizer),
@@ -141,6 +165,10 @@ class Job:
             sweep=SweepFolder(frozen.sweep) if frozen.sweep else None,
             runs_alike=frozen.runs_alike,
             runs_on_device=frozen.runs_on_device,
+            val_sets=tuple(read_val_set(name, path, spec.data) for name, path in spec.val_sets.items()),
+            tasks=tuple(map(find_task, dict.fromkeys(spec.tasks))),
+            branch_points=frozen.branch_points,
+            rival=cls.from_json(frozen.rival) if frozen.rival else None,
         )
         if (job.hash, job.code) != (frozen.hash, frozen.code):
             raise UsageError("The data or ablate's numerics changed after this run was planned. Run the command again.")

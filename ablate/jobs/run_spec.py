@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -23,6 +23,8 @@ BOOKKEEPING = (
     "label",
     "stale",
     "measure",
+    "tasks",
+    "val_sets",
     "wandb",
     "data.cache_dir",
     "train.micro_batch_size",
@@ -37,8 +39,9 @@ BOOKKEEPING = (
     "train.checkpoint_minutes",
     "train.keep_checkpoints",
 )
-# `size`, `preset` and `recipe` only name other keys' values, and the data and first weights enter by their hashes.
-_NOT_IDENTITY = (*BOOKKEEPING, "size", "preset", "recipe", "data", "tokenizer", "init_from")
+# `size`, `preset`, `recipe` and `train.tokens_per_param` only name other keys' values. The data and the first
+# weights enter by their hashes.
+_NOT_IDENTITY = (*BOOKKEEPING, "size", "preset", "recipe", "train.tokens_per_param", "data", "tokenizer", "init_from")
 # Every stored hash names this group, although it has a neutral option.
 _ALWAYS_NAMED = ("ffn",)
 
@@ -59,6 +62,10 @@ class RunSpec(Design):
     stale: Literal["retrain", "reuse"] = "retrain"
     init_from: str | None = Field(default=None, min_length=1)
     measure: tuple[Literal["long_context", "decode"], ...] = ()
+    tasks: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    val_sets: dict[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")], Annotated[str, Field(min_length=1)]] = Field(
+        default={}
+    )
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -88,6 +95,11 @@ class RunSpec(Design):
         values |= {f"stability.{name}": True for name, trick in self.stability if trick is not None}
         left_out = [*_NOT_IDENTITY, *self._neutral_groups()]
         return {key: value for key, value in values.items() if not within(key, left_out)}
+
+    @property
+    def steps_before_cooldown(self) -> int:
+        """How many steps this run has in common with any longer one of the same settings."""
+        return 0 if self.train.skip_batches else self.schedule.steps_before_cooldown(self.train.steps)
 
     def _neutral_groups(self) -> list[str]:
         fields = type(self).model_fields

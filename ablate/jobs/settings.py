@@ -13,6 +13,7 @@ DEVICES = r"auto|cpu|cuda(:\d+)?"
 
 class Training(Spec):
     steps: int = Field(ge=1)
+    tokens_per_param: float | None = Field(default=None, gt=0, le=1e6)  # what `steps` was worked out from
     batch_size: int = Field(ge=1)
     micro_batch_size: Annotated[int, Field(ge=1)] | Literal["auto"] | None = None
     seq_len: int = Field(ge=2, le=2**20)

@@ -63,7 +63,7 @@ def _by_position(model: Transformer, corpus: Corpus, length: int) -> Curve:
     places = (np.arange(0, size, bucket)[:, None] + np.arange(length + 1)) % size
     tokens, scored = corpus.val.astype(np.int64)[places], corpus.scored[places]
     nats = np.zeros(length)
-    for losses, _ in _scored(model, (tokens[:, :-1], np.where(scored, tokens, IGNORE)[:, 1:])):
+    for losses, _ in token_losses(model, (tokens[:, :-1], np.where(scored, tokens, IGNORE)[:, 1:])):
         nats += losses.sum(0).cpu().numpy()
     loss = nats.reshape(-1, bucket).sum(1) / scored[:, 1:].sum(0).reshape(-1, bucket).sum(1)
     ends, inside = list(range(bucket, length + 1, bucket)), seq_len // bucket
@@ -79,12 +79,14 @@ def _by_distance(model: Transformer, task: Task, length: int) -> Curve:
     for distance in distances:
         further = task.model_copy(update={"distance": distance})
         batch = further.batch(distance, 128, max(seq_len, further.length))
-        accuracy.append(sum(int(right.sum()) for _, right in _scored(model, batch)) / int((batch[1] != IGNORE).sum()))
+        accuracy.append(
+            sum(int(right.sum()) for _, right in token_losses(model, batch)) / int((batch[1] != IGNORE).sum())
+        )
     return Curve(x_name="distance", y_name="accuracy", x=distances, y=accuracy, trained_to=task.distance)
 
 
 @torch.no_grad()
-def _scored(model: Transformer, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+def token_losses(model: Transformer, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
     """Each position's loss, and whether its target was the likeliest token."""
     rows, device = max(1, _TOKENS_AT_ONCE // batch[0].shape[1]), model.embedding.weight.device
     for tokens, targets in zip(*(torch.tensor(array, device=device).split(rows) for array in batch), strict=True):

@@ -2,16 +2,22 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from safetensors.torch import load_file
 
+from ablate.data.scored_tasks import ScoredTask
+from ablate.data.val_sets import ValSet
+from ablate.errors import UsageError
 from ablate.jobs.job import Job
-from ablate.measures import long_context
+from ablate.measures import long_context, scores
 from ablate.measures.decode_speed import CannotReplay, time_decoding
+from ablate.measures.likelihoods import Reader
+from ablate.measures.step_time import time_steps
 from ablate.model.architecture import Architecture
 from ablate.model.transformer import Transformer
-from ablate.records.run import Curve, RunFolder, RunRecord, finite
+from ablate.records.run import Curve, RunFolder, RunRecord, StepTimes, finite
 from ablate.terminal import warn_once
 from ablate.training.kernel_check import checked_kernel
 from ablate.training.runtime import Runtime
@@ -67,19 +73,68 @@ def measure_giving(metric: str) -> str | None:
     return next((name for name, measure in MEASURES.items() if metric in measure.metrics), None)
 
 
+def check_measures(job: Job) -> None:
+    for name in job.spec.measure:
+        MEASURES[name].check(job)
+    if (job.tasks or job.val_sets) and (job.corpus.task or job.corpus.codec is None):
+        key = "tasks" if job.tasks else "val_sets"
+        raise UsageError(f"{key} needs a model of text and its tokenizer, and {job.corpus.label} gives none.")
+    if job.tasks:
+        scores.check_tasks(job.tasks)
+
+
 def unmeasured(job: Job, record: RunRecord) -> list[str]:
     """The measures that the job asks for and its finished run lacks."""
     if record.status != "finished":
         return []
-    return [name for name in dict.fromkeys(job.spec.measure) if MEASURES[name].metrics[0] not in record.measures]
+    names: list[str] = [
+        name for name in dict.fromkeys(job.spec.measure) if MEASURES[name].metrics[0] not in record.measures
+    ]
+    names += map(scores.name_of, _unscored(job, record))
+    if job.rival and job.rival.hash not in record.step_times:
+        names.append("its step beside the baseline's")
+    return names
+
+
+def _unscored(job: Job, record: RunRecord) -> list[ScoredTask | ValSet]:
+    asked: list[ScoredTask | ValSet] = [*job.val_sets, *job.tasks]
+    return [own for own in asked if record.scored_on.get(scores.name_of(own)) != own.hash]
 
 
 def take_measures(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> Curves:
     curves: Curves = {}
-    for name in unmeasured(job, record):
-        log.info(f"Measuring {name.replace('_', ' ')}.")
+    missing = unmeasured(job, record)
+    log.info(f"Measuring {', '.join(name.replace('long_context', 'long context') for name in missing)}.")
+    for name in (name for name in missing if name in MEASURES):
         curves |= MEASURES[name].take(job, runtime, folder, record)
+    for scored in _unscored(job, record):
+        scores.keep(record, scored, score_run(job, runtime, folder, scored))
+        folder.write_record(record)
+    if job.rival and job.rival.hash not in record.step_times:
+        record.step_times[job.rival.hash] = _step_times(job, job.rival, runtime, record)
+        folder.write_record(record)
     return curves
+
+
+def score_run(
+    job: Job, runtime: Runtime, folder: RunFolder, scored: ScoredTask | ValSet, limit: int | None = None
+) -> scores.Scores:
+    """`limit` is the most questions to take of a task."""
+    if job.corpus.codec is None:
+        raise UsageError(f"{folder.path} has no tokenizer, so there is no way from text to its tokens.")
+    model = _trained(job.architecture, runtime, folder, job.spec.train.seq_len)
+    with runtime.autocast():
+        if isinstance(scored, ValSet):
+            return scores.score_val_set(model, job.corpus.codec, scored)
+        return scores.score_task(Reader(model, job.corpus.codec, as_published=False), scored, limit)
+
+
+def _step_times(job: Job, rival: Job, runtime: Runtime, record: RunRecord) -> StepTimes:
+    try:
+        return time_steps(job, rival, replace(runtime, compile=record.compile), record.seconds)
+    except (torch.OutOfMemoryError, UsageError) as error:
+        log.warning(f"The step is not timed, since it cannot run beside the baseline's on one device: {error}")
+        return StepTimes(device_name=runtime.device_name, own=[], rival=[])
 
 
 def evaluate_long(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord, times: int, rope: str) -> Curve:

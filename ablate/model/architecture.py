@@ -20,6 +20,7 @@ from ablate.model.masks import Causal, Chunk, Window
 from ablate.model.mixers.attention import Attention, MultiHead
 from ablate.model.norms import Norm, NormPlacement
 from ablate.model.objectives import NextToken, Objective
+from ablate.model.parametrization import Parametrization, Ratios, Standard
 from ablate.model.patterns import Pattern, check_some_layers
 from ablate.model.positions import NoPosition, Position
 from ablate.model.rope import Rope
@@ -43,6 +44,7 @@ class Design(Spec):
     objective: Objective = NextToken()
     stability: Stability
     init: Init
+    parametrization: Parametrization = Standard()
     model: Shape
 
     def groups(self) -> dict[str, Any]:
@@ -52,6 +54,10 @@ class Design(Spec):
         """The options that the model is made of."""
         chosen = [part for part in self.groups().values() if isinstance(part, Option)]
         return [*chosen, *(inner for part in chosen for inner in options_in(part))]
+
+    @property
+    def ratios(self) -> Ratios:
+        return self.parametrization.ratios(self.model)
 
     def is_static(self) -> bool:
         return all(part.is_static() for part in self.parts())
@@ -157,6 +163,7 @@ class Architecture(Design):
             stability=self.stability,
             vocab_size=self.vocab_size,
             residual=self.residual,
+            ratios=self.ratios,
         )
 
     def period(self) -> list[Layer]:

@@ -48,6 +48,11 @@ class Parallel(Block, kind="parallel", static=True):
         return _ParallelBlock(layer, self.shared_norm)
 
 
+def scales_its_branches(block: nn.Module) -> bool:
+    """Whether it is, or wraps, a block that applies the parametrization's multiplier to each branch."""
+    return any(isinstance(module, _Branches) for module in block.modules())
+
+
 def _slot(layer: Layer, filled: bool) -> nn.Module:
     return layer.build_norm() if filled else nn.Identity()
 
@@ -68,6 +73,11 @@ class _Branches(nn.Module):
         self.mixer_canon = Canon(shape.d_model) if shape.has_canon("A") else None
         self.ffn_canon = Canon(shape.d_model) if has_ffn and shape.has_canon("C") else None
         self.mixer_connection = layer.build_connection("mixer")
+        self.branch_scale = layer.multipliers.branch
+
+    def _update(self, output: Tensor) -> Tensor:
+        dropped: Tensor = self.dropout(output)
+        return dropped if self.branch_scale == 1 else dropped * self.branch_scale
 
     def _mixed(self, normed: Tensor, frame: Frame) -> Tensor:
         if self.mixer_canon is not None:
@@ -93,13 +103,11 @@ class _SerialBlock(_Branches):
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
         def mixer_branch(read: Tensor) -> Tensor:
             mixed = self._mixed(self.mixer_input(read), frame)
-            update: Tensor = self.dropout(self.mixer_output(mixed))
-            return update
+            return self._update(self.mixer_output(mixed))
 
         def ffn_branch(read: Tensor) -> Tensor:
             fed = self._fed(self.ffn_input(read), frame)
-            update: Tensor = self.dropout(self.ffn_output(fed))
-            return update
+            return self._update(self.ffn_output(fed))
 
         stream: Tensor = self.mixer_stream(self.mixer_connection(x, mixer_branch, frame))
         if self.ffn_connection is not None:
@@ -118,8 +126,8 @@ class _ParallelBlock(_Branches):
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
         def both_branches(read: Tensor) -> Tensor:
             mixed, fed = self._both(read, frame)
-            mixer_update: Tensor = self.dropout(self.mixer_output(mixed))
-            ffn_update: Tensor = self.dropout(self.ffn_output(fed))
+            mixer_update = self._update(self.mixer_output(mixed))
+            ffn_update = self._update(self.ffn_output(fed))
             return mixer_update.type_as(read) + ffn_update
 
         output: Tensor = self.ffn_stream(self.mixer_connection(x, both_branches, frame))

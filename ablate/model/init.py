@@ -3,6 +3,8 @@
 import itertools
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -10,6 +12,7 @@ from pydantic import Field
 from torch import Generator, Tensor, nn
 
 from ablate.model.parameters import Role, seed_names, with_roles
+from ablate.model.parametrization import Ratios, Weight, rule_for
 from ablate.model.shape import Shape
 from ablate.spec import Option, derive_seed
 
@@ -39,8 +42,11 @@ class Init(Option, group="init"):
         return 1.0 if role is Role.POSITIONS and shape.scale_embeddings else tokens
 
     @torch.no_grad()
-    def apply(self, model: nn.Module, shape: Shape, seed: int) -> None:
+    def apply(self, model: nn.Module, shape: Shape, seed: int, ratios: Ratios, growth: Mapping[str, Weight]) -> None:
+        """Each spread is that of the base model, times the parametrization's factor."""
         names = seed_names(model)
+        base_size = {"d_model": round(shape.d_model / ratios.width), "n_layers": shape.n_layers / ratios.depth}
+        shape = shape.model_copy(update=base_size)
         for own_name, parameter, role in with_roles(model):
             name = names[own_name]
             if role in (Role.TOKENS, Role.POSITIONS):
@@ -52,7 +58,20 @@ class Init(Option, group="init"):
             elif role not in (Role.OWN, Role.OWN_DECAYED):
                 stacked = {f"{name}.{n}": own for n, own in enumerate(parameter)} if parameter.ndim == 3 else None
                 for stream, matrix in (stacked or {name: parameter}).items():
-                    self._fill(matrix, self.matrix_std(matrix, role, shape), (seed, stream), uniform=self.is_uniform)
+                    std = self._scaled_std(matrix, role, shape, ratios, growth.get(own_name))
+                    self._fill(matrix, std, (seed, stream), uniform=self.is_uniform)
+
+    def _scaled_std(self, matrix: Tensor, role: Role, base: Shape, ratios: Ratios, weight: Weight | None) -> float:
+        if weight is None:
+            return self.matrix_std(matrix, role, base)
+        rows, columns = (
+            max(1, round(weight.rows / weight.row_ratio)),
+            max(1, round(weight.columns / weight.column_ratio)),
+        )
+        as_rounded = replace(weight, column_ratio=weight.columns / columns)
+        return (
+            self.matrix_std(torch.empty(rows, columns, device="meta"), role, base) * rule_for(as_rounded, ratios).init
+        )
 
     def _fill(self, weight: Tensor, std: float, stream: tuple[int, str], *, uniform: bool) -> None:
         if not self.by_position:

@@ -34,6 +34,10 @@ def knobs(architecture: Architecture) -> dict[str, Any]:
     found["model.bias"] = [site for site in get_args(BiasSite) if shape.has_bias(site)]
     for key in ("tie_embeddings", "scale_embeddings", "embedding_norm", "logit_scale"):
         found[f"model.{key}"] = getattr(shape, key)
+    multipliers = layers[0].multipliers
+    found["model.logit_scale"] *= multipliers.logits
+    if (multipliers.branch, multipliers.embedding) != (1, 1):
+        found["parametrization"] = architecture.parametrization.kind
     if any(layer.mixer.attends for layer in layers):
         found |= _attention(architecture, layers) | _positions(architecture, layers)
     else:  # the heads only set the mixer's defaults

@@ -15,6 +15,7 @@ from ablate.model.frame import Frame
 from ablate.model.masks import Causal
 from ablate.model.norms import Norm, NormPlacement
 from ablate.model.parameters import Linear, project
+from ablate.model.parametrization import Multipliers, Ratios, multipliers_for
 from ablate.model.positions import Position, hooks_of
 from ablate.model.shape import Shape
 from ablate.model.stability import Stability
@@ -171,6 +172,7 @@ class Layer:
     kernel: str = "dense"
     vocab_size: int = 0
     residual: Residual = field(default_factory=Plain)
+    ratios: Ratios = field(default_factory=Ratios)
     index: int = field(default=0, compare=False)
     previous: "Layer | None" = field(default=None, compare=False, repr=False)
 
@@ -184,6 +186,13 @@ class Layer:
     @property
     def ffn_width(self) -> int:
         return self.shape.ffn_width(self.activation.gated)
+
+    @property
+    def multipliers(self) -> Multipliers:
+        has_own_scale = getattr(self.mixer, "scale", None) is not None
+        return multipliers_for(
+            self.ratios, scales_embeddings=self.shape.scale_embeddings, has_own_score_scale=has_own_scale
+        )
 
     @property
     def position_hooks(self) -> frozenset[str]:

@@ -173,6 +173,8 @@ class OverDepth(_Rewiring, kind="attention", static=True):
 class _Outputs(Carrier):
     """The stream is only the latest output. The earlier ones are shared, each with the inverse of its RMS."""
 
+    dot_products = ("query",)
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.query = nn.Parameter(torch.zeros(width))
@@ -186,6 +188,8 @@ class _Outputs(Carrier):
 
 
 class _AttendingConnection(Connection):
+    dot_products = ("query",)
+
     def __init__(self, width: int | None) -> None:
         super().__init__()
         self.query = None if width is None else nn.Parameter(torch.zeros(width))

@@ -14,10 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
+from ablate.model.block import scales_its_branches
 from ablate.model.frame import Cache, Frame, Notes
+from ablate.model.growth import weights_of
 from ablate.model.kernels.choice import KERNELS
 from ablate.model.layer import Connection, Layer
 from ablate.model.parameters import Linear, Role, Table
+from ablate.model.parametrization import Ratios, Weight
 from ablate.model.positions import Scheme
 from ablate.model.stability import softcap
 from ablate.spec import derive_seed
@@ -39,7 +42,8 @@ class Transformer(nn.Module):
         self.separator = architecture.separator if architecture.model.mask_documents else None
         shape, vocab_size, layers = architecture.model, architecture.vocab_size, architecture.layers(kernel)
         self.embedding = Table(vocab_size, shape.d_model, Role.TOKENS)
-        self.embedding_scale = shape.d_model**0.5 if shape.scale_embeddings else 1.0
+        multipliers = layers[0].multipliers
+        self.embedding_scale = (shape.d_model**0.5 if shape.scale_embeddings else 1.0) * multipliers.embedding
         with _seeded_rng(seed, "embedding"):
             self.embedding_norm = layers[0].build_norm() if shape.embedding_norm else nn.Identity()
         self.dropout = nn.Dropout(shape.dropout)
@@ -54,6 +58,8 @@ class Transformer(nn.Module):
             with _seeded_rng(seed, f"blocks.{index}"):
                 self.blocks.append(architecture.block.build(layer))
         _check_connected(architecture, layers[-1], self.blocks[-1])
+        # Of a block with its own wiring, all that it adds is scaled together.
+        self.block_scales = [1.0 if scales_its_branches(block) else multipliers.branch for block in self.blocks]
         self.loops = shape.loops
         with _seeded_rng(seed, "residual"):
             self.residual = architecture.residual.build(shape)
@@ -67,10 +73,14 @@ class Transformer(nn.Module):
             self.head = Linear(shape.d_model, vocab_size, bias=False, role=Role.HEAD)
         self.head_bias = nn.Parameter(torch.zeros(vocab_size)) if shape.has_bias("head") else None
         capped = architecture.stability.logit_softcap
-        self.logit_cap, self.logit_scale = capped.cap if capped else None, shape.logit_scale
+        self.logit_cap, self.logit_scale = capped.cap if capped else None, shape.logit_scale * multipliers.logits
         self.longest = None if architecture.position.extrapolates else architecture.seq_len
         if seed is not None:
-            architecture.init.apply(self, shape, seed)
+            architecture.init.apply(self, shape, seed, architecture.ratios, self.growth())
+
+    def growth(self) -> dict[str, Weight]:
+        """How each parameter compares with the base model's. It is empty where this is the base model."""
+        return {} if self.architecture.ratios == Ratios() else weights_of(self.architecture, Transformer)
 
     def forward(self, tokens_BT: Tensor) -> Tensor:
         return self.logits(self.stream(tokens_BT))
@@ -112,8 +122,10 @@ class Transformer(nn.Module):
 
     def _through_layer(self, index: int, x_BTD: Tensor, frame: Frame) -> Tensor:
         block, x_BTD = self.blocks[index], self.residual.before(index, x_BTD, frame)
-        x_BTD = _recomputed(block, x_BTD, frame) if self.recompute_blocks and self.training else block(x_BTD, frame)
-        return self.residual.after(index, x_BTD, frame)
+        y_BTD = _recomputed(block, x_BTD, frame) if self.recompute_blocks and self.training else block(x_BTD, frame)
+        if self.block_scales[index] != 1:
+            y_BTD = x_BTD + (y_BTD - x_BTD) * self.block_scales[index]
+        return self.residual.after(index, y_BTD, frame)
 
     def documents(self, tokens_BT: Tensor) -> Tensor | None:
         """Each token's document, where they are masked."""

@@ -12,6 +12,7 @@ _ADAMW_RMS = 0.2
 
 
 class MuonOptimizer(torch.optim.Optimizer):
+    orthogonalizes = True
     # As torch's fused optimizers do, it skips a step by this tensor, so that the host need not read it.
     _step_supports_amp_scaling = True
     found_inf: Tensor | None = None

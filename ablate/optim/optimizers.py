@@ -11,6 +11,7 @@ from torch import nn
 from ablate.errors import UsageError
 from ablate.model.parameters import Role, decay_choices, with_roles
 from ablate.optim.muon import MuonOptimizer
+from ablate.optim.scaling import RoleFactors, scale_groups
 from ablate.spec import Option
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -21,6 +22,7 @@ class Optimizer(Option, group="optimizer"):
     weight_decay: float = Field(default=0.1, ge=0)
     decay: Literal["coupled", "independent"] = "coupled"
     decay_embeddings: bool = True
+    lr_factors: RoleFactors = RoleFactors()
 
     @abstractmethod
     def build(self, model: nn.Module) -> torch.optim.Optimizer | list[torch.optim.Optimizer]:
@@ -35,6 +37,8 @@ class Optimizer(Option, group="optimizer"):
         ]
         if rates[0] == rates[1]:
             raise UsageError(f"optimizer={self.kind} ignores optimizer.lr. Give it self.lr, or self.groups(model).")
+        for optimizer in optimizers:
+            scale_groups(optimizer, model, self.lr_factors, has_independent_decay=self.decay == "independent")
         return optimizers
 
     def groups(self, model: nn.Module, roles: Collection[Role] = tuple(Role)) -> list[dict[str, Any]]:

@@ -29,6 +29,14 @@ class Schedule(Option, group="schedule"):
         # Progress stops one step short of 1, so that a schedule down to 0 wastes no step.
         return self.after_warmup(step - 1 - warmup, steps - warmup, steps)
 
+    def steps_before_cooldown(self, steps: int) -> int:
+        """How many of the first steps have a rate that does not depend on the run's length."""
+        return 0
+
+    @property
+    def has_fixed_warmup(self) -> bool:
+        return not 0 < self.warmup < 1
+
     @abstractmethod
     def after_warmup(self, done: int, span: int, steps: int) -> float: ...
 
@@ -58,7 +66,13 @@ class WarmupStableDecay(Linear, kind="wsd"):
         falling = min(span, max(1, round(self.cooldown * steps)))
         return super().after_warmup(max(0, done - (span - falling)), falling, steps)
 
+    def steps_before_cooldown(self, steps: int) -> int:
+        return steps - max(1, round(self.cooldown * steps)) if self.has_fixed_warmup else 0
+
 
 class Constant(Schedule, kind="constant"):
     def after_warmup(self, done: int, span: int, steps: int) -> float:
         return 1.0
+
+    def steps_before_cooldown(self, steps: int) -> int:
+        return steps - 1 if self.has_fixed_warmup else 0

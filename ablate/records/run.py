@@ -53,6 +53,14 @@ class Evaluations(Stored):
     curves: dict[str, Curve] = Field(default_factory=dict)
 
 
+class StepTimes(BaseModel):
+    """Seconds for a training step, of a run and of its baseline, which took turns on one device."""
+
+    device_name: str
+    own: list[float]  # one for each turn; none where the two did not fit on the device together
+    rival: list[float]
+
+
 class RunRecord(Stored):
     """run.json. docs/formats.md describes each key."""
 
@@ -75,7 +83,10 @@ class RunRecord(Stored):
     divergence: Literal["non_finite", "unigram"] | None = None
     unigram_loss: float | None = None
     measures: dict[str, float | None] = Field(default_factory=dict)
+    scored_on: dict[str, str] = Field(default_factory=dict)  # the hash of each task and further validation text
+    step_times: dict[str, StepTimes] = Field(default_factory=dict)  # by the hash of the baseline's run
     parent: Parent | None = None
+    trunk: Parent | None = None  # the longer run whose first steps it shares
     init_hash: str | None = None
     plugins: dict[str, str] = Field(default_factory=dict)
     error: str | None = None

@@ -12,11 +12,14 @@ from ablate.errors import UsageError
 from ablate.records.files import Stored, locked, output_root, remove, remove_drafts, slug
 from ablate.records.store import Found, Store
 
-Stage = Literal["tune", "screen", "confirm", "stress"]
+Stage = Literal["tune", "screen", "confirm", "stress", "worth"]
 Ending = Literal["decided", "seeds", "budget"]  # every verdict is in, or the seeds or the budget ran out
 PLOTS = (
     "forest",
     "ladder",
+    "compute",
+    "worth",
+    "best_rate",
     "loss",
     "difference",
     "grad_norm",
@@ -24,6 +27,7 @@ PLOTS = (
     "logit_by_rate",
     "max_logit",
     "log_z",
+    "parts",
     "accuracy",
     "by_position",
     "kv_bytes",
@@ -44,6 +48,9 @@ class SearchPlan(BaseModel):
     follows_baseline: bool  # whether its learning rate starts from the baseline's best
     has_own_grid: bool = False
     keys: list[TunedKey] = []  # empty where the learning rate alone is tuned, from the arm's `grid`
+    # Another arm, as (rung, name). This one starts from its best rate, or takes that rate with no runs of its own.
+    source: tuple[str, str] | None = None
+    takes_rate: Literal["never", "if_held", "always"] = "never"
 
 
 class Arm(BaseModel):
@@ -61,6 +68,18 @@ class Arm(BaseModel):
     grid: list[float] = []  # the rates first tried, if it is tuned
     search: SearchPlan | None = None
     paired_share: float | None = None  # of its weights, that start as the baseline's do
+    idea: str = ""  # the same for all its runs, whatever their seed and learning rate
+    flops: int = 0  # of one run; 0: not recorded
+    predicted: bool = False  # whether its rung is predicted from the others before it trains
+
+    @property
+    def cell(self) -> tuple[str, str]:
+        return self.rung, self.name
+
+    @property
+    def phase(self) -> str:
+        """The ladder comes first. Each predicted rung is then trained and judged by itself."""
+        return self.ladder_rung if self.predicted else ""
 
     @property
     def label(self) -> str:
@@ -91,10 +110,18 @@ class Entry(BaseModel):
     error: str | None = None  # why it was refused before it had a folder
 
 
+class Final(BaseModel):
+    """What a sweep under --final is judged on."""
+
+    first_seed: int
+    val_skip: int
+    val_bytes: int
+
+
 class SweepRecord(Stored):
     """sweep.json. docs/formats.md describes each key."""
 
-    latest_format: ClassVar[int] = 2
+    latest_format: ClassVar[int] = 3
 
     name: str
     question: str
@@ -104,6 +131,7 @@ class SweepRecord(Stored):
     metric: str | None = None  # None: the validation loss
     margin: float | None = None  # None: the metric's own
     rule: Literal[1, 2] = 1  # of tuning and judging; 1 is that of release fcb79f9, and 2 needs format 2
+    plan: Literal[1, 2] = 1  # 1: rungs and first rates are as configured; 2: rungs share their text and any trunk
     loss: str = "val_loss"  # the metric that losses are judged in
     sequential: bool = False  # whether seeds are added until a verdict; each arm's `seeds` are then the most
     tune_extensions: int | None = None  # None: not recorded
@@ -116,6 +144,8 @@ class SweepRecord(Stored):
     screening: dict[str, float | None] = Field(default_factory=dict)  # each arm's score, best first
     ending: Ending | None = None
     arms: list[Arm]
+    budgets: list[Arm] = Field(default_factory=list)  # for `worth`: each baseline, trained for less and for longer
+    final: Final | None = None
     interactions: list[Interaction] = Field(default_factory=list)
     runs: list[Entry] = Field(default_factory=list)
     earlier_seed_counts: list[int] = Field(default_factory=list)
@@ -134,12 +164,36 @@ class SweepRecord(Stored):
         return self.rule > 1 and self.design != "multirun" and self.metric != "sensitivity"
 
     @property
+    def phases(self) -> list[str]:
+        return list(dict.fromkeys(["", *(arm.phase for arm in self.arms)]))
+
+    @property
     def screened_out(self) -> list[str]:
         return list(self.screening)[self.screen :]
 
     @property
     def seed_count(self) -> int:
         return max((len(arm.seeds) for arm in self.arms), default=0)
+
+
+class Prediction(BaseModel):
+    """What the ladder says of an arm at a larger rung. The intervals are for the true values."""
+
+    arm: str
+    rung: str
+    loss: float | None = None
+    loss_interval: tuple[float, float] | None = None
+    difference: float | None = None  # from the baseline
+    difference_interval: tuple[float, float] | None = None
+    reason: str = ""  # why there is none
+    made: str = ""  # when, in UTC
+    is_blind: bool = True  # whether no run of that rung had begun
+
+
+class Predictions(Stored):
+    """predictions.json. An entry is never replaced once a run of its rung has begun."""
+
+    predictions: list[Prediction] = Field(default_factory=list)
 
 
 class Precision(Stored):
@@ -205,6 +259,14 @@ class SweepFolder:
                 return agreed
             Precision(precision=proposed).write(self.path / "precision.json")
             return proposed
+
+    def predictions(self) -> list[Prediction]:
+        path = self.path / "predictions.json"
+        return Predictions.read(path).predictions if path.exists() else []
+
+    def write_predictions(self, predictions: list[Prediction]) -> None:
+        with self.writing():
+            Predictions(predictions=predictions).write(self.path / "predictions.json")
 
     def published(self) -> Published | None:
         return Published.read(self.path / "wandb.json") if (self.path / "wandb.json").exists() else None

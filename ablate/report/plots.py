@@ -29,6 +29,7 @@ from ablate.report.panels import (
     short,
     styled,
 )
+from ablate.report.scale_plots import scale_figures
 from ablate.terminal import count
 
 _VERDICT_COLOURS = {"better": "#0072B2", "worse": "#D55E00", "equivalent": "#009E73", "unstable": "#CC79A7"}
@@ -38,9 +39,8 @@ _MOST_RISE_SHOWN = 0.15  # above an arm's best loss
 def draw_all(findings: Findings, curves: CurvesOf) -> dict[str, bytes]:
     """Each plot that there is something to show in, by name."""
     with styled():
-        return {
-            name: png(drawn) for name, drawn in chain(_figures(findings, curves), measure_figures(findings, curves))
-        }
+        figures = chain(_figures(findings, curves), scale_figures(findings), measure_figures(findings, curves))
+        return {name: png(drawn) for name, drawn in figures}
 
 
 def _figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str, Figure]]:

@@ -10,7 +10,18 @@ from ablate.analysis.wording import INTERACTIONS, signed, size, span
 from ablate.records.sweep_folder import labelled
 from ablate.terminal import count
 
-_TEXT_COLUMNS = ("arm", "factors", "verdict", "note", "kernel", "overrides", "set by matching", "between", "other keys")
+_TEXT_COLUMNS: tuple[str, ...] = (
+    "arm",
+    "factors",
+    "verdict",
+    "note",
+    "kernel",
+    "overrides",
+    "set by matching",
+    "between",
+    "other keys",
+)
+_TEXT_COLUMNS += ("figure", "held")
 
 
 @dataclass(frozen=True)
@@ -208,7 +219,9 @@ def definitions(findings: Findings) -> Table:
 def how_to_read(findings: Findings) -> str:
     if not findings.comparisons:
         return f"{findings.title}, in {findings.unit}."
-    planned = sum(not arm.baseline and not arm.screened_out for arm in findings.arms) + len(findings.interactions)
+    predicted = {arm.rung for arm in findings.arms if arm.predicted}
+    planned = sum(not (arm.baseline or arm.screened_out or arm.predicted) for arm in findings.arms)
+    planned += sum(effect.rung not in predicted for effect in findings.interactions)
     planned += sum(bool(effect.seeds) for effect in findings.pooled)
     sign = "positive" if findings.higher_is_better else "negative"
     if findings.rule == 1:
@@ -222,6 +235,8 @@ def how_to_read(findings: Findings) -> str:
         method = f"Verdicts hold at 95% over {' and '.join(over)}" if over else "The interval holds at 95%"
         if any(effect.tuning_error for effect in findings.comparisons):
             method += ", with the error of tuning included"
+        if predicted:
+            method += ", and at 95% for each predicted rung by itself"
     margin = f"{float(f'{findings.margin:.3g}'):,g}"
     return (
         f"{findings.title} in {findings.unit}; a {sign} difference favours the arm. {method}. The margin is {margin}."

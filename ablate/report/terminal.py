@@ -7,7 +7,7 @@ from ablate.analysis.ledger import Ledger
 from ablate.analysis.metrics import METRICS
 from ablate.analysis.wording import signed, size, span
 from ablate.records.sweep_folder import SweepFolder
-from ablate.report import tables
+from ablate.report import scale_tables, tables
 from ablate.tables import table
 
 _VERDICT_STYLES = {"better": "bold blue", "worse": "bold red", "equivalent": "green", "unstable": "bold magenta"}
@@ -21,12 +21,15 @@ _GRAVE: tuple[LimitKind, ...] = (
     "repeated_text",
     "stopped",
 )
-_ORDINARY: tuple[LimitKind, ...] = ("not_tuned", "matching", "screening")
+_ORDINARY: tuple[LimitKind, ...] = ("not_tuned", "matching", "screening", "carried_rate")
 
 
 def terminal_report(findings: Findings, folder: SweepFolder) -> Text:
     # The answer has what the notes say.
     shown = [tables.verdicts(findings).without("SD", "note"), tables.interactions(findings).without("note")]
+    if any(own.per_flop for own in findings.scale.multipliers):
+        shown.append(scale_tables.multipliers(findings).without("step time", "note"))
+    shown.append(scale_tables.predictions(findings).without("note"))
     if findings.metric == "sensitivity":
         shown.append(tables.rates(findings))
     parts = [Text(findings.question, "bold"), Text(findings.answer)]

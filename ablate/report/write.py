@@ -15,10 +15,11 @@ from ablate.analysis.arms import Runs, choose_metric, gather
 from ablate.analysis.curves import read_curves
 from ablate.analysis.findings import Findings
 from ablate.analysis.fits import RATE
+from ablate.analysis.ideas import ideas_tried
 from ablate.analysis.judge import findings as judge
 from ablate.records.files import Damaged, remove, staged, write_text
-from ablate.records.sweep_folder import SweepFolder, SweepRecord
-from ablate.report import tables
+from ablate.records.sweep_folder import SweepFolder, SweepRecord, readable_sweeps
+from ablate.report import scale_tables, tables
 from ablate.report.panels import MOST_PANELS
 from ablate.report.plots import draw_all
 from ablate.report.tables import Table
@@ -45,9 +46,10 @@ def write_report(folder: SweepFolder, sweep: SweepRecord) -> Report:
     runs = folder.runs(sweep)
     metric = choose_metric(runs, sweep.metric)
     arms = gather(sweep, runs, metric)
-    findings = judge(sweep, arms, metric)
+    others = [other for home, other in readable_sweeps(folder.store.root) if home.path.name != folder.path.name]
+    findings = judge(sweep, arms, metric, folder.predictions(), ideas_tried(sweep, others))
     curves = {}
-    for own in arms:
+    for own in arms[: len(sweep.arms)]:
         shown = own.confirming if any(own.confirming) else own.at_chosen_rate
         curves[own.arm.rung, own.arm.name] = [run and read_curves(run, metric) for run in shown]
     plots = draw_all(findings, curves)
@@ -113,6 +115,30 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
     sections = [
         _Section("Verdicts", tables.how_to_read(findings) + forest, tables.verdicts(findings), "forest"),
         _Section(
+            "Worth in compute",
+            "The compute that the baseline would need to match the arm: over the arm's FLOPs, over its seconds, and "
+            "over the baseline's own run. Each interval holds at 95% by itself. The step times are from turns on one "
+            "device.",
+            scale_tables.multipliers(findings),
+            "worth",
+        ),
+        _Section(
+            "Worth against scale",
+            "The factor by which an arm's worth in FLOPs changes with ten times the compute, within the ladder.",
+            scale_tables.multiplier_trends(findings),
+        ),
+        _Section(
+            "Predictions",
+            "From the ladder alone. An interval has held if the measurement is within it, allowing for the "
+            "measurement's own noise.",
+            scale_tables.predictions(findings),
+        ),
+        _Section(
+            "Loss against compute",
+            "Means over the seeds, for up to seven arms. A hollow marker with a bar is a prediction.",
+            plot="compute",
+        ),
+        _Section(
             "Looks",
             "Half the width of each interval as seeds were added. A comparison stops at its verdict.",
             tables.looks(findings),
@@ -144,6 +170,13 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
             _about_rates(findings),
             tables.rates(findings),
             "rates",
+        ),
+        _Section(
+            "The best learning rate against size",
+            "A hollow marker is a rate that was taken from another rung. A transfer has held if the best rate moved by "
+            "less than a factor of 1.5.",
+            scale_tables.transfers(findings),
+            "best_rate",
         ),
         _Section(
             "Attention logits against the rate",

@@ -48,6 +48,7 @@ class Place(NamedTuple):
     rung: str
     condition: str
     overrides: list[str]
+    predicted: bool = False
 
     @property
     def name(self) -> str:
@@ -56,10 +57,13 @@ class Place(NamedTuple):
 
 def places(file: SweepFile) -> list[Place]:
     """Each rung of the ladder, under each condition."""
+    ladder, predicted = _steps(file.ladder, "ladder"), file.predict or {}
+    if repeated := set(ladder) & set(predicted):
+        raise UsageError(f"predict: {min(repeated)!r} is also a rung of the ladder. Give it another name.")
     return [
-        Place(rung, condition, [*of_condition, *of_rung])
+        Place(rung, condition, [*of_condition, *of_rung], rung in predicted)
         for condition, of_condition in _steps(file.across, "across").items()
-        for rung, of_rung in _steps(file.ladder, "ladder").items()
+        for rung, of_rung in {**ladder, **predicted}.items()
     ]
 
 

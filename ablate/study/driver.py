@@ -1,17 +1,22 @@
 """What every sweep does with its jobs: record them, hand them to an executor, and report."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from ablate.analysis.findings import Findings
 from ablate.analysis.fits import Setting
 from ablate.errors import RunFailed, UsageError
 from ablate.execute.executors import Executor
 from ablate.execute.standing import Standing, look_up
+from ablate.execute.trunks import run_sharing_trunks
 from ablate.jobs.job import Job
 from ablate.jobs.run_spec import RunSpec
 from ablate.measures.leaks import leak_in
+from ablate.model.cost import cost
 from ablate.records.listing import list_entries
 from ablate.records.run import RunRecord
 from ablate.records.store import Store
@@ -19,7 +24,9 @@ from ablate.records.sweep_folder import Arm, Entry, Stage, SweepFolder, SweepRec
 from ablate.report.run_table import summary
 from ablate.report.terminal import terminal_report
 from ablate.study.home import IsSameQuestion, claimed_home, earlier_seed_counts
-from ablate.terminal import console, warn_once
+from ablate.terminal import console, counted, warn_once
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,11 @@ class Wanted:
         return replace(self, job=job)
 
 
+class Concluded(NamedTuple):
+    folder: SweepFolder
+    findings: Findings
+
+
 class Driver:
     def __init__(self, executor: Executor, record: SweepRecord, folder: SweepFolder, base: RunSpec) -> None:
         """`base` gives the settings that all runs share: the output folder and wandb's."""
@@ -77,7 +89,8 @@ class Driver:
         if not all(standing.is_done for standing in standings):
             self.save()
         first_of_each = {run.job.hash: run.job for run in reversed(wanted)}  # arms may share a run
-        failures = self.executor.run([run.job for run in wanted if first_of_each[run.job.hash] is run.job])
+        jobs = [run.job for run in wanted if first_of_each[run.job.hash] is run.job]
+        failures = run_sharing_trunks(self.executor, jobs, self._store)
         self.has_trained = True
 
         self._store.refresh()
@@ -86,12 +99,28 @@ class Driver:
         self.record.runs = earlier + [entry.model_copy(update={"error": failures.get(entry.hash)}) for entry in entries]
         return [standing.found[1] if standing.found and standing.is_done else None for standing in standings]
 
+    def time_steps(self, pairs: Sequence[tuple[Wanted, Wanted]]) -> None:
+        """Time each finished run's step beside its baseline's, where the runs are trained."""
+        named = [[run.within(self.folder, self.record.name).job for run in pair] for pair in pairs]
+        self._store.refresh()
+        jobs = {job.hash: replace(job, rival=rival) for job, rival in named}
+        if untimed := [job for job in jobs.values() if not look_up(job, self._store).is_done]:
+            log.info(f"Timing {counted(len(untimed), 'arm')} beside the baseline.")
+            for run_hash, error in self.executor.run(untimed).items():
+                log.warning(f"{jobs[run_hash].label} could not be timed: {error}")
+
+    def has_runs_like(self, jobs: Sequence[Job]) -> bool:
+        """Whether a run has begun at the size and the budget of one of these jobs, and on its data."""
+        self._store.refresh()
+        marks = {(cost(job.architecture).params, job.spec.train.tokens, job.corpus.hash) for job in jobs}
+        return any((own.params, own.tokens, own.data_hash) in marks for own in self._store.readable_records())
+
     def count_untrained(self, wanted: Sequence[Wanted]) -> int:
         self._store.refresh()
         jobs = {run.job.hash: run.within(self.folder, self.record.name).job for run in wanted}
         return sum(not look_up(job, self._store).is_done for job in jobs.values())
 
-    def conclude(self) -> None:
+    def conclude(self) -> Concluded:
         from ablate.report.write import write_report
         from ablate.tracking.dashboard import publish
 
@@ -105,6 +134,7 @@ class Driver:
         failed = {entry.hash for entry in self.record.runs if entry.error}
         if missing := sum(not (run.record and run.record.done) or run.record.hash in failed for run in runs):
             raise RunFailed(f"{missing} of {len(runs)} runs failed. The same command tries them again.")
+        return Concluded(self.folder, report.findings)
 
     def save(self) -> None:
         looks = {*self.record.earlier_seed_counts, *earlier_seed_counts(self.base.root, self.record)}

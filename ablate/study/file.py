@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from ablate.analysis.fits import RATE
 from ablate.analysis.looks import LOOKS, looks_up_to
-from ablate.analysis.metrics import METRICS
+from ablate.analysis.metrics import LOSSES, METRICS, SCORE_NAMES, split_score
 from ablate.config.bundled import bundled
 from ablate.errors import UsageError, suggest
 from ablate.paths import user_path
@@ -27,7 +27,7 @@ DESIGNS = ("arms", "one_factor", "factorial", "leave_one_out", "noise_floor")
 SETTINGS = (
     *("seeds", "max_seeds", "budget", "screen"),
     *("tune", "tune_extensions", "tune_budget"),
-    *("match", "margin", "baseline", "metric", "stress"),
+    *("match", "margin", "baseline", "metric", "stress", "worth"),
 )
 _STRESS_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)  # Wortsman et al. 2023
 
@@ -60,14 +60,17 @@ class Tune(Spec):
 
     keys: KeyValues = Field(default_factory=dict)
     arms: dict[str, KeyValues] = Field(default_factory=dict)
+    transfers: bool = False  # whether the learning rate is carried up the ladder
 
 
 def _tune(value: object) -> Tune | None:
-    if value in ("auto", "none"):
-        return Tune(keys={RATE: None}) if value == "auto" else None
+    if value in ("auto", "transfer", "none"):
+        return None if value == "none" else Tune(keys={RATE: None}, transfers=value == "transfer")
     arms = value.get("arms", {}) if isinstance(value, dict) else None
     if not (value and isinstance(value, dict) and isinstance(arms, dict)):
-        raise ValueError("should be auto, none, or keys with their values, as in {optimizer.lr: [1e-3, 4e-3, 1.6e-2]}.")
+        raise ValueError(
+            "should be auto, transfer, none, or keys with values, as in {optimizer.lr: [1e-3, 4e-3, 1.6e-2]}."
+        )
     shared = {key: values for key, values in value.items() if key != "arms"}
     return Tune(keys=_key_values(shared) or {RATE: None}, arms={name: _key_values(own) for name, own in arms.items()})
 
@@ -120,6 +123,8 @@ class SweepFile(Spec):
     leave_one_out: dict[Name, Overrides] | None = None
     noise_floor: int | None = Field(default=None, ge=1, le=1000)
     ladder: dict[Name, Levels] | None = Field(default=None, min_length=1)
+    predict: dict[Name, Annotated[Overrides, Field(min_length=1)]] | None = Field(default=None, min_length=1)
+    worth: bool = False
     across: dict[Name, Levels] | None = Field(default=None, min_length=1)
     match: Literal["params", "active_params", "flops", "none"] = "params"
     tune: Annotated[Tune | None, BeforeValidator(_tune)] = Tune(keys={RATE: None})
@@ -139,8 +144,8 @@ class SweepFile(Spec):
         if len(given := [name for name in DESIGNS if getattr(self, name) is not None]) != 1:
             found = f"It has {' and '.join(given)}" if given else "It has none"
             raise ValueError(f"a sweep needs exactly one of {', '.join(DESIGNS)}. {found}.")
-        if self.metric not in (None, *METRICS):
-            raise ValueError(f"metric: {self.metric!r} is unknown. {suggest(self.metric, METRICS)}")
+        if self.metric is not None and self.metric not in METRICS and not split_score(self.metric):
+            raise ValueError(f"metric: {self.metric!r} is unknown. {suggest(self.metric, [*METRICS, *SCORE_NAMES])}")
         if self.metric == "sensitivity" and not self.stress:
             raise ValueError("metric: sensitivity takes every rate on every seed, so it needs stress: true.")
         if self.stress and self.metric not in (None, "sensitivity"):
@@ -157,6 +162,21 @@ class SweepFile(Spec):
             raise ValueError(f"{min(idle)}: bounds seeds: auto, and would have no effect on {self.seeds} seeds.")
         if self.screen and self.factorial:
             raise ValueError("screen: leaves arms out, and a factorial's interactions need all of them.")
+        return self
+
+    @model_validator(mode="after")
+    def _scale_has_its_runs(self) -> Self:
+        if self.tune and self.tune.transfers and not self.ladder:
+            raise ValueError("tune: transfer carries the learning rate up a ladder, and this sweep has none.")
+        if self.predict and not self.ladder:
+            raise ValueError("predict: fits a ladder, and this sweep has none.")
+        if self.worth and self.ladder:
+            raise ValueError("worth: is for a sweep with no ladder. A ladder gives each arm's worth by itself.")
+        for key in (key for key in ("worth", "predict") if getattr(self, key)):
+            if self.stress or self.metric not in (None, *LOSSES):
+                raise ValueError(f"{key}: follows the validation loss, so it takes no other metric and no stress.")
+            if self.seeds == 1:
+                raise ValueError(f"{key}: needs at least two seeds for its interval.")
         return self
 
     @property

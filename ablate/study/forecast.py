@@ -13,7 +13,7 @@ from typing import Any
 
 from ablate.analysis.contrasts import Cell, contrasts_of
 from ablate.analysis.evidence import Outcome
-from ablate.analysis.fits import RATE
+from ablate.analysis.fits import RATE, USUAL_CURVATURE
 from ablate.analysis.looks import level_at, refinements_before
 from ablate.analysis.metrics import LOSSES, METRICS
 from ablate.analysis.verdict import ALPHA, smallest_effect
@@ -33,7 +33,6 @@ Forecast = dict[str, Any]
 
 _REHEARSALS = 20
 _LOG_BYTES_PER_STEP = 800  # metrics.jsonl and wandb's own log
-_USUAL_CURVATURE = 0.046  # nats, at an octave from the best rate
 _USUAL_EFFECT = 2.7  # margins: the median of the published effects, whose logarithms have an SD of 1.5
 
 
@@ -52,12 +51,14 @@ class _Course:
 def of_study(study: Study, devices: int | None) -> Forecast:
     record, store = study.record(""), Store(study.base.root)
     rehearsal = _Rehearsal(study, record, store, Pace(study.arms[0].job, store, devices))
+    if study.on_trunk:
+        rehearsal.pace.trunk_steps = max(own.job.spec.train.steps for own in study.arms if not own.arm.predicted)
     courses = [rehearsal.course(0)]
     noise, noise_basis = rehearsal.noise()
     if courses[0].left:
         courses = [rehearsal.course(seed, noise) for seed in range(_REHEARSALS)]
     pace, done = rehearsal.pace, min(len(course.done) for course in courses)
-    most = [planned.job for planned in study.arms for _ in range(_most_runs(planned.arm, record))]
+    most = [planned.job for planned in [*study.arms, *study.budgets] for _ in range(_most_runs(planned.arm, record))]
     forecast: Forecast = _costs(courses, pace) | {"name": rehearsal.name, "done": done}
     is_certain = all(len(course.left) == len(courses[0].left) for course in courses) and not record.sequential
     if is_certain and not (courses[0].left and any(arm.search or arm.grid for arm in record.arms)):
@@ -107,6 +108,8 @@ def _most_runs(arm: Arm, sweep: SweepRecord) -> int:
     if sweep.metric == "sensitivity":
         return len(arm.grid) * len(arm.seeds)
     runs = len(arm.seeds) + (len(SCREENING_SEEDS) if sweep.screen else 0)
+    if arm.search and arm.search.takes_rate == "always":
+        return runs
     if arm.search:
         keys = max(len(other.search.keys) for other in sweep.arms if other.search)
         runs += 2 * max(1, keys) * refinements_before(len(arm.seeds))
@@ -149,7 +152,9 @@ class _Rehearsal:
         self.metric = METRICS[record.metric or record.loss]
         self._baselines = {arm.rung: (arm.rung, arm.name) for arm in record.arms if arm.baseline}
         self._looked_up: dict[Trial, tuple[Job, Standing]] = {}
-        self._values: dict[Cell, dict[int, float]] = {(arm.rung, arm.name): {} for arm in record.arms}
+        self._values: dict[Cell, dict[int, float]] = {
+            (arm.rung, arm.name): {} for arm in [*record.arms, *record.budgets]
+        }
 
     def standings(self) -> list[Standing]:
         """Where the tuning is stale the protocol cannot be followed, so the stored sweep says what came after it."""
@@ -201,6 +206,8 @@ class _Rehearsal:
 
     def _rests_on(self, cell: Cell) -> set[Cell]:
         search = self.study.planned(cell).arm.search
+        if search and search.source:
+            return {cell} | self._rests_on(search.source)
         return {cell, self._baselines[cell[0]]} if search and search.follows_baseline else {cell}
 
     def _look_up(self, trial: Trial) -> tuple[Job, Standing]:
@@ -218,20 +225,25 @@ class _Rehearsal:
     def _made_up(self, rng: random.Random, noise: float | None) -> Callable[[Trial], Outcome]:
         """Each arm is at the level of its stored runs. Without any, its effect and its best rate are drawn."""
         metric, levels, best_rates = self.metric, dict[Cell, float](), dict[Cell, float]()
-        for planned in self.study.arms:
+        for planned in [*self.study.arms, *self.study.budgets]:
             cell, baseline = (planned.arm.rung, planned.arm.name), self._baselines[planned.arm.rung]
             start = levels.get(baseline, 0.5)
             effect = rng.choice([-1, 1]) * metric.margin * rng.lognormvariate(math.log(_USUAL_EFFECT), 1.5)
             drawn = start if cell == baseline or self.record.design == "noise_floor" else start + effect
             levels[cell] = statistics.mean(self._values[cell].values() or [drawn])
-            best_rates[cell] = math.log2(planned.job.spec.optimizer.lr) + rng.uniform(-1, 1)
+            search, grid = planned.arm.search, planned.arm.grid
+            centre = grid[1] if search and grid and not search.has_own_grid else planned.job.spec.optimizer.lr
+            best_rates[cell] = math.log2(centre) + rng.uniform(-1, 1)
+        for arm in self.record.arms:  # a rate that is carried up is taken to transfer
+            if arm.search and arm.search.source:
+                best_rates[arm.cell] = best_rates[arm.search.source]
         spread = (noise or 1.5 * metric.margin) / math.sqrt(2)
         stored_losses = [standing.found[1].objective for _, standing in self._looked_up.values() if standing.found]
 
         def outcome(trial: Trial) -> Outcome:
             rate = dict(trial.setting).get(RATE)
             octaves = math.log2(rate) - best_rates[trial.cell] if rate else 0.0
-            loss = min([*stored_losses, 3.0]) + _USUAL_CURVATURE * octaves**2 + rng.gauss(0, 0.01)
+            loss = min([*stored_losses, 3.0]) + USUAL_CURVATURE * octaves**2 + rng.gauss(0, 0.01)
             return Outcome(loss, levels[trial.cell] + rng.gauss(0, spread))
 
         return outcome

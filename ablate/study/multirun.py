@@ -16,7 +16,7 @@ from ablate.jobs.run_spec import BOOKKEEPING, RunSpec, label_of
 from ablate.records.files import slug
 from ablate.records.sweep_folder import Arm, SweepRecord
 from ablate.spec import digest, key_of, within
-from ablate.study.driver import Wanted, driving
+from ablate.study.driver import Concluded, Wanted, driving
 
 _RATE = "optimizer.lr"
 
@@ -39,11 +39,11 @@ class Multirun:
         self.wanted = [replace(run, job=replace(run.job, runs_alike=alike[run.arm.name])) for run in self.wanted]
         self.record = self._record(command)
 
-    def run(self, executor: Executor) -> None:
+    def run(self, executor: Executor) -> Concluded:
         with driving(executor, self.record, self.base, self.wanted, self.is_same_question) as driver:
             self.record.format = self.record.rule = driver.folder.record().rule  # a stored one keeps its rule
             driver.run(self.wanted)
-            driver.conclude()
+            return driver.conclude()
 
     def is_same_question(self, stored: SweepRecord) -> bool:
         ours = {(run.job.hash, run.arm.name, run.stage) for run in self.wanted}
@@ -61,7 +61,9 @@ class Multirun:
                 self.planner.refuse_own_hydra_settings(overrides, fixed)
         except UsageError as error:
             raise UsageError(f"{error}\n(in the run {label})") from None
-        arm = self._arms.setdefault(name, Arm(name=name, baseline=not self._arms, overrides=own, seeds=[]))
+        arm = self._arms.setdefault(
+            name, Arm(name=name, baseline=not self._arms, overrides=own, seeds=[], idea=job.idea)
+        )
         # Choosing a rate and judging it on the same seed would flatter it, so the first seed only chooses.
         is_first_seed = _of(overrides, ["seed"]) == _of(self._first, ["seed"])
         tunes = _RATE in self._varying and (not self._factors or is_first_seed)

@@ -24,6 +24,8 @@ _USUAL_PAIRED_SD = 0.015  # nats per token: the median in the published studies
 class Pace:
     """A device is one GPU or one CPU core, of this machine's kind."""
 
+    trunk_steps = 0  # of the longest run, where shorter ones branch from it
+
     def __init__(self, job: Job, store: Store, devices: int | None) -> None:
         """`job` stands for the sweep's runs."""
         runtime = runtime_for_inference(job.spec.train.device, job.spec.train.precision)
@@ -40,7 +42,7 @@ class Pace:
         timed = [
             record.flops_per_token * record.tokens / record.seconds / (record.ranks if is_gpu else record.threads)
             for record in self._similar
-            if record.device_name == runtime.device_name and record.seconds
+            if record.device_name == runtime.device_name and record.seconds and not record.trunk
         ]
         if timed:
             self._flops_per_second = statistics.median(timed)
@@ -51,9 +53,10 @@ class Pace:
             self.basis = "from the speed of a matrix product; small or compiled models can take twice that"
 
     def seconds(self, job: Job) -> float:
-        return (
-            cost(job.architecture).flops_per_token * job.spec.train.tokens / self._flops_per_second + _SECONDS_PER_RUN
-        )
+        train = job.spec.train
+        shared = job.spec.steps_before_cooldown if train.steps < self.trunk_steps else 0
+        tokens = train.tokens * (1 - shared / train.steps)
+        return cost(job.architecture).flops_per_token * tokens / self._flops_per_second + _SECONDS_PER_RUN
 
     def of_round(self, lengths: Iterable[float]) -> float:
         """The time for runs that start in this order, each on the first device that is free."""

@@ -1,6 +1,5 @@
 """A sweep file as a plan: every arm checked and matched before anything is trained."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,22 +9,37 @@ from ablate.analysis.arms import setting_of
 from ablate.analysis.contrasts import Cell
 from ablate.analysis.fits import RATE, Setting, at_rate
 from ablate.analysis.looks import LOOKS
-from ablate.analysis.metrics import METRICS
-from ablate.config.overrides import check_run_count, quote_text
+from ablate.analysis.metrics import METRICS, split_score
+from ablate.config.overrides import check_run_count, quoted
 from ablate.config.planner import Planner
-from ablate.errors import UsageError
+from ablate.errors import UsageError, suggest
 from ablate.jobs.job import Job
+from ablate.jobs.run_spec import RunSpec
 from ablate.measures.needs import unmet
+from ablate.measures.scores import name_of
 from ablate.measures.taking import measure_giving
+from ablate.model.cost import cost
 from ablate.model.pairing import paired_share
-from ablate.records.sweep_folder import Arm, Entry, Interaction, SweepRecord, factors_of, labelled
-from ablate.spec import flatten, key_of, show, within
+from ablate.records.sweep_folder import (
+    Arm,
+    Entry,
+    Final,
+    Interaction,
+    SearchPlan,
+    Stage,
+    SweepRecord,
+    factors_of,
+    labelled,
+)
+from ablate.spec import key_of, show
 from ablate.study.designs import Place, lay_out, places
 from ablate.study.driver import Wanted
 from ablate.study.file import SweepFile
+from ablate.study.ladders import WORTH_BUDGETS, check_predictable, differ_only_in_budget, link_rates, sharing_for
 from ablate.study.matching import match
+from ablate.study.stacking import TOKENS_PER_PARAM, Stack
 from ablate.study.trials import RESERVED_SEEDS, TUNING_SEED, Trial
-from ablate.study.tuning_plan import ArmToTune, keys_by_arm, plan_search, tunes_several, tuning_budget
+from ablate.study.tuning_plan import ArmToTune, keys_by_arm, likely_rate, plan_search, tunes_several, tuning_budget
 from ablate.terminal import warn_once
 
 _FIRST_RULES_GRID = (0.25, 0.5, 1, 2, 4)  # times the baseline's configured rate
@@ -48,27 +62,36 @@ class Study:
     def __init__(
         self, planner: Planner, path: Path, file: SweepFile, arguments: Sequence[str], begun: SweepRecord | None = None
     ) -> None:
-        """`begun` is a sweep stored under the first rule, whose rule and matching this study then keeps."""
+        """`begun` is a sweep that an earlier release planned.
+
+        This study then takes its rungs and its first rates as they are configured, as that release did. Under the
+        first rule it also keeps that rule, and the stored matching.
+        """
         self.planner, self.path, self.file, self.arguments = planner, path, file, list(arguments)
-        self._begun = {(arm.rung, arm.name): arm for arm in begun.arms} if begun else None
+        self._begun = {arm.cell: arm for arm in begun.arms} if begun and begun.rule == 1 else None
+        self._is_as_configured = begun is not None
+        self._stack = Stack(planner.composer, self.arguments)
+        self.final: Final | None = None
+        self.notices: list[str] = []
+        self.on_trunk: list[str] = []  # the rungs that share one
+        self._added: list[str] = []  # the overrides that ablate itself gave to rungs
         self.arms: list[PlannedArm] = []
         with self._blaming("base"):
-            self.common = [*self._checked(file.base), *arguments]
+            self.common = [*self._stack.checked(file.base), *arguments]
             planner.refuse_own_hydra_settings(self.common, arguments)
             self.base = planner.spec(self.common)
-            if (needed := file.metric and measure_giving(file.metric)) and needed not in self.base.measure:
-                self.common.append(f"measure={show([*self.base.measure, needed])}")
+            self.common += _measuring(file.metric or "", self.base)
         with self._blaming(""):
             layout, all_places = lay_out(file, self._changes_base, self.base.seed), places(file)
             check_run_count(len(all_places) * len(layout.arms) * file.seed_count * max(1, len(file.stress_rates)))
             if file.screen and file.screen >= len(layout.arms) - 1:
                 raise UsageError(f"screen: {file.screen} would keep all {len(layout.arms) - 1} arms. Leave it out.")
-        for place in all_places:
-            with self._blaming(f"{'ladder' if place.rung else 'across'}.{place.name}"):
-                below = self._on_top(self.common, place.overrides)
-            self.arms += self._arms_at(place, below, layout.arms)
-        self._by_cell = {(planned.arm.rung, planned.arm.name): planned for planned in self.arms}
+        for condition in dict.fromkeys(place.condition for place in all_places):
+            self._add_condition([place for place in all_places if place.condition == condition], layout.arms)
         self.tune_budget = self._plan_tuning()
+        self._link_rates()
+        self.budgets = [budget for own in self.arms if file.worth and own.arm.baseline for budget in self._budgets(own)]
+        self._by_cell = {planned.arm.cell: planned for planned in [*self.arms, *self.budgets]}
         self._refuse_twins()
         self.interactions = [
             Interaction(name=name, rung=place.name, weights=weights)
@@ -79,12 +102,15 @@ class Study:
 
     def record(self, command: str) -> SweepRecord:
         file, rule = self.file, 2 if self._begun is None else 1
+        name = self.base.wandb.group or self.path.stem
+        carries_rates = any(own.arm.search and own.arm.search.source for own in self.arms)
+        needs_format_3 = carries_rates or self.budgets or self.final or file.predict or split_score(file.metric or "")
         corpora = [planned.job.corpus for planned in self.arms]
         is_per_byte = len({corpus.tokenizer_hash for corpus in corpora}) > 1 and all(own.val_bytes for own in corpora)
         return SweepRecord.model_validate(
             {
-                "format": rule,
-                "name": self.base.wandb.group or self.path.stem,
+                "format": 3 if needs_format_3 else rule,
+                "name": f"{name}-final" if self.final else name,
                 "question": file.question or f"Does any arm differ from {self.arms[0].arm.name}?",
                 "command": command,
                 "design": file.design,
@@ -92,6 +118,7 @@ class Study:
                 "metric": "sensitivity" if file.stress else file.metric,
                 "margin": file.margin,
                 "rule": rule,
+                "plan": 1 if self._is_as_configured else 2,
                 "loss": "val_bits_per_byte" if is_per_byte else "val_loss",
                 "sequential": file.seeds == "auto",
                 "tune_extensions": file.tune_extensions,
@@ -100,9 +127,23 @@ class Study:
                 "most_runs": file.budget and file.budget.runs,
                 "most_seconds": file.budget and file.budget.seconds,
                 "arms": [planned.arm for planned in self.arms],
+                "budgets": [planned.arm for planned in self.budgets],
+                "final": self.final,
                 "interactions": self.interactions,
             }
         )
+
+    def make_final(self, final: Final) -> None:
+        """Judge on other seeds and other text. Tuning and screening stay as they are, so their runs are reused."""
+        shift = final.first_seed - (self.final.first_seed if self.final else self.base.seed)
+        for planned in self._by_cell.values():
+            planned.arm.seeds = [seed + shift for seed in planned.arm.seeds]
+        self.final = final
+
+    def _on_final_text(self, stage: Stage) -> list[str]:
+        if self.final is None or stage in ("tune", "screen"):
+            return []
+        return [f"data.val_skip={self.final.val_skip}", f"data.val_bytes={self.final.val_bytes}"]
 
     def planned(self, cell: Cell) -> PlannedArm:
         return self._by_cell[cell]
@@ -110,12 +151,13 @@ class Study:
     def wanted(self, trial: Trial) -> Wanted:
         planned = self.planned(trial.cell)
         words = [planned.arm.label]
-        if trial.stage != "confirm":
+        if trial.stage not in ("confirm", "worth"):
             words += [f"{key.removeprefix('optimizer.')}={value:g}" for key, value in trial.setting]
         if trial.seed != TUNING_SEED:
             words.append(f"seed={trial.seed}")
         with self._blaming(f"in the run {' '.join(words)}"):
-            job = self.planner.job([*planned.at(trial.seed, trial.setting), *self._spared_evaluations(trial)])
+            more = [*self._spared_evaluations(trial), *self._on_final_text(trial.stage)]
+            job = self.planner.job([*planned.at(trial.seed, trial.setting), *more])
         job = replace(job, runs_alike=self._least_runs(planned.arm) if self._begun is None else 1)
         return Wanted(job, " ".join(words), planned.arm, trial.stage, trial.setting)
 
@@ -124,6 +166,7 @@ class Study:
         planned = self.planned(trial.cell)
         train = planned.job.spec.train
         is_asked_for = train.eval_every != max(1, train.steps // 4) or _EVAL_EVERY in map(key_of, planned.overrides)
+        is_asked_for &= f"{_EVAL_EVERY}={train.eval_every}" not in self._added
         is_spared = trial.stage in ("tune", "screen") and not is_asked_for and self._begun is None
         return [f"{_EVAL_EVERY}=null"] if is_spared else []
 
@@ -131,17 +174,21 @@ class Study:
         """What this study would train in the place of a stored sweep's run."""
         planned = self.planned((entry.rung, entry.arm))
         setting = setting_of(entry) if planned.arm.grid or planned.arm.search else ()
-        return self.planner.job(planned.at(entry.seed, setting))
+        return self.planner.job([*planned.at(entry.seed, setting), *self._on_final_text(entry.stage)])
 
     def is_same_question(self, stored: SweepRecord) -> bool:
         """Whether a stored sweep is this one, apart from how many seeds and how much budget it has."""
         ours = self.record("")
         settings = {"question", "design", "match", "metric", "margin", "rule", "sequential", "tune_budget", "screen"}
+        settings |= {"final"}
         if stored.model_dump(include=settings) != ours.model_dump(include=settings):
             return False
         theirs, own = (
-            [(arm.label, arm.grid, arm.search, arm.seeds[:1]) for arm in sweep.arms] for sweep in (stored, ours)
+            [(arm.label, arm.phase, arm.grid, arm.search, arm.seeds[:1]) for arm in sweep.arms]
+            for sweep in (stored, ours)
         )
+        if stored.budgets and not self.budgets:  # `worth` can be added to a sweep, and not taken away
+            return False
         if theirs != own or (stored.tune_extensions or 0) > self.file.tune_extensions:
             return False
         if stored.rule > 1:
@@ -149,11 +196,80 @@ class Study:
         one_of_each_arm = {(entry.rung, entry.arm): entry for entry in reversed(stored.runs)}
         return all(self.job_of(entry).hash == entry.hash for entry in one_of_each_arm.values())
 
-    def _arms_at(self, place: Place, below: list[str], arms: dict[str, list[str]]) -> list[PlannedArm]:
+    def _add_condition(self, rungs: Sequence[Place], arms: dict[str, list[str]]) -> None:
+        """Plan the arms at each rung of one condition."""
+        belows, specs = [], []
+        of_baseline = [line for line in next(iter(arms.values())) if not _sets_budget(line)]
+        for place in rungs:
+            with self._blaming(_key_of_place(place)):
+                belows.append(self._stack.on_top(self.common, place.overrides))
+            with self._blaming(f"{self.file.design}.{labelled(next(iter(arms)), place.name)}"):
+                specs.append(self.planner.spec(self._stack.on_top(belows[-1], of_baseline)))
+        shared = self._shared_by(rungs, specs, [*belows[0], *of_baseline])
+        for place, below, spec in zip(rungs, belows, specs, strict=True):
+            self.arms += self._arms_at(place, [*below, *shared], spec, arms)
+        if self.file.predict:
+            with self._blaming(""):
+                check_predictable(
+                    [own.arm for own in self.arms if own.arm.baseline and own.arm.condition == rungs[0].condition]
+                )
+
+    def _shared_by(self, rungs: Sequence[Place], specs: Sequence[RunSpec], asked: Sequence[str]) -> list[str]:
+        if self.file.worth and (streamed := getattr(specs[0].data, "max_tokens", None)):
+            # The longer budget has to fit into the stream that all runs share.
+            is_usual = streamed == specs[0].train.tokens
+            return [f"data.max_tokens={round(streamed * max(WORTH_BUDGETS))}"] if is_usual else []
+        if len(rungs) == 1 or self._is_as_configured:
+            return []
+        own = [spec for place, spec in zip(rungs, specs, strict=True) if not place.predicted]
+        of_rungs = [line for place in rungs for line in place.overrides]
+        sharing = sharing_for(own, specs[len(own) :], [*asked, *of_rungs], of_rungs)
+        if sharing.has_trunk:
+            alike = [spec in own or differ_only_in_budget([own[0], spec]) for spec in specs]
+            self.on_trunk += [place.name for place, is_alike in zip(rungs, alike, strict=True) if is_alike]
+        self.notices += sharing.notices
+        self._added += sharing.overrides
+        return sharing.overrides
+
+    def _budgets(self, baseline: PlannedArm) -> Iterator[PlannedArm]:
+        """The baseline for fewer steps and for more, at the learning rate that it is tuned to."""
+        train = baseline.job.spec.train
+        for factor in WORTH_BUDGETS:
+            own = [f"{TOKENS_PER_PARAM}=null", f"train.steps={max(1, round(factor * train.steps))}"]
+            own.append(f"{_EVAL_EVERY}={show(train.eval_every)}")
+            if streamed := getattr(baseline.job.spec.data, "max_tokens", None):
+                own.append(f"data.max_tokens={streamed}")
+            with self._blaming("worth"):
+                job = self.planner.job([*baseline.overrides, *own])
+            search = baseline.arm.search and SearchPlan(
+                follows_baseline=True, source=baseline.arm.cell, takes_rate="always"
+            )
+            changes: dict[str, object] = {
+                "name": f"{baseline.arm.name} for {factor:g}x the steps",
+                "search": search,
+                "grid": [],
+            }
+            arm = baseline.arm.model_copy(update=changes | {"hash": job.hash, "idea": job.idea, "flops": _flops(job)})
+            yield PlannedArm(arm, [*baseline.overrides, *own], job)
+
+    def _link_rates(self) -> None:
+        transfers = bool(self.file.tune and self.file.tune.transfers)
+        compute = {own.arm.rung: own.arm.flops for own in self.arms if own.arm.baseline}
+        ladders: dict[tuple[str, str], list[Arm]] = {}
+        for arm in sorted((own.arm for own in self.arms), key=lambda arm: (arm.predicted, compute[arm.rung])):
+            if arm.search:
+                ladders.setdefault((arm.condition, arm.name), []).append(arm)
+        for rungs in ladders.values():
+            link_rates(rungs, self.on_trunk, transfers=transfers)
+
+    def _arms_at(self, place: Place, below: list[str], rung: RunSpec, arms: dict[str, list[str]]) -> list[PlannedArm]:
+        """`rung` is the baseline there. With `train.tokens_per_param`, its size sets the budget of every arm."""
         planned: list[PlannedArm] = []
+        steps = [f"{TOKENS_PER_PARAM}=null", f"train.steps={rung.train.steps}"] if rung.train.tokens_per_param else []
         for name, own in arms.items():
             with self._blaming(f"{self.file.design}.{labelled(name, place.name)}"):
-                overrides = self._on_top(below, own)
+                has_own_budget = any(key_of(line).startswith(TOKENS_PER_PARAM) for line in own)
+                overrides = self._stack.on_top(below if has_own_budget else [*below, *steps], own)
                 job = self.planner.job(overrides)
                 self.planner.refuse_own_hydra_settings(overrides, self.arguments)
                 baseline = planned[0].job if planned else job
@@ -175,7 +291,10 @@ class Study:
                 rung=place.name,
                 ladder_rung=place.rung,
                 condition=place.condition,
+                predicted=place.predicted,
                 hash=job.hash,
+                idea=job.idea,
+                flops=_flops(job),
                 baseline=not planned,
                 overrides=own,
                 factors=factors_of(own) if self.file.factorial else {},
@@ -207,7 +326,8 @@ class Study:
             budget = tuning_budget(self.file, keys)
         for planned, arm, own_keys in zip(self.arms, arms, keys, strict=True):
             with self._blaming(f"{self.file.design}.{planned.arm.label}"):
-                search, grid = plan_search(self.planner, self.file, arm, own_keys, tunes_several(keys))
+                centre = arm.job.spec.optimizer.lr if self._is_as_configured else likely_rate(arm)
+                search, grid = plan_search(self.planner, self.file, arm, own_keys, tunes_several(keys), centre)
             if self._begun is not None and search:
                 five_rates = [float(f"{arm.baseline.spec.optimizer.lr * factor:.4g}") for factor in _FIRST_RULES_GRID]
                 grid = grid if search.has_own_grid else five_rates
@@ -219,7 +339,8 @@ class Study:
         """The runs that an arm takes at least, up to its first verdict."""
         if self.file.stress:
             return len(arm.grid) * len(arm.seeds)
-        return (self.tune_budget or len(arm.grid)) + (LOOKS[0] if self.file.seeds == "auto" else len(arm.seeds))
+        tuning = 0 if arm.search and arm.search.takes_rate != "never" else self.tune_budget or len(arm.grid)
+        return tuning + (LOOKS[0] if self.file.seeds == "auto" else len(arm.seeds))
 
     def _check_budget(self) -> None:
         file = self.file
@@ -227,7 +348,7 @@ class Study:
             warn_once(
                 [f"Looks fall at fixed counts of seeds, so max_seeds={file.max_seeds} stops at {file.seed_count}."]
             )
-        least = sum(self._least_runs(planned.arm) for planned in self.arms)
+        least = sum(self._least_runs(planned.arm) for planned in self._by_cell.values() if not planned.arm.predicted)
         if file.budget and file.budget.runs and file.budget.runs < least and not file.screen:
             raise UsageError(f"{self.path}: budget: the first verdict takes at least {least} runs.")
 
@@ -235,54 +356,16 @@ class Study:
         metric = METRICS[self.file.metric or "val_loss"]
         if reason := unmet(metric.needs, job):
             raise UsageError(f"it would have no {metric.name}: {reason}.")
+        scored = [*map(name_of, job.val_sets), *map(name_of, job.tasks)]
+        if split_score(metric.name) and metric.name.rpartition("/")[0] not in scored:
+            advice = (
+                suggest(metric.name.rpartition("/")[0], scored) if scored else "Add it to base, in val_sets or tasks."
+            )
+            raise UsageError(f"it would have no {metric.name}, since it is scored on nothing of that name. {advice}")
 
     def _changes_base(self, override: str) -> bool:
-        changed = self._checked([self._scaled(self.common, override) or override])
+        changed = self._stack.checked([self._stack.scaled(self.common, override) or override])
         return self.planner.spec([*self.common, *changed]).dump() != self.base.dump()
-
-    def _on_top(self, below: list[str], own: Sequence[str]) -> list[str]:
-        overrides = list(below)
-        for override in own:
-            scaled = self._scaled(overrides, override)
-            overrides += [scaled] if scaled else self._not_on_the_command_line([override])
-        return overrides
-
-    def _scaled(self, below: list[str], override: str) -> str | None:
-        """KEY*=FACTOR as KEY=VALUE, by which a file can follow whatever size it is run at."""
-        key, factor = key_of(override), override.partition("=")[2]
-        if not key.endswith("*"):
-            return None
-        key = key.removesuffix("*")
-        value = dict(flatten(self.planner.composer.values(below))).get(key)
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            raise UsageError(
-                f"{override}: {key} is {'not set' if value is None else 'no number'}, so it has no multiple."
-            )
-        if not re.fullmatch(r"\d{1,6}(\.\d+)?", factor):
-            raise UsageError(f"{override}: the factor should be a number, such as 2 or 0.5.")
-        product = value * float(factor)
-        return f"{key}={round(product) if isinstance(value, int) else float(f'{product:.6g}')}"
-
-    def _checked(self, overrides: Sequence[str]) -> list[str]:
-        quoted = [quote_text(override) for override in overrides]
-        for override in self.planner.composer.parse(quoted):
-            if override.is_hydra_override():
-                raise UsageError(f"{override.input_line} belongs on the command line.")
-            if override.is_sweep_override():
-                raise UsageError(f"{override.input_line} has several values. Make each an arm, or use one_factor.")
-        return quoted
-
-    def _not_on_the_command_line(self, overrides: Sequence[str]) -> list[str]:
-        given = {key_of(argument): argument for argument in self.arguments if not self._adds_an_option(argument)}
-        for key in (key_of(override) for override in overrides if not self._adds_an_option(override)):
-            if key in given and key != "seed":
-                raise UsageError(f"it sets {key}, so {given[key]} on the command line would be ignored.")
-            if within(key, ("output_dir", "label", "stale", "wandb", "measure")):
-                raise UsageError(f"{key} applies to the whole sweep, and belongs in base.")
-        return self._checked(overrides)
-
-    def _adds_an_option(self, override: str) -> bool:
-        return override.startswith("+") and key_of(override) in self.planner.composer.groups()
 
     def _refuse_twins(self) -> None:
         """Arms that differ only in where the search for the rate starts are twins too."""
@@ -305,3 +388,24 @@ class Study:
             yield
         except UsageError as error:
             raise UsageError(f"{self.path}: {f'{key}: ' if key else ''}{error}") from None
+
+
+def _flops(job: Job) -> int:
+    return cost(job.architecture).flops_per_token * job.spec.train.tokens
+
+
+def _sets_budget(override: str) -> bool:
+    return key_of(override).removesuffix("*") in ("train.steps", TOKENS_PER_PARAM)
+
+
+def _key_of_place(place: Place) -> str:
+    return f"{'predict' if place.predicted else 'ladder' if place.rung else 'across'}.{place.name}"
+
+
+def _measuring(metric: str, base: RunSpec) -> list[str]:
+    """The overrides that have runs measure a metric, where the base does not already."""
+    if (needed := measure_giving(metric)) and needed not in base.measure:
+        return [f"measure={show([*base.measure, needed])}"]
+    if (score := split_score(metric)) and score[0] == "task" and not base.tasks:
+        return [f"tasks=[{quoted(score[1])}]"]
+    return []

@@ -17,7 +17,7 @@ from ablate.terminal import console, count, counted, duration, print_json
 
 
 def show_arms(study: Study) -> None:
-    console.print(arms_table(describe_arms(study)))
+    console.print(arms_table(describe_arms(study)), *dict.fromkeys(study.notices), sep="\n")
 
 
 def preview_study(study: Study, devices: int | None, *, as_json: bool) -> None:
@@ -46,7 +46,9 @@ def preview_multirun(multirun: Multirun, devices: int | None, *, as_json: bool) 
 
 def _procedure(study: Study) -> str:
     file, arms = study.file, [planned.arm for planned in study.arms]
-    grids = " or ".join(dict.fromkeys(", ".join(f"{lr:g}" for lr in arm.grid) for arm in arms if not _follows(arm)))
+    grids = " or ".join(
+        dict.fromkeys(", ".join(f"{lr:g}" for lr in arm.grid) for arm in arms if arm.grid and not _follows(arm))
+    )
     if file.stress:
         return f"Each arm is trained at each of {grids} on {file.seeds} seeds."
     if study.tune_budget:
@@ -56,6 +58,12 @@ def _procedure(study: Study) -> str:
         sentences = [f"Tuning starts at {grids}, and the other arms start from their baseline's best rate."]
     else:
         sentences = [f"Each arm is tuned over {grids}." if file.tune else "No arm is tuned."]
+    if file.tune and file.tune.transfers:
+        sentences.append("The smallest rung's rates are checked on the next, and carried up where they hold.")
+    if file.worth:
+        sentences.append("The baseline also trains for half its steps and for twice them.")
+    if file.predict:
+        sentences.append(f"{listed(list(file.predict))} is predicted before it trains.")
     if file.screen:
         sentences.append(f"Screening keeps the best {file.screen}.")
     if file.seeds == "auto":

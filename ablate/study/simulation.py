@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,13 @@ import numpy as np
 
 from ablate.analysis.contrasts import contrasts_of
 from ablate.analysis.evidence import Outcome
+from ablate.analysis.findings import CheckedPrediction, Multiplier
 from ablate.analysis.fits import RATE
 from ablate.analysis.metrics import LOSSES
+from ablate.analysis.prediction import checked, predict
 from ablate.analysis.replay import screened_out
 from ablate.analysis.verdict import Comparison
+from ablate.analysis.worth import Trained, has_curve, multipliers
 from ablate.config.composer import Composer
 from ablate.config.planner import Planner
 from ablate.data.codecs import ByteCodec
@@ -24,7 +27,7 @@ from ablate.data.tasks import Task
 from ablate.data.tokens import Shard, Tokens
 from ablate.errors import UsageError
 from ablate.jobs.run_spec import RunSpec
-from ablate.records.sweep_folder import SweepRecord
+from ablate.records.sweep_folder import Prediction, SweepRecord, labelled
 from ablate.spec import digest, flatten
 from ablate.study.file import SweepFile, find, from_values, load_plugins, read
 from ablate.study.plan import Study
@@ -71,6 +74,7 @@ class SimulatedRun:
     rung: str  # "" with no ladder
     condition: str  # "" with no `across`
     config: Config = field(repr=False, compare=False)
+    flops: int = 0  # of the whole run
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,8 @@ class Simulation:
     comparisons: dict[str, Comparison]
     interactions: dict[str, Comparison]
     run_count: int  # of distinct runs
+    multipliers: dict[str, Multiplier] = field(default_factory=dict)  # with a ladder or `worth`
+    predictions: dict[str, CheckedPrediction] = field(default_factory=dict)
 
 
 def simulate(
@@ -91,7 +97,13 @@ def simulate(
     No data is read, and nothing is written.
     """
     plan = _plan_of(sweep)
-    protocol, outcomes = Protocol(plan.record), dict[object, Outcome]()
+    record, outcomes, predictions = plan.record.model_copy(), dict[object, Outcome](), list[Prediction]()
+
+    def make_predictions(phase: str) -> None:
+        record.screening = protocol.screening
+        predictions.extend(predict(record, phase, protocol.values))
+
+    protocol = Protocol(record, before_predicted=make_predictions)
     is_loss, sign = protocol.metric.name in LOSSES, -1 if protocol.metric.higher_is_better else 1
 
     def outcome_of(trial: Trial) -> Outcome:
@@ -109,11 +121,30 @@ def simulate(
 
     follow(protocol, results_of)
     comparisons, interactions = dict[str, Comparison](), dict[str, Comparison]()
-    for contrast in contrasts_of(plan.record):
-        standing = protocol.ledger.standings.get(contrast)
-        result = standing.result if standing else screened_out(protocol.screening, contrast.name)
-        (interactions if contrast.kind == "interaction" else comparisons)[contrast.label] = result
-    return Simulation(comparisons, interactions, len(outcomes))
+    for phase, ledger in protocol.ledgers.items():
+        for contrast in contrasts_of(record, phase=phase):
+            standing = ledger.standings.get(contrast)
+            result = standing.result if standing else screened_out(protocol.screening, contrast.name)
+            (interactions if contrast.kind == "interaction" else comparisons)[contrast.label] = result
+    record.screening = protocol.screening
+    worth = _multipliers(record, protocol) if is_loss and has_curve(record) else {}
+    held = {labelled(own.arm, own.rung): own for own in checked(record, predictions, protocol.values)}
+    return Simulation(comparisons, interactions, len(outcomes), worth, held)
+
+
+def _multipliers(record: SweepRecord, protocol: Protocol) -> dict[str, Multiplier]:
+    """A simulation has no steps to time, so it gives none in seconds."""
+    trained, values = {}, protocol.values
+    standings = {
+        (contrast.rung, contrast.name): standing
+        for ledger in protocol.ledgers.values()
+        for contrast, standing in ledger.standings.items()
+    }
+    for arm in [*record.arms, *record.budgets]:
+        trained[arm.cell] = Trained(arm.flops, 1, values[arm.cell])
+        if own := standings.get(arm.cell):
+            trained[arm.cell] = replace(trained[arm.cell], verdict=own.result.verdict, tuning_error=own.tuning_error)
+    return {own.label: own for own in multipliers(record, trained)[0]}
 
 
 class _Plan:
@@ -125,14 +156,16 @@ class _Plan:
         study = Study(_PlannerWithoutData(Composer.bundled()), path, file, [])
         self.record: SweepRecord = study.record("")
         self.identities, self._arms, self._leaves = {}, {}, {}
-        for planned in study.arms:
+        for planned in [*study.arms, *study.budgets]:
             cell = planned.arm.rung, planned.arm.name
             self.identities[cell] = study.planner.job(planned.at(0, ())).hash
             self._arms[cell], self._leaves[cell] = planned.arm, dict(flatten(planned.job.spec.dump()))
 
     def run(self, trial: Trial) -> SimulatedRun:
         arm, leaves = self._arms[trial.cell], self._leaves[trial.cell] | dict(trial.setting, seed=trial.seed)
-        return SimulatedRun(arm.name, leaves[RATE], trial.seed, arm.ladder_rung, arm.condition, Config(leaves))
+        return SimulatedRun(
+            arm.name, leaves[RATE], trial.seed, arm.ladder_rung, arm.condition, Config(leaves), arm.flops
+        )
 
 
 _plans: dict[str, _Plan] = {}

@@ -1,20 +1,24 @@
 """A sweep file's `tune:`, as a checked plan for each arm."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ablate.analysis.fits import RATE
+from ablate.config.composer import Composer
 from ablate.config.planner import Planner
 from ablate.errors import UsageError, nearest, suggest
 from ablate.jobs.job import Job
 from ablate.jobs.run_spec import BOOKKEEPING
 from ablate.model.cost import cost
+from ablate.optim.optimizers import AdamW
 from ablate.records.sweep_folder import SearchPlan, TunedKey
 from ablate.spec import flatten, key_of, within
 from ablate.study.file import KeyValues, SweepFile
 from ablate.study.searches import rates_around
 
 MOST_KEYS = 6
+_SIZES_FOR_GPUS = ("10m", "40m", "124m", "350m", "1b")
 _RATE_REACH = 2**1.5  # where several keys are tuned, the first rates lie within this factor of the start
 
 
@@ -68,19 +72,35 @@ def tuning_budget(file: SweepFile, keys: Sequence[KeyValues]) -> int | None:
     return file.tune_budget or (most + 1) * (most + 2)
 
 
+def likely_rate(arm: ArmToTune) -> float:
+    """The configured rate, unless it is the cautious default of a size for GPUs.
+
+    It is then moved by whole octaves towards the fit of Porian et al. 2024, for the base model's parameters.
+    """
+    spec, shipped = arm.job.spec, Composer.bundled()
+    if spec.size not in _SIZES_FOR_GPUS or RATE in map(key_of, arm.overrides) or spec.init_from:
+        return spec.optimizer.lr
+    is_default = spec.optimizer.lr == shipped.values([f"size={spec.size}"])["optimizer"]["lr"]
+    if not is_default or not isinstance(spec.optimizer, AdamW):
+        return spec.optimizer.lr
+    params = cost(arm.job.architecture).params_active_non_embedding / spec.ratios.width**2 / spec.ratios.depth
+    fitted = 0.0047 * (max(params, 10e6) / 108e6) ** (-1 / 3)
+    return float(spec.optimizer.lr * 2 ** round(math.log2(fitted / spec.optimizer.lr)))
+
+
 def plan_search(
-    planner: Planner, file: SweepFile, arm: ArmToTune, keys: KeyValues, several: bool
+    planner: Planner, file: SweepFile, arm: ArmToTune, keys: KeyValues, several: bool, centre: float
 ) -> tuple[SearchPlan | None, list[float]]:
-    """How the arm is tuned, and the rates that it starts from."""
+    """How the arm is tuned, and the rates that it starts from. Without a grid they lie around `centre`."""
     if not keys:
         return None, file.stress_rates
     for key in set(map(key_of, arm.overrides)):
         if keys.get(key) is not None:
             raise UsageError(f"{key} is set, and tuning would ignore it. Add tune: none, or leave it out.")
-    centre, rates = arm.job.spec.optimizer.lr, keys.get(RATE)
+    configured, rates = arm.job.spec.optimizer.lr, keys.get(RATE)
     # An arm that sets its own rate starts from there.
     follows = (
-        RATE in keys and rates is None and arm.job is not arm.baseline and centre == arm.baseline.spec.optimizer.lr
+        RATE in keys and rates is None and arm.job is not arm.baseline and configured == arm.baseline.spec.optimizer.lr
     )
     if not several:
         return SearchPlan(follows_baseline=follows, has_own_grid=bool(rates)), list(rates or rates_around(centre))

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,15 +91,15 @@ class Checkpoints:
         if trainer.loss_scale and saved.loss_scale:
             trainer.loss_scale.restore(*saved.loss_scale)
 
-    def prune(self, keep: int | str, step: int, signs: list[int], *, finished: bool) -> None:
-        """Keep the newest few up to `step`, and the last before each sign of divergence."""
+    def prune(self, keep: int | str, step: int, signs: list[int], wanted: Sequence[int], *, finished: bool) -> None:
+        """Keep the newest few up to `step`, the last before each sign of divergence, and those that are wanted."""
         if isinstance(keep, str):
             return
         steps = [saved for saved in self.steps() if saved <= step]
         kept = steps[::-1][: keep if finished else max(keep, _KEPT_WHILE_TRAINING)]
         for sign in signs:
             kept += [saved for saved in steps if saved < sign][-1:]
-        for saved in set(steps) - set(kept):
+        for saved in set(steps) - {*kept, *wanted}:
             remove(self.path(saved))
 
 

@@ -112,7 +112,7 @@ class Session:
             return bool(settings.keep_checkpoints)
         minutes = settings.checkpoint_minutes
         overdue = minutes is not None and time.monotonic() - self._clock > 60 * minutes
-        return overdue or _due(step, settings.checkpoint_every)
+        return overdue or _due(step, settings.checkpoint_every) or step in self.job.branch_points
 
     def _conclude(self, history: list[Row]) -> None:
         record, last = self.record, history[-1]
@@ -133,7 +133,7 @@ class Session:
         if self.ranks.leads:
             self.folder.write_record(record)
             keep = self.job.spec.train.keep_checkpoints
-            checkpoints.prune(keep, record.step, signs, finished=record.status == "finished")
+            checkpoints.prune(keep, record.step, signs, self.job.branch_points, finished=record.status == "finished")
 
     def _compiling_once(self, steps: Iterator[Row]) -> Iterator[Row]:
         """Of runs that need the same graphs, one compiles them while the rest wait and then use its cache."""

@@ -9,14 +9,14 @@ from support import MODEL_GROUPS, every_option, job_for
 
 import ablate as library
 from ablate.bench import peers
-from ablate.bench.timing import Contender, race, speed_ratio
+from ablate.measures.timing import Contender, race, speed_ratio
 
 SMALL = ["size=micro", "train.device=cpu", "train.batch_size=1", "--vocab-size=300", "--json"]
 
 
 def test_contenders_take_turns_and_their_warmup_is_not_timed(monkeypatch):
     now, order = [0.0], []
-    monkeypatch.setattr("ablate.bench.timing.perf_counter", lambda: now[0])
+    monkeypatch.setattr("ablate.measures.timing.perf_counter", lambda: now[0])
 
     def taking(name, seconds):
         def step():

@@ -1,7 +1,7 @@
 """`ffn=moe`. Shapes: N tokens, D width, E experts, K experts of each token, R rows."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -22,6 +22,7 @@ class Mixture(FeedForward, kind="moe", static=True, replaceable=True):
     2022, and `bias_rate` the balancing of Wang et al. 2024, which needs no loss.
     """
 
+    widths_in: ClassVar[tuple[str, ...]] = ("width", "shared_width")
     experts: int = Field(default=8, ge=2, le=2**16)
     active: int = Field(default=2, ge=1)
     width: int | None = Field(default=None, ge=1, le=2**20)

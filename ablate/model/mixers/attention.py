@@ -43,7 +43,7 @@ class Attention(Mixer):
         capped, biased = layer.stability.attn_softcap, "score_bias" in layer.position_hooks
         return Scoring(
             head_dim=max(self.widths(layer.shape)),
-            scale=self.scale or self.widths(layer.shape)[0] ** -0.5,
+            scale=(self.scale or self.widths(layer.shape)[0] ** -0.5) * layer.multipliers.scores,
             mask=layer.mask,
             cap=capped.cap if capped else None,
             bias=("linear" if layer.position.linear_bias else "any") if biased else None,

@@ -4,6 +4,7 @@ Shapes: B batch, T positions, S cached positions, H heads, K head width, V value
 """
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from pydantic import Field
@@ -23,6 +24,7 @@ class Latent(Attention, kind="mla", static=True):
     Each key also has `rope_dim` dimensions that all heads share, and only those carry rotary positions.
     """
 
+    widths_in: ClassVar[tuple[str, ...]] = ("kv_rank", "q_rank")
     kv_rank: int = Field(ge=1, le=2**20)
     q_rank: int | None = Field(default=None, ge=1, le=2**20)
     rope_dim: int | None = Field(default=None, ge=2, le=2**16, multiple_of=2)

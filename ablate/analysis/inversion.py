@@ -1,0 +1,116 @@
+"""The compute at which the baseline would reach an arm's loss, with its interval. docs/scaling.md explains.
+
+The baseline's loss at any compute is a weighted sum of its losses at the nearest rungs. So "the arm is as good
+as the baseline at this compute" is a paired t test, and the interval is every compute that passes it (Fieller
+1954). Shapes: G candidate computes, R rungs, S seeds.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from ablate.analysis.verdict import critical_t
+
+MOST_EXTRAPOLATION = 2  # past the baseline's least and greatest compute
+_MOST_FOR_AN_END = 4  # of the interval
+# The curve is a parabola in compute^-exponent, which follows power laws of other exponents closely.
+_EXPONENT = 0.25
+_EXPONENTS_OF_TWO_RUNGS = (0.0, 0.6)  # which cannot show how the curve bends, so the interval covers both
+
+
+class NoInversion(Exception):
+    """Its message says why."""
+
+
+@dataclass(frozen=True)
+class Inversion:
+    """In the log of FLOPs. An end is None where the interval goes on past the data."""
+
+    estimate: float
+    low: float | None
+    high: float | None
+    by_seed: np.ndarray  # each seed's own estimate, to first order
+
+
+def invert(
+    flops: Sequence[float],
+    baseline: Sequence[Sequence[float]],
+    arm: Sequence[float],
+    level: Callable[[int], float],
+    tuning_error: float,
+) -> Inversion:
+    """`baseline` has the losses of each rung by rising `flops`. `level` is the test's, for a number of seeds."""
+    nearest = min(range(len(flops)), key=lambda rung: abs(np.mean(baseline[rung]) - np.mean(arm)))
+    first = max(0, min(nearest - 1, len(flops) - 3))
+    used = slice(first, first + 3)
+    seeds = min(len(arm), *map(len, baseline[used]))
+    if seeds < 2:
+        raise NoInversion("one seed gives no interval")
+    losses_RS, arm_S = np.array([own[:seeds] for own in baseline[used]]), np.array(arm[:seeds])
+    if not (np.diff(losses_RS.mean(1)) < 0).all():
+        raise NoInversion("the baseline's loss does not fall with more compute")
+    places_R = np.log(np.array(flops[used], dtype=float))
+
+    def along(exponent: float) -> Inversion:
+        return _along_one_curve(places_R, losses_RS, arm_S, exponent, level(seeds), tuning_error)
+
+    found = along(_EXPONENT)
+    beyond = max(math.log(flops[0]) - found.estimate, found.estimate - math.log(flops[-1]))
+    if beyond > math.log(MOST_EXTRAPOLATION):
+        raise NoInversion(_too_far(is_better=found.estimate > math.log(flops[-1])))
+    if len(places_R) > 2:
+        return found
+    both = [found, *map(along, _EXPONENTS_OF_TWO_RUNGS)]
+    lows, highs = [own.low for own in both if own.low is not None], [own.high for own in both if own.high is not None]
+    low, high = min(lows) if len(lows) == len(both) else None, max(highs) if len(highs) == len(both) else None
+    return Inversion(found.estimate, low, high, found.by_seed)
+
+
+def _along_one_curve(
+    places_R: np.ndarray, losses_RS: np.ndarray, arm_S: np.ndarray, exponent: float, level: float, tuning_error: float
+) -> Inversion:
+    reach = math.log(_MOST_FOR_AN_END)
+    places_G = np.linspace(places_R[0] - reach, places_R[-1] + reach, 1201)
+    gaps_GS = arm_S - _weights(places_G - places_R[0], places_R - places_R[0], exponent) @ losses_RS
+    # A parabola turns round somewhere. Only the stretch on which the baseline improves is of use.
+    middle = len(places_G) // 2
+    turns = np.flatnonzero(np.diff(gaps_GS.mean(1)) <= 0)
+    kept = slice(turns[turns < middle].max(initial=-1) + 1, turns[turns >= middle].min(initial=len(places_G)) + 1)
+    places_G, gaps_GS = places_G[kept], gaps_GS[kept]
+    gap_G, seeds = gaps_GS.mean(1), len(arm_S)
+    if not gap_G[0] < 0 < gap_G[-1]:
+        raise NoInversion(_too_far(is_better=gap_G[-1] <= 0))
+
+    of_seeds_G = critical_t(level, seeds - 1) * gaps_GS.std(1, ddof=1) / math.sqrt(seeds)
+    half_G = np.hypot(of_seeds_G, special.ndtri(level / 2) * tuning_error)
+    estimate, after = float(np.interp(0, gap_G, places_G)), int(np.searchsorted(gap_G, 0))
+    slope = (gap_G[after] - gap_G[after - 1]) / (places_G[1] - places_G[0])
+    return Inversion(
+        estimate,
+        low=_first_rejected(places_G[after::-1], (-gap_G - half_G)[after::-1]),
+        high=_first_rejected(places_G[after - 1 :], (gap_G - half_G)[after - 1 :]),
+        by_seed=estimate - (gaps_GS[after] - gap_G[after]) / slope,
+    )
+
+
+def _weights(places_G: np.ndarray, places_R: np.ndarray, exponent: float) -> np.ndarray:
+    """Of the polynomial through the rungs, as (G, R)."""
+    x_G, x_R = (special.boxcox(np.exp(places), -exponent) for places in (places_G, places_R))
+    weights_GR: np.ndarray = np.vander(x_G, len(x_R)) @ np.linalg.inv(np.vander(x_R))
+    return weights_GR
+
+
+def _first_rejected(places: np.ndarray, excess: np.ndarray) -> float | None:
+    """Going outward, where the gap first exceeds what chance explains."""
+    if not (outside := np.flatnonzero(excess > 0)).size:
+        return None
+    pair = slice(outside[0] - 1, outside[0] + 1)
+    return float(np.interp(0, excess[pair], places[pair]))
+
+
+def _too_far(*, is_better: bool) -> str:
+    side = "better than the baseline's largest" if is_better else "worse than the baseline's smallest"
+    return f"it is so much {side} run that the curve would have to be extrapolated too far"

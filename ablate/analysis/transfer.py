@@ -1,0 +1,71 @@
+"""Learning rates that one arm takes from another: up a ladder, or along the budgets of one trunk."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ablate.analysis.contrasts import Cell
+from ablate.analysis.fits import RATE, USUAL_CURVATURE, Edge, Fit, Setting, Shortfall
+from ablate.records.sweep_folder import Arm
+
+MOST_SHIFT = 1.5  # of the best rate between two rungs, for the transfer to hold
+_DRIFT = 0.25  # octaves: the SD by which the best rate is taken to move at each rung past the one that checked it
+
+
+class Carry(NamedTuple):
+    source: Cell  # the arm whose tuning runs chose the rate
+    unchecked_rungs: int
+
+
+@dataclass(frozen=True)
+class CarriedFit:
+    """Another arm's fit, made less sure by how far it has been carried."""
+
+    fit: Fit
+    unchecked_rungs: int
+
+    @property
+    def best(self) -> Setting | None:
+        return self.fit.best
+
+    @property
+    def edge(self) -> Edge | None:
+        return self.fit.edge
+
+    @property
+    def lowest_loss(self) -> float:
+        return self.fit.lowest_loss
+
+    def shortfall(self, used: Sequence[Setting], noise: float) -> Shortfall:
+        """The mean and the variance of a parabola's rise, where its lowest point has moved by a normal step."""
+        own, rise = self.fit.shortfall(used, noise), USUAL_CURVATURE * _DRIFT**2 * self.unchecked_rungs
+        return Shortfall(own.mean + rise, own.variance + 2 * rise**2 + 4 * rise * own.mean)
+
+
+def best_rate(fit: Fit | None) -> float | None:
+    return dict(fit.best).get(RATE) if fit and fit.best else None
+
+
+def has_held(lower: Fit | None, upper: Fit | None) -> bool:
+    """Whether the best rate at one rung is near that of the rung below."""
+    below, above = best_rate(lower), best_rate(upper)
+    if not (lower and upper and below and above) or lower.edge or upper.edge:
+        return False
+    return abs(math.log(above / below)) < math.log(MOST_SHIFT)
+
+
+def carry_to(cell: Cell, arms: Mapping[Cell, Arm], first_fit: Callable[[Cell], Fit | None]) -> Carry | None:
+    """Where the arm's rate comes from, unless it has to find its own. `first_fit` is before any refinement."""
+    search = arms[cell].search
+    if search is None or search.source is None or search.takes_rate == "never":
+        return None
+    if search.takes_rate == "always":
+        return Carry(search.source, 0)
+    below = arms[search.source].search
+    assert below is not None
+    if below.takes_rate == "if_held":
+        carry = carry_to(search.source, arms, first_fit)
+        return carry and Carry(carry.source, carry.unchecked_rungs + 1)
+    assert below.source is not None
+    return Carry(search.source, 1) if has_held(first_fit(below.source), first_fit(search.source)) else None

@@ -1,0 +1,128 @@
+"""What each arm is worth in compute: the factor that the baseline would need to match it."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ablate.analysis.contrasts import Cell
+from ablate.analysis.findings import Factor, Multiplier, MultiplierTrend
+from ablate.analysis.inversion import Inversion, NoInversion, invert
+from ablate.analysis.looks import LOOKS, level_at
+from ablate.analysis.verdict import ALPHA, Verdict, critical_t
+from ablate.records.run import StepTimes
+from ablate.records.sweep_folder import Arm, SweepRecord
+
+_LEAST_GROWTH = 1.1  # of the compute from one rung to the next
+
+
+@dataclass(frozen=True)
+class Trained:
+    """An arm's confirmation runs, and where it is no baseline, how its comparison came out."""
+
+    flops: float
+    steps: int
+    losses: Sequence[float | None]  # None: it diverged, or has no result
+    val_hash: str = ""
+    verdict: Verdict | None = None
+    tuning_error: float = 0.0
+    step_times: StepTimes | None = None
+
+    @property
+    def whole_losses(self) -> list[float]:
+        """None of them if one is missing, since the survivors would flatter an arm."""
+        return [] if None in self.losses else [loss for loss in self.losses if loss is not None]
+
+
+def has_curve(sweep: SweepRecord) -> bool:
+    """Whether the baseline is trained at several budgets."""
+    return bool(sweep.budgets) or len({arm.ladder_rung for arm in sweep.arms}) > 1
+
+
+def multipliers(sweep: SweepRecord, trained: Mapping[Cell, Trained]) -> tuple[list[Multiplier], list[MultiplierTrend]]:
+    found, trends = list[Multiplier](), list[MultiplierTrend]()
+    for condition in dict.fromkeys(arm.condition for arm in sweep.arms):
+        arms = [arm for arm in sweep.arms if arm.condition == condition and arm.cell in trained]
+        baselines = {arm.rung: trained[arm.cell] for arm in arms if arm.baseline}
+        others = [trained[arm.cell] for arm in sweep.budgets if arm.condition == condition and arm.cell in trained]
+        curve = sorted((own for own in [*baselines.values(), *others] if own.whole_losses), key=lambda own: own.flops)
+        for name in dict.fromkeys(arm.name for arm in arms if not arm.baseline and arm.name not in sweep.screened_out):
+            rungs = [arm for arm in arms if arm.name == name and arm.rung in baselines]
+            rungs.sort(key=lambda arm: baselines[arm.rung].flops)
+            own = [_multiplier(arm, trained[arm.cell], baselines[arm.rung], curve, sweep.sequential) for arm in rungs]
+            found += [multiplier for multiplier, _ in own]
+            trends += _trend(own, sweep.sequential)
+    return found, trends
+
+
+def _level(seeds: int, sequential: bool) -> float:
+    """With `seeds: auto` the number of seeds depends on the results, so the interval has to hold at every look."""
+    return level_at(max(look for look in LOOKS if look <= max(seeds, LOOKS[0])), ALPHA) if sequential else ALPHA
+
+
+def _multiplier(
+    arm: Arm, own: Trained, baseline: Trained, curve: Sequence[Trained], sequential: bool
+) -> tuple[Multiplier, np.ndarray | None]:
+    """With it comes the log of each seed's own factor."""
+    found = Multiplier(arm=arm.name, rung=arm.rung, condition=arm.condition, flops=baseline.flops)
+    try:
+        _check_invertible(own, curve)
+        inversion = invert(
+            [point.flops for point in curve],
+            [point.whole_losses for point in curve],
+            own.whole_losses,
+            lambda seeds: _level(seeds, sequential),
+            own.tuning_error,
+        )
+    except NoInversion as obstacle:
+        return found.model_copy(update={"reason": str(obstacle)}), None
+    found.seeds = len(inversion.by_seed)
+    found.is_extrapolated = not curve[0].flops <= math.exp(inversion.estimate) <= curve[-1].flops
+    found.per_run = _factor(inversion, math.log(baseline.flops))
+    found.per_flop = _factor(inversion, math.log(own.flops))
+    if own.step_times and len(own.step_times.own) > 1:
+        turns = np.log(np.array(own.step_times.own) / np.array(own.step_times.rival))
+        half = critical_t(ALPHA, len(turns) - 1) * turns.std(ddof=1) / math.sqrt(len(turns))
+        slower = float(turns.mean())
+        found.step_time = Factor(value=math.exp(slower), interval=(math.exp(slower - half), math.exp(slower + half)))
+        found.per_second = _factor(inversion, math.log(baseline.flops * own.steps / baseline.steps) + slower, half)
+    return found, inversion.by_seed - math.log(own.flops)
+
+
+def _check_invertible(own: Trained, curve: Sequence[Trained]) -> None:
+    if own.verdict in ("withheld", "unstable") or not own.whole_losses:
+        raise NoInversion("it has no verdict, or some of its runs diverged")
+    if len(curve) < 2:
+        raise NoInversion("the baseline has whole results at fewer than two budgets")
+    if len({point.val_hash for point in [own, *curve]}) > 1:
+        raise NoInversion("the rungs were scored on different validation text")
+    if min(np.divide([point.flops for point in curve[1:]], [point.flops for point in curve[:-1]])) < _LEAST_GROWTH:
+        raise NoInversion("two rungs take about the same compute")
+
+
+def _factor(inversion: Inversion, log_cost: float, cost_error: float = 0.0) -> Factor:
+    """The baseline's compute over a cost. `cost_error` is half the width of that cost's own interval."""
+    centre = inversion.estimate - log_cost
+
+    def end(place: float | None, side: int) -> float | None:
+        return None if place is None else math.exp(centre + side * math.hypot(place - inversion.estimate, cost_error))
+
+    return Factor(value=math.exp(centre), interval=(end(inversion.low, -1), end(inversion.high, 1)))
+
+
+def _trend(rungs: Sequence[tuple[Multiplier, np.ndarray | None]], sequential: bool) -> Iterator[MultiplierTrend]:
+    """Each seed gets its own slope, and the seeds are the replicates."""
+    known = [(multiplier, by_seed) for multiplier, by_seed in rungs if by_seed is not None]
+    if len(known) < 2:
+        return
+    seeds, first = min(len(by_seed) for _, by_seed in known), known[0][0]
+    decades = np.log10([multiplier.flops for multiplier, _ in known])
+    slopes = np.polyfit(decades, [by_seed[:seeds] for _, by_seed in known], 1)[0]
+    slope = statistics.fmean(slopes)
+    half = critical_t(_level(seeds, sequential), seeds - 1) * slopes.std(ddof=1) / math.sqrt(seeds)
+    ends = np.exp(np.clip([slope - half, slope, slope + half], -50, 50))
+    per_tenfold = Factor(value=ends[1], interval=(ends[0], ends[2]))
+    names = [multiplier.rung for multiplier, _ in known]
+    yield MultiplierTrend(arm=first.arm, condition=first.condition, rungs=names, per_tenfold=per_tenfold)

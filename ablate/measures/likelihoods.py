@@ -1,0 +1,85 @@
+"""How likely a model finds a continuation of some text, and how it would go on itself."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ablate.data.codecs import Codec
+from ablate.model.decoding import generate
+from ablate.model.transformer import Transformer
+
+_TOKENS_AT_ONCE = 2048
+
+Tokens = list[int]
+
+
+class _Window(NamedTuple):
+    request: int
+    tokens: Tokens  # the inputs, and one more for the last target
+    scored: int  # how many of the last tokens
+
+
+class Reader:
+    """A model with its tokenizer. `as_published` tokenizes as transformers would, with any start token."""
+
+    def __init__(self, model: Transformer, codec: Codec, *, as_published: bool, start: str | None = None) -> None:
+        """`start` spells the token that stands for an empty context, where that is not the separator."""
+        self.model, self.codec, self.context = model, codec, model.architecture.seq_len
+        self._library = codec.as_published() if as_published else None
+        named = self._library.token_to_id(start) if self._library and start else None
+        self.start: int = codec.separator if named is None else named
+        self.cut_requests = 0  # those whose context did not fit, and lost its beginning
+
+    def encode(self, text: str, *, with_start: bool = True) -> Tokens:
+        if self._library:
+            return list(self._library.encode(text, add_special_tokens=with_start).ids)
+        return list(self.codec.encode([text])[1:].tolist())
+
+    @torch.no_grad()
+    def likelihoods(self, requests: Sequence[tuple[Tokens, Tokens]]) -> list[tuple[float, bool]]:
+        """For each context and continuation, the log-probability, and whether each token was the likeliest."""
+        totals, greedy = [0.0] * len(requests), [True] * len(requests)
+        windows = [window for index, request in enumerate(requests) for window in self._windows(index, *request)]
+        windows.sort(key=lambda window: -len(window.tokens))
+        device = self.model.embedding.weight.device
+        while windows:
+            longest = len(windows[0].tokens)
+            rows = max(1, _TOKENS_AT_ONCE // longest)
+            batch, windows = windows[:rows], windows[rows:]
+            # Padding goes after the text, where a causal model cannot see it.
+            tokens_BT = torch.tensor([own.tokens + [0] * (longest - len(own.tokens)) for own in batch], device=device)
+            stream_BTD = self.model.stream(tokens_BT[:, :-1])
+            for row, window in enumerate(batch):
+                first, last = len(window.tokens) - 1 - window.scored, len(window.tokens) - 1
+                log_p_TV = self.model.logits(stream_BTD[row, first:last]).log_softmax(-1)
+                targets_T = tokens_BT[row, first + 1 : last + 1]
+                totals[window.request] += float(log_p_TV.gather(1, targets_T[:, None]).sum())
+                greedy[window.request] &= bool((log_p_TV.argmax(-1) == targets_T).all())
+        return list(zip(totals, greedy, strict=True))
+
+    def _windows(self, request: int, context: Tokens, continuation: Tokens) -> Iterator[_Window]:
+        """A continuation that is longer than the model's context is scored half a context at a time."""
+        seen = context or [self.start]
+        self.cut_requests += len(seen) + len(continuation) > self.context + 1
+        piece = self.context if len(continuation) <= self.context else max(1, self.context // 2)
+        for start in range(0, len(continuation), piece):
+            scored = continuation[start : start + piece]
+            seen = (seen + scored)[-self.context - 1 :]
+            yield _Window(request, seen, len(scored))
+
+    def continuation(self, prompt: str, stops: Sequence[str], most: int) -> str:
+        """The likeliest token again and again, up to the first of the stops."""
+        most = min(most, max(1, self.context // 2))
+        tokens = self.encode(prompt) or [self.start]
+        self.cut_requests += len(tokens) > self.context - most
+        drawn = generate(self.model, tokens[most - self.context :], most, 0.0, None, 0, self.codec.vocab_size)
+        taken: Tokens = []
+        text = ""
+        for token in itertools.takewhile(lambda token: token != self.codec.separator, drawn):
+            taken.append(token)
+            text = self.codec.decode(taken)
+            if ends := [text.index(stop) for stop in stops if stop and stop in text]:
+                return text[: min(ends)]
+        return text

@@ -1,0 +1,62 @@
+"""A trained model's scores on downstream tasks and on further validation texts."""
+
+import importlib.util
+import math
+from collections.abc import Sequence
+
+from ablate.data.batches import windows
+from ablate.data.codecs import Codec
+from ablate.data.scored_tasks import ScoredTask
+from ablate.data.val_sets import ValSet
+from ablate.errors import UsageError
+from ablate.measures.likelihoods import Reader
+from ablate.measures.long_context import token_losses
+from ablate.model.transformer import Transformer
+from ablate.records.run import RunRecord, finite
+from ablate.terminal import counted, warn_once
+
+Scores = dict[str, float | None]
+
+
+def check_tasks(tasks: Sequence[ScoredTask]) -> None:
+    """Load each task, so that a mistake shows before any training."""
+    if not importlib.util.find_spec("lm_eval"):
+        raise UsageError("Tasks are scored with lm-evaluation-harness. Install it: pip install 'ablate[tasks]'")
+    names = [task.name for task in tasks]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"Two tasks are called {repeated[0]}. Rename one.")
+    from ablate.measures.harness import load
+
+    for task in tasks:
+        load(task)
+
+
+def score_task(reader: Reader, task: ScoredTask, limit: int | None = None) -> Scores:
+    from ablate.measures.harness import score
+
+    reader.cut_requests = 0
+    scores = score(reader, task, limit)
+    if reader.cut_requests:
+        cut = counted(reader.cut_requests, "prompt")
+        warn_once([f"{task.name}: the model's {reader.context} tokens of context cut the start off {cut}."])
+    return {name: finite(value) for name, value in scores.items()}
+
+
+def score_val_set(model: Transformer, codec: Codec, val_set: ValSet) -> Scores:
+    """As the run's own validation text is scored."""
+    tokens = codec.encode(val_set.passages)
+    scored = tokens != codec.separator
+    batch = windows(tokens, scored, model.architecture.seq_len)
+    nats = sum(float(losses.double().sum()) for losses, _ in token_losses(model, batch))
+    size = sum(len(passage.encode()) for passage in val_set.passages)
+    return {"loss": finite(nats / int(scored.sum())), "bits_per_byte": finite(nats / math.log(2) / size)}
+
+
+def name_of(scored: ScoredTask | ValSet) -> str:
+    """What its metrics begin with."""
+    return f"task/{scored.name}" if isinstance(scored, ScoredTask) else f"val/{scored.name}"
+
+
+def keep(record: RunRecord, scored: ScoredTask | ValSet, scores: Scores) -> None:
+    record.scored_on[name_of(scored)] = scored.hash
+    record.measures |= {f"{name_of(scored)}/{key}": value for key, value in scores.items()}

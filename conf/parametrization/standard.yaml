@@ -1,0 +1,2 @@
+# One learning rate for every weight, and no multipliers.
+kind: standard
