@@ -3,12 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ablate.errors import UsageError
+from ablate.errors import RunFailed, UsageError
 from ablate.version import __version__
 
 if TYPE_CHECKING:
     from ablate.analysis.verdict import Comparison, compare
-    from ablate.api import build_model, from_hf, load
+    from ablate.api.launching import sweep, train
+    from ablate.api.models import build_model, from_hf, load
+    from ablate.api.results import Run, Sweep, open_run, open_sweep, runs
     from ablate.model.activations import Activation
     from ablate.model.block import Block, Parallel, Serial
     from ablate.model.decoding import Decoder
@@ -50,9 +52,12 @@ __all__ = [
     "Position",
     "Residual",
     "Role",
+    "Run",
+    "RunFailed",
     "Scheme",
     "Serial",
     "Shape",
+    "Sweep",
     "UsageError",
     "__version__",
     "build_model",
@@ -60,12 +65,19 @@ __all__ = [
     "from_hf",
     "load",
     "load_plugin",
+    "open_run",
+    "open_sweep",
+    "runs",
+    "sweep",
+    "train",
 ]
 
 # Imported on first use, so that `ablate --help` and tab completion do not wait for torch.
 _HOMES = {
     "analysis.verdict": ("Comparison", "compare"),
-    "api": ("build_model", "from_hf", "load"),
+    "api.launching": ("sweep", "train"),
+    "api.models": ("build_model", "from_hf", "load"),
+    "api.results": ("Run", "Sweep", "open_run", "open_sweep", "runs"),
     "model.activations": ("Activation",),
     "model.block": ("Block", "Parallel", "Serial"),
     "model.decoding": ("Decoder",),

@@ -7,9 +7,23 @@ from collections.abc import Iterable
 class UsageError(ValueError):
     """A mistake in what the user asked for. The command exits 2."""
 
+    code = "usage"  # as --json names it
+
 
 class RunFailed(RuntimeError):
     """Training that was rightly asked for did not complete. The command exits 1."""
+
+    code = "run_failed"
+
+
+class CheckFailed(RunFailed):
+    """A check found a fault."""
+
+    code = "check_failed"
+
+
+class UploadFailed(RunFailed):
+    code = "upload_failed"
 
 
 class Interrupted(BaseException):

@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +35,7 @@ class Plugin:
 
 
 _loaded: dict[Plugin, list[type[Option]]] = {}
+_adopted: list[Plugin] = []
 
 
 def load_plugin(path: str | os.PathLike[str]) -> None:
@@ -71,6 +72,21 @@ def activate(plugin: Plugin) -> None:
     except UsageError:
         unload(plugin)
         raise
+
+
+def adopt(parts: Mapping[type[Option], Plugin]) -> None:
+    """Take classes that exist already as the work of these plug-ins, in place of any that were adopted before."""
+    for plugin in _adopted:
+        _loaded.pop(plugin, None)
+    _adopted[:] = dict.fromkeys(parts.values())
+    for option, plugin in parts.items():
+        _loaded.setdefault(plugin, []).append(option)
+
+
+def unfiled() -> list[type[Option]]:
+    """The parts that are neither ablate's nor from a plug-in file, such as those of a notebook's cells."""
+    filed = {option for plugin, options in _loaded.items() if plugin not in _adopted for option in options}
+    return [option for option in _options() if option.defined_in and option not in filed]
 
 
 def unload(plugin: Plugin) -> None:

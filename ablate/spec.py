@@ -8,7 +8,9 @@ import hashlib
 import json
 import logging
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from types import FrameType
 from typing import Any, ClassVar, Self
 
 from pydantic import (
@@ -84,6 +86,7 @@ class Option(Spec):
     says_static: ClassVar[bool] = False
     says_replaceable: ClassVar[bool] = False
     replaced_option: ClassVar[type["Option"] | None] = None
+    defined_in: ClassVar[FrameType | None] = None  # of an option that is not ablate's own
 
     def __init_subclass__(
         cls, group: str | None = None, kind: str | None = None, static: bool = False, replaceable: bool = False
@@ -93,7 +96,10 @@ class Option(Spec):
         if group is not None:
             cls.group, cls.options = group, GROUPS.setdefault(group, {})
         if kind is not None:
-            if earlier := cls.options.get(kind):
+            cls.defined_in = _defining_frame()
+            if (earlier := cls.options.get(kind)) and _is_run_again(earlier, cls):
+                cls.replaced_option = earlier.replaced_option
+            elif earlier:
                 owner = earlier.__module__.partition(".")[0]
                 if not earlier.says_replaceable:
                     raise UsageError(f"{cls.group}={kind} is already defined, by {owner}. Choose another kind.")
@@ -116,6 +122,21 @@ class Option(Spec):
         if kind not in cls.options:
             raise ValueError(f"unknown option {kind!r}. {suggest(kind, cls.options)}")
         return cls.options[kind].model_validate(fields)
+
+
+def _defining_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("abc", "pydantic"):
+        frame = frame.f_back
+    return None if frame is None or str(frame.f_globals.get("__name__")).startswith("ablate.") else frame
+
+
+def _is_run_again(earlier: type[Option], later: type[Option]) -> bool:
+    """Whether a notebook's cell has been run again, or a module reloaded."""
+    before, now = earlier.defined_in, later.defined_in
+    return bool(
+        before and now and before.f_globals is now.f_globals is now.f_locals and before.f_code is not now.f_code
+    )
 
 
 def options_in(spec: Spec) -> Iterator[Option]:

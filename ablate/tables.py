@@ -1,12 +1,15 @@
-"""Tables for the terminal. They fit 100 columns, and never break a number."""
+"""Tables for the terminal. They fit it, take 100 columns at most, and never break a number."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
 
-WIDTH = 100
+from ablate.terminal import console
+
+WIDTH, _LEAST_WIDTH = 100, 30
 _GAP = "  "
 _NARROWEST_TEXT = 24
 # A line may end after a space, or within an override after one of these signs where no number is cut.
@@ -15,12 +18,19 @@ _PIECES = re.compile(r".+?(?:\s+|[=/]|(?<!\d),|,(?!\d)|$)")
 Cells = Sequence[str | Text]
 
 
+def line_width() -> int:
+    is_known = console.is_terminal or "COLUMNS" in os.environ
+    return max(_LEAST_WIDTH, min(WIDTH, console.width)) if is_known else WIDTH
+
+
 def table(columns: Mapping[str, Cells], numeric: Sequence[bool]) -> Text:
     """Numeric columns are flush right. Text wraps, and columns that still do not fit go on below."""
     cells = [[Text(name, "bold"), *map(Text.assemble, column)] for name, column in columns.items()]
     widths = [max(cell.cell_len for cell in column) for column in cells]
     narrowest = [
-        width if is_number else min(width, max(_NARROWEST_TEXT, *(_longest_piece(cell) for cell in column)))
+        width
+        if is_number
+        else min(width, max(min(_NARROWEST_TEXT, line_width() // 4), *(_longest_piece(cell) for cell in column)))
         for column, width, is_number in zip(cells, widths, numeric, strict=True)
     ]
     blocks = []
@@ -38,7 +48,7 @@ def _blocks(widths: Sequence[int]) -> list[list[int]]:
     """The columns of each block. Every block starts with the first column, which names the rows."""
     blocks = [[0]] if widths else []
     for index in range(1, len(widths)):
-        if len(blocks[-1]) > 1 and _total([widths[other] for other in [*blocks[-1], index]]) > WIDTH:
+        if len(blocks[-1]) > 1 and _total([widths[other] for other in [*blocks[-1], index]]) > line_width():
             blocks.append([0])
         blocks[-1].append(index)
     return blocks
@@ -46,7 +56,7 @@ def _blocks(widths: Sequence[int]) -> list[list[int]]:
 
 def _fitted(widths: list[int], narrowest: Sequence[int]) -> list[int]:
     """Take from the widest text until the table fits."""
-    while _total(widths) > WIDTH and (spare := [i for i, width in enumerate(widths) if width > narrowest[i]]):
+    while _total(widths) > line_width() and (spare := [i for i, width in enumerate(widths) if width > narrowest[i]]):
         widths[max(spare, key=widths.__getitem__)] -= 1
     return widths
 
@@ -66,7 +76,7 @@ def _lines(columns: Sequence[Sequence[Text]], widths: Sequence[int], numeric: Se
 
 def _pieces(text: str) -> list[str]:
     """A word too long for half the table is cut, since it is then a path or a name and no number."""
-    half = WIDTH // 2
+    half = line_width() // 2
     return [piece[start : start + half] for piece in _PIECES.findall(text) for start in range(0, len(piece), half)]
 
 

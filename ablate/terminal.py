@@ -2,33 +2,32 @@
 
 import json
 import logging
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, redirect_stdout
 
 from rich.console import Console
 
-# No markup, so that users' text stays text.
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+# No markup, so that users' text stays text. A notebook gets plain lines, which it shows as they come.
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
+errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
+JSON_FORMAT = 1
+
+Document = dict[str, object]
 
 
 class _Handler(logging.Handler):
-    def __init__(self, quiet_stdout: bool) -> None:
-        super().__init__(logging.INFO)
-        self.ordinary = errors if quiet_stdout else console
-
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             errors.print(f"warning: {record.getMessage()}", style="yellow")
         else:
-            self.ordinary.print(record.getMessage())
+            console.print(record.getMessage())
 
 
-def log_to_terminal(*, quiet_stdout: bool = False) -> None:
-    """`quiet_stdout` leaves standard output to a command's JSON."""
+def log_to_terminal() -> None:
     logger = logging.getLogger("ablate")
-    logger.handlers = [_Handler(quiet_stdout)]
+    logger.handlers = [_Handler(logging.INFO)]
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
 
@@ -95,5 +94,22 @@ def count(number: float) -> str:
     return f"{number:.3g}"
 
 
-def print_json(values: object) -> None:
-    print(json.dumps(values, indent=1, allow_nan=False))
+_documents: list[Document] = []
+
+
+@contextmanager
+def gathering_json() -> Iterator[Document]:
+    """Within it `print_json` adds to one document, and anything else that is printed goes to standard error."""
+    _documents.append({})
+    try:
+        with redirect_stdout(sys.stderr):
+            yield _documents[-1]
+    finally:
+        _documents.pop()
+
+
+def print_json(values: Mapping[str, object]) -> None:
+    if _documents:
+        _documents[-1].update(values)
+    else:
+        print(json.dumps({"format": JSON_FORMAT, **values}, indent=1, allow_nan=False))

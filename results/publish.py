@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ablate.analysis.findings import Effect, Findings, Trend
 from ablate.analysis.wording import signed, span
-from ablate.report.write import markdown_text
+from ablate.report.pages import markdown_text
 
 HERE = Path(__file__).absolute().parent
 OUTPUTS = HERE.parent / "outputs"

@@ -83,3 +83,66 @@ def of_a_published_sweep(seed, published):
         verdict = simulate(sweep_of(published["comparisons"], seeds="auto"), world).comparisons["v0"].verdict
         outcomes.append((verdict in DECIDED, world.runs_of("v0")))
     return outcomes
+
+
+@dataclass
+class Scaling:
+    """L = floor + scale * (worth * FLOPs / reference)^-exponent, where the arm `new` has a worth other than 1."""
+
+    seed: int
+    worth: float = 1.18
+    exponent: float = 0.3
+    growth: float = 1.0  # of the worth, with each tenfold of compute
+    noise: float = NOISE
+    reference: float = 1e12
+    rate_drift: float | None = None  # octaves for each doubling of the compute; None: the rate does not matter
+
+    def __post_init__(self):
+        self.rng, self.of_seed, self.asked = np.random.default_rng(self.seed), {}, []
+        self.best = {name: -7 + self.rng.uniform(-0.5, 0.5) for name in ("base", "new")}
+
+    def true_worth(self, flops):
+        return self.worth * self.growth ** math.log10(flops / self.reference)
+
+    def true_loss(self, arm, flops):
+        compute = flops * (self.true_worth(flops) if arm == "new" else 1) / self.reference
+        return 1.7 + 0.2 * (compute**-self.exponent - 1) / self.exponent  # 0.14 lower at twice the reference
+
+    def __call__(self, run):
+        self.asked.append(run)
+        shared = self.of_seed.setdefault(run.seed, self.noise * self.rng.normal())
+        loss = self.true_loss(run.arm, run.flops) + shared + self.noise * self.rng.normal()
+        if self.rate_drift is None:
+            return loss
+        best = self.best["new" if run.arm == "new" else "base"] + self.rate_drift * math.log2(
+            run.flops / self.reference
+        )
+        octaves = math.log2(run.lr) - best
+        return loss + (ABOVE if octaves > 0 else BELOW) * octaves**2
+
+
+def scaling_sweep(steps=None, **settings):
+    """With `steps` a ladder over budgets, and otherwise `worth`. At 400 steps a run takes about 1e12 FLOPs."""
+    base = ["model.d_model=64", "model.n_layers=3", "optimizer.lr=0.0078125"]
+    scale = {"ladder": {"train.steps": steps}} if steps else {"worth": True}
+    return {"base": base, "arms": {"base": [], "new": ["position.theta=1000"]}, "tune": "none", **scale, **settings}
+
+
+def covers_the_multiplier(seed, sweep, rung="", **world):
+    """None where it gives no multiplier."""
+    curve = Scaling(seed, **world)
+    found = simulate(sweep, curve).multipliers[f"new at {rung}" if rung else "new"]
+    if found.per_flop is None:
+        return None
+    low, high = found.per_flop.interval
+    return (low or 0) <= curve.true_worth(found.flops) <= (high or math.inf)
+
+
+def covers_the_prediction(seed, sweep, **world):
+    """Whether the intervals hold the true loss, and the true difference."""
+    curve = Scaling(seed, **world)
+    found = simulate(sweep, curve).predictions["new at large"]
+    flops = max(run.flops for run in curve.asked)
+    loss, gap = curve.true_loss("new", flops), curve.true_loss("new", flops) - curve.true_loss("base", flops)
+    (low, high), (least, most) = found.loss_interval, found.difference_interval
+    return low <= loss <= high, least <= gap <= most

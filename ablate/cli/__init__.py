@@ -7,6 +7,7 @@ import os
 import shlex
 import signal
 import sys
+import traceback
 
 from ablate.errors import Interrupted, RunFailed, UsageError
 
@@ -27,8 +28,12 @@ COMMANDS = {
     "bench": "[OVERRIDES]: tokens/s, utilisation and memory; --peers, --all and --decode compare",
     "profile": "[OVERRIDES]: each class of operator's share of the FLOPs and of the time",
     "status": "[DIR]: the runs in an output folder or a sweep, also while they train",
+    "ls": "[DIR] [KEY=VALUE ...]: each run's date, loss, size and sweeps; --sweeps lists the questions",
+    "compare": "A B ...: any runs or groups of them, by config, curves and paired seeds",
+    "clean": "[DIR]: what can be freed; only --yes removes it",
     "sync": "[DIR]: upload offline wandb runs",
 }
+UPLOAD_OR_DELETE = ("sync", "clean")
 # `train` and `sweep` are kept for functions, and `import` is Python's.
 _MODULES = {"train": "training", "sweep": "study", "import": "import_"}
 
@@ -39,27 +44,50 @@ def main() -> None:
 
 
 def run(arguments: list[str]) -> int:
-    from ablate.terminal import errors, log_to_terminal
+    """Returns the exit code. With --json, standard output gets one document, whatever happens."""
+    from ablate.terminal import gathering_json, log_to_terminal, print_json
 
-    log_to_terminal(quiet_stdout="--json" in arguments)
+    log_to_terminal()
+    try:
+        if "--json" not in arguments or {"-h", "--help", "--version"} & set(arguments):
+            return _outcome(arguments)[0]
+        with gathering_json() as document:
+            try:
+                exit_code, error = _outcome(arguments)
+            except Exception as unforeseen:
+                traceback.print_exc()
+                exit_code, error = 1, {"code": "internal", "message": f"{type(unforeseen).__name__}: {unforeseen}"}
+        if os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ:  # one document from all of torchrun
+            print_json(document | ({"error": error} if error else {}))
+            sys.stdout.flush()
+        return exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
+        return 128 + signal.SIGPIPE
+
+
+def _outcome(arguments: list[str]) -> tuple[int, dict[str, str] | None]:
+    """The exit code, and any error by its code and its message."""
+    from ablate.terminal import errors
+
     try:
         _dispatch(arguments)
     except (UsageError, RunFailed) as error:
         errors.print(f"error: {error}", style="red")
-        return 2 if isinstance(error, UsageError) else 1
+        return 2 if isinstance(error, UsageError) else 1, {"code": error.code, "message": str(error)}
     except (Interrupted, KeyboardInterrupt) as stop:
-        errors.print("Interrupted. The same command goes on from where this one stopped.")
-        return 128 + getattr(stop, "signum", signal.SIGINT)
+        errors.print(message := "Interrupted. The same command goes on from where this one stopped.")
+        return 128 + getattr(stop, "signum", signal.SIGINT), {"code": "interrupted", "message": message}
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
-        return 128 + signal.SIGPIPE
+        raise
     except OSError as error:
         errors.print(f"error: {error}", style="red")
-        return 1
-    return 0
+        return 1, {"code": "io", "message": str(error)}
+    return 0, None
 
 
 def _dispatch(arguments: list[str]) -> None:
+    from ablate.cli.arguments import raise_mistakes
     from ablate.plugins import blame, load_plugin
 
     # torch.cuda.is_available() would otherwise initialise CUDA, which the launcher's forks do not survive.
@@ -67,6 +95,7 @@ def _dispatch(arguments: list[str]) -> None:
     everywhere = argparse.ArgumentParser("ablate", add_help=False, allow_abbrev=False)
     everywhere.add_argument("--plugin", action="append", default=[], metavar="FILE")
     command = shlex.join(["ablate", *arguments])
+    raise_mistakes(everywhere)
     common, arguments = everywhere.parse_known_args(arguments)
     for file in common.plugin:
         load_plugin(file)

@@ -1,10 +1,12 @@
 """What the subcommands' arguments have in common."""
 
 import argparse
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from ablate.cli import COMMANDS
+from ablate.errors import UsageError
 from ablate.paths import user_path
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ def parser_for(
         description=COMMANDS[command].partition(": ")[2],
         epilog="--plugin FILE loads your own parts.",
     )
+    raise_mistakes(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     if folder:
         parser.add_argument("dir", nargs="?", default="outputs", type=path, help="default: outputs")
@@ -28,6 +31,16 @@ def parser_for(
         parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="as for a run")
         add_config_flags(parser)
     return parser
+
+
+def raise_mistakes(parser: argparse.ArgumentParser) -> None:
+    """argparse would exit by itself, and --json would then have no error to print."""
+
+    def error(message: str) -> NoReturn:
+        parser.print_usage(sys.stderr)
+        raise UsageError(message)
+
+    parser.error = error  # type: ignore[method-assign]
 
 
 def add_dry_run_flags(parser: argparse.ArgumentParser) -> None:

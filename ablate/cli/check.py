@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 
 from ablate import plugins
 from ablate.cli.arguments import parser_for, planned
-from ablate.errors import RunFailed, UsageError
+from ablate.errors import CheckFailed, UsageError
 from ablate.records.files import slug, staged
 from ablate.records.run import finite
 from ablate.spec import digest, options_in
@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> None:
         if more:
             console.print(f"Plot: {more['plot']}")
     if report.failures:
-        raise RunFailed(f"{len(report.failures)} of {len(report.results)} checks failed.")
+        raise CheckFailed(f"{len(report.failures)} of {len(report.results)} checks failed.")
 
 
 def _coordinates(planner: "Planner", overrides: list[str]) -> tuple["Report", dict[str, object]]:

@@ -1,7 +1,7 @@
 from typing import Any
 
 from ablate.cli.arguments import parser_for
-from ablate.errors import RunFailed
+from ablate.errors import CheckFailed
 from ablate.terminal import console, counted, print_json
 
 _GIB = 2**30
@@ -29,9 +29,11 @@ def main(arguments: list[str]) -> None:
     if args.json:
         print_json(machine | {"checks": checks})
     if obstacle := card_obstacle(device):
-        raise RunFailed(obstacle)
+        raise CheckFailed(obstacle)
     if failed := dict.fromkeys(check["kernel"] for check in checks if check["fault"]):
-        raise RunFailed(f"These kernels failed a check, and no run takes them for those features: {', '.join(failed)}.")
+        raise CheckFailed(
+            f"These kernels failed a check, and no run takes them for those features: {', '.join(failed)}."
+        )
 
 
 def _show_machine(machine: dict[str, Any]) -> None:

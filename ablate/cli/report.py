@@ -3,8 +3,9 @@ import logging
 from ablate.cli.arguments import parser_for
 from ablate.records.files import Damaged
 from ablate.records.sweep_folder import sweep_at
+from ablate.report.stored import stored_report
 from ablate.report.terminal import terminal_report
-from ablate.report.write import stored_report, write_report
+from ablate.report.write import write_report
 from ablate.terminal import console, print_json
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,6 @@ def main(arguments: list[str]) -> None:
         log.warning(f"The stored report is kept and shown, since {error}")
         findings = stored
     if args.json:
-        print_json(findings.model_dump(mode="json"))
+        print_json(findings.model_dump(mode="json") | {"path": str(folder.path)})
     else:
         console.print(terminal_report(findings, folder))

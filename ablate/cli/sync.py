@@ -2,7 +2,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ablate.cli.arguments import parser_for
-from ablate.errors import RunFailed
+from ablate.errors import UploadFailed
 from ablate.records.sweep_folder import SweepFolder
 from ablate.terminal import console, print_json
 from ablate.tracking.sync import Synced, sync
@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> None:
         problems += ["These were deleted on the server, which refuses their ids (409):", *result.deleted]
         problems.append("--include-deleted uploads them as new runs.")
     if problems:
-        raise RunFailed("\n".join(problems))
+        raise UploadFailed("\n".join(problems))
 
 
 def _print(result: Synced) -> None:

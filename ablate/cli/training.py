@@ -5,13 +5,16 @@ import os
 import textwrap
 from contextlib import suppress
 
-from ablate.cli import COMMANDS
-from ablate.cli.arguments import add_dry_run_flags
+from omegaconf import DictConfig
+
+from ablate.cli import COMMANDS, UPLOAD_OR_DELETE
+from ablate.cli.arguments import add_dry_run_flags, raise_mistakes
 from ablate.config.application import Application, argument_parser, open_application
 from ablate.config.composer import Composer
 from ablate.config.overrides import quote_text
 from ablate.errors import UsageError, nearest
 from ablate.execute.hydra_task import HydraTask
+from ablate.terminal import print_json
 from ablate.version import __version__
 
 
@@ -21,7 +24,8 @@ def main(arguments: list[str], command: str) -> None:
         return
     parser = argument_parser()
     add_dry_run_flags(parser)
-    parser.add_argument("--json", action="store_true", help="with --dry-run, print JSON")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    raise_mistakes(parser)
     args = parser.parse_intermixed_args(arguments)
     for flag in ("config_path", "experimental_rerun"):
         if getattr(args, flag):
@@ -41,14 +45,15 @@ def main(arguments: list[str], command: str) -> None:
 def _run(application: Application, args: argparse.Namespace, command: str) -> None:
     hydra, name, overrides = application.hydra, application.config_name, application.lines
     if overrides and "=" not in overrides[0] and not overrides[0].startswith("~"):
-        word = overrides[0]
-        raise UsageError(f"{word!r} is neither a command nor key=value. {nearest(word, COMMANDS, cutoff=0)}")
+        raise UsageError(f"{overrides[0]!r} is neither a command nor key=value. {_advice(overrides[0])}")
     application.composer.parse(overrides)
     if args.multirun + args.run + bool(args.cfg) + bool(args.info) > 1:
         raise UsageError("Give only one of --run, --multirun, --cfg and --info.")
     is_multirun = args.multirun or (not (args.cfg or args.info) and application.asks_for_multirun)
-    if (args.dry_run or args.json or args.devices is not None) and not is_multirun:
-        raise UsageError("--dry-run, --devices and --json go with -m. For one run's cost: ablate describe")
+    if (args.dry_run or args.devices is not None) and not is_multirun:
+        raise UsageError("--dry-run and --devices go with -m. For one run's cost: ablate describe")
+    if args.json and (args.cfg or args.info):
+        raise UsageError("--cfg and --info are Hydra's, and print no JSON. For one run's cost: ablate describe --json")
     if args.info:
         hydra.show_info(args.info, name, overrides)
     elif args.cfg:
@@ -57,13 +62,34 @@ def _run(application: Application, args: argparse.Namespace, command: str) -> No
     elif args.resolve or args.package:
         raise UsageError("--resolve and --package go with --cfg job.")
     elif is_multirun:
+        from ablate.cli.study import conclude
         from ablate.study.commands import DryRun, multirun
 
         if args.run:
             raise UsageError("--run goes against hydra.mode=MULTIRUN. For one run, give hydra.mode=RUN.")
-        multirun(application, command, DryRun.asked(args.dry_run, args.json, args.devices))
+        dry_run = DryRun.asked(args.dry_run, args.json, args.devices)
+        conclude(lambda: multirun(application, command, dry_run), as_json=args.json)
+        if args.json and application.sweeper is None:  # which keeps its own results there
+            print_json({"path": str(application.sweep_dir)})
     else:
-        application.run_once(HydraTask(application.loader))
+        _run_once(application, as_json=args.json)
+
+
+def _run_once(application: Application, *, as_json: bool) -> None:
+    def task(config: DictConfig) -> float:
+        folder, record = HydraTask(application.loader).train(config)
+        if as_json:
+            print_json(record.model_dump() | {"path": str(folder.path)})
+        return record.objective
+
+    application.run_once(task)
+
+
+def _advice(word: str) -> str:
+    """A command that uploads or deletes is never suggested, since a suggestion gets followed without a thought."""
+    question = nearest(word, COMMANDS, cutoff=0)
+    is_harmless = question == nearest(word, set(COMMANDS) - set(UPLOAD_OR_DELETE), cutoff=0)
+    return question if is_harmless else "`ablate --help` lists the commands."
 
 
 def _complete(application: Application, query: list[str]) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from ablate.data.files import format_of, reading
 from ablate.errors import UsageError, nearest
 from ablate.paths import user_path
+from ablate.records.files import is_index
 from ablate.terminal import warn_once
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def _under(root: Path, suffixes: Sequence[str]) -> list[Path]:
     for path in itertools.chain.from_iterable(map(_listing, _folders(root))):
         if path.name.startswith("."):
             left_out.append(path.name)
-        elif path.is_dir():
+        elif path.is_dir() or is_index(path):
             continue
         elif suffixes and format_of(path) not in suffixes:
             left_out.append(path.name)
@@ -91,7 +92,7 @@ def _listing(folder: Path) -> list[Path]:
 def _is_data(path: Path) -> bool:
     """Of something that a search came upon. What the user names is always read."""
     if not path.is_dir():
-        return True
+        return not is_index(path)
     if path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve()):
         warn_once([f"Left out {path}, a link to a folder that holds it."], logging.INFO)
         return False
@@ -111,4 +112,5 @@ def _is_output(folder: Path) -> bool:
     is_sweep = folder.parent.name == "sweeps" and holds("sweep.json")
     is_cache = holds("lock") and (holds("sources") or holds("tokenizers") or holds("downloads"))
     is_launchers = folder.parent.name == "hydra" and bool(re.fullmatch(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d", folder.name))
-    return is_run or is_sweep or is_cache or is_launchers or holds("model.json", "model.safetensors")
+    is_of_plots = folder.name in ("checks", "comparisons") and all(own.suffix == ".png" for own in folder.iterdir())
+    return is_of_plots or is_run or is_sweep or is_cache or is_launchers or holds("model.json", "model.safetensors")

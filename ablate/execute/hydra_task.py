@@ -9,6 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from ablate.config.loader import JOB_FILE, Loader
+from ablate.records.store import Found
 from ablate.terminal import log_to_terminal
 
 
@@ -18,6 +19,9 @@ class HydraTask:
 
     def __call__(self, config: DictConfig) -> float:
         """Returns the validation loss, or infinity after a divergence, for Hydra's sweepers to minimise."""
+        return self.train(config)[1].objective
+
+    def train(self, config: DictConfig) -> Found:
         from ablate.config.planner import Planner
         from ablate.execute.run import run
         from ablate.jobs.job import Job
@@ -30,7 +34,7 @@ class HydraTask:
             overrides = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
             settings = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.hydra))
             job = Planner(self.loader.composer).job([*overrides, *settings])
-        return run(job)[1].objective
+        return run(job)
 
 
 def _join_slurm_tasks() -> None:

@@ -15,30 +15,9 @@ from ablate.model.patterns import Custom, check_window_fits
 from ablate.optim.optimizers import Optimizer
 from ablate.optim.schedules import Schedule
 from ablate.paths import user_path
+from ablate.records.configs import BOOKKEEPING
 from ablate.spec import Option, flatten, key_of, within
 
-# Keys, and groups of keys, that leave the result of training as it is.
-BOOKKEEPING = (
-    "output_dir",
-    "label",
-    "stale",
-    "measure",
-    "tasks",
-    "val_sets",
-    "wandb",
-    "data.cache_dir",
-    "train.micro_batch_size",
-    "train.eval_every",
-    "train.probe_every",
-    "train.device",
-    "train.cuda_graphs",
-    "train.parallel",
-    "train.reduce_once",
-    "train.activation_checkpointing",
-    "train.checkpoint_every",
-    "train.checkpoint_minutes",
-    "train.keep_checkpoints",
-)
 # `size`, `preset`, `recipe` and `train.tokens_per_param` only name other keys' values. The data and the first
 # weights enter by their hashes.
 _NOT_IDENTITY = (*BOOKKEEPING, "size", "preset", "recipe", "train.tokens_per_param", "data", "tokenizer", "init_from")

@@ -44,6 +44,8 @@ class Stored(BaseModel):
 class Damaged(UsageError):
     """A stored file that cannot be read."""
 
+    code = "damaged"
+
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
@@ -75,7 +77,7 @@ def drafts_under(folder: Path) -> list[Path]:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -104,6 +106,11 @@ def locked(path: Path, on_wait: Callable[[], object] = lambda: None) -> Iterator
             on_wait()
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+def give_up() -> None:
+    """As `on_wait`, it has `locked` raise BlockingIOError in the place of waiting."""
+    raise BlockingIOError("another process holds the lock")
 
 
 @contextmanager
@@ -147,3 +154,11 @@ def slug(text: str, limit: int = 64) -> str:
     """Any text as part of a file name that needs no quoting, in a shell or in an override."""
     words = (re.sub(r"[^A-Za-z0-9_.]+", "-", word).strip("-.") for word in text.split())
     return "_".join(filter(None, words))[:limit].rstrip("-._") or "unnamed"
+
+
+def is_index(path: Path) -> bool:
+    """Whether this is the page that ablate keeps at the top of an output folder."""
+    if path.name != "index.html" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'<meta name="generator" content="ablate">' in file.read(512)

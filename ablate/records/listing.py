@@ -1,9 +1,10 @@
 """The runs that a folder named by the user stands for."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ablate.records.configs import deciding
 from ablate.records.files import Damaged, output_root
 from ablate.records.run import RunFolder, RunRecord
 from ablate.records.store import Store
@@ -17,6 +18,8 @@ class Listed:
     folder: RunFolder | None = None
     record: RunRecord | None = None
     error: str | None = None
+    overrides: tuple[str, ...] = ()
+    is_superseded: bool = False  # whether it failed, and the same run has had a result since
 
 
 def list_runs(path: Path) -> list[Listed]:
@@ -27,7 +30,20 @@ def list_runs(path: Path) -> list[Listed]:
         return list_entries(SweepFolder(path).store, SweepFolder(path).record().runs)
     store = output_folder(path)
     started = [_of_folder(store, folder) for folder in store.folders()]
-    return started + list_entries(store, list(_waiting(path, started)))
+    return _marking_superseded(started + list_entries(store, list(_waiting(path, started))))
+
+
+def _marking_superseded(runs: list[Listed]) -> list[Listed]:
+    """A mended plug-in or data file gives the same overrides another hash, and the failed folder stays."""
+    done = [run.record for run in runs if run.record and run.record.done]
+    answered = {record.hash for record in done} | {deciding(record.overrides) for record in done}
+
+    def is_answered(run: Listed) -> bool:
+        if run.record:
+            return run.record.hash in answered or deciding(run.record.overrides) in answered
+        return deciding(run.overrides) in answered
+
+    return [replace(run, is_superseded=True) if run.status == "failed" and is_answered(run) else run for run in runs]
 
 
 def list_entries(store: Store, entries: list[Entry]) -> list[Listed]:
@@ -61,5 +77,7 @@ def _of_entry(store: Store, entry: Entry) -> Listed:
     except Damaged as error:
         return Listed(entry.label, "damaged", error=str(error))
     if found is None:
-        return Listed(entry.label, "failed" if entry.error else "queued", error=entry.error)
+        return Listed(
+            entry.label, "failed" if entry.error else "queued", error=entry.error, overrides=tuple(entry.overrides)
+        )
     return Listed(entry.label, found[1].status, *found, found[1].error)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ablate.errors import UsageError
-from ablate.records.files import drafts_under, is_locked, locked, remove_drafts, slug
+from ablate.records.files import drafts_under, give_up, is_locked, locked, remove_drafts, slug
 from ablate.records.run import Cause, RunFolder, RunRecord
 
 log = logging.getLogger(__name__)
@@ -70,6 +70,15 @@ class Store:
             self._remove_drafts(run_hash)
             yield
 
+    @contextmanager
+    def claim_if_free(self, run_hash: str) -> Iterator[None]:
+        """Raises BlockingIOError where another process has the claim."""
+        with locked(self._lock(run_hash), on_wait=give_up):
+            yield
+
+    def has_claims(self) -> bool:
+        return any(map(is_locked, (self.root / ".locks").glob("?" * 12)))
+
     def new_folder(self, run_hash: str, code: str, label: str) -> RunFolder:
         """A folder with no run in it. The caller holds the claim."""
         middles = itertools.chain([f"-{code[:6]}"], (f"-{code[:6]}.{number}" for number in itertools.count(2)))
@@ -83,7 +92,7 @@ class Store:
     def tidy(self, run_hash: str) -> None:
         """Clear the drafts that a kill left in a run which is not trained again."""
         if any(drafts_under(folder.path) for folder in self._by_hash.get(run_hash, [])):
-            with suppress(OSError), locked(self._lock(run_hash), on_wait=_give_up):
+            with suppress(OSError), locked(self._lock(run_hash), on_wait=give_up):
                 self._remove_drafts(run_hash)
 
     def _remove_drafts(self, run_hash: str) -> None:
@@ -92,7 +101,7 @@ class Store:
 
     def mark_stopped(self, folder: RunFolder, cause: Cause | None, error: str | None) -> None:
         """Record a failure, or with no cause an interruption, for a process that died without doing so."""
-        with suppress(OSError), locked(self._lock(folder.record().hash), on_wait=_give_up):
+        with suppress(OSError), locked(self._lock(folder.record().hash), on_wait=give_up):
             record = folder.record()
             if not record.done:
                 record.status, record.cause, record.error = "failed" if cause else "interrupted", cause, error
@@ -104,7 +113,3 @@ class Store:
 
 def _codes_of(record: RunRecord) -> list[str]:
     return [record.code, *(earlier.code for earlier in record.earlier_numerics)]
-
-
-def _give_up() -> None:
-    raise BlockingIOError("another process has taken the run over")

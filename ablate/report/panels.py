@@ -33,6 +33,8 @@ STYLES: list[dict[str, Any]] = [
     {"color": "#009E73", "linestyle": ":", "marker": "D"},
     {"color": "#CC79A7", "linestyle": (0, (6, 1, 1, 1, 1, 1)), "marker": "v"},
 ]
+_MORE_COLOURS = ("#E69F00", "#56B4E9", "#777777", "#882255", "#117733", "#332288", "#999933")
+MANY_STYLES = [BASELINE, *STYLES, *(STYLES[(n + 1) % 4] | {"color": colour} for n, colour in enumerate(_MORE_COLOURS))]
 _LOOK: dict[Any, Any] = {
     "text.parse_math": False,  # an arm's name may hold dollar signs
     "font.size": 9,
@@ -104,7 +106,7 @@ def panels_of(findings: Findings, draw: Draw, xlabel: str, ylabel: str, *, zoom:
         for arm, style in zip([panel.baseline, *panel.arms], [BASELINE, *STYLES], strict=False):
             draw(axes, arm, panel.baseline, style)
     for group in ([cells] if one_rung else [[axes] for axes in cells]) if zoom else []:
-        _zoom(group)
+        zoom_in(group)
     first = panels[0]
     apart = first.title != first.baseline.rung
     names = [first.baseline.name, *(["the panel's arm"] if apart else (arm.name for arm in first.arms))]
@@ -131,7 +133,7 @@ def mean_of(runs: Sequence[Series]) -> tuple[np.ndarray, np.ndarray]:
     return shortest, np.mean([series.values[: len(shortest)] for series in runs], axis=0)
 
 
-def _zoom(cells: Sequence[Axes]) -> None:
+def zoom_in(cells: Sequence[Axes]) -> None:
     """Fit the view to what follows the first tenth of training, whose fall would flatten the rest."""
     lines = [
         np.asarray(line.get_ydata(), dtype=float) for axes in cells for line in axes.lines if line.get_marker() != "x"

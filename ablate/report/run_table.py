@@ -8,8 +8,8 @@ from typing import Any
 from rich.text import Text
 
 from ablate.records.listing import Listed
-from ablate.tables import table
-from ablate.terminal import count, duration
+from ablate.tables import line_width, table
+from ablate.terminal import console, count, counted, duration
 
 _STYLES = {
     "running": "cyan",
@@ -20,12 +20,15 @@ _STYLES = {
     "failed": "red",
     "damaged": "red",
 }
+_SUPERSEDED = "failed and done since"
+_MOST_URGENT_FIRST = ("running", "failed", "damaged", "interrupted", "queued", "diverged", "finished")
 
 
 def describe(run: Listed) -> dict[str, Any]:
     """A run's line, as plain values."""
     record, folder = run.record, run.folder
     line: dict[str, Any] = {"label": run.label, "status": run.status, "error": run.error}
+    line["superseded"] = run.is_superseded
     line["path"] = str(folder.path) if folder else None
     for key in ("step", "steps", "val_loss", "val_bits_per_byte", "tokens_per_s"):
         line[key] = getattr(record, key, None)
@@ -57,8 +60,8 @@ def runs_table(runs: Sequence[Listed]) -> Text:
 
 
 def tally(runs: Sequence[Listed]) -> str:
-    counts = Counter(run.status for run in runs)
-    return ", ".join(f"{counts[status]} {status}" for status in _STYLES if counts[status]) or "no runs"
+    counts = Counter(_SUPERSEDED if run.is_superseded else run.status for run in runs)
+    return ", ".join(f"{counts[name]} {name}" for name in [*_STYLES, _SUPERSEDED] if counts[name]) or "no runs"
 
 
 def failure(run: Listed) -> str:
@@ -66,9 +69,42 @@ def failure(run: Listed) -> str:
     return f"{run.label} {'failed' if run.status == 'failed' else 'is damaged'}: {run.error}{log}"
 
 
-def summary(runs: Sequence[Listed]) -> Text:
-    failures = [Text(failure(run), "red") for run in runs if run.status in ("failed", "damaged")]
-    return Text("\n").join([*([runs_table(runs)] if runs else []), *failures, Text(tally(runs))])
+def summary(runs: Sequence[Listed], height: int | None = None) -> Text:
+    """Within `height` lines it keeps the runs that are going or in trouble, and then the latest."""
+    current = [run for run in runs if not run.is_superseded]
+    failures = _failures(current)
+    if height is None:
+        return Text("\n").join([*([runs_table(current)] if current else []), *failures, Text(tally(runs))])
+    current.sort(key=lambda run: (_MOST_URGENT_FIRST.index(run.status), -_changed(run)))
+    rows, errors = min(len(current), height), len(failures)
+    while True:
+        left_out = [counted(len(current) - rows, "run")] if rows < len(current) else []
+        left_out += [counted(len(failures) - errors, "error")] if errors < len(failures) else []
+        footer = tally(runs) + (f". --all shows {' and '.join(left_out)} more." if left_out else "")
+        parts = [*([runs_table(current[:rows])] if rows else []), *failures[:errors], Text(footer)]
+        lines = Text("\n").join(parts).wrap(console, line_width())
+        if len(lines) <= height or rows + errors <= 1:
+            return Text("\n").join(parts)
+        if errors > 1 and errors * 3 >= rows:
+            errors -= 1
+        else:
+            rows, errors = max(0, rows - 1), errors if rows else errors - 1
+
+
+def _failures(runs: Sequence[Listed]) -> list[Text]:
+    """Each error once, however many runs ended with it."""
+    by_error: dict[str | None, list[Listed]] = {}
+    for run in (run for run in runs if run.status in ("failed", "damaged")):
+        by_error.setdefault(run.error, []).append(run)
+    said = []
+    for first, *others in by_error.values():
+        more = f"\n  {counted(len(others), 'more run')} failed in the same way." if others else ""
+        said.append(Text(failure(first) + more, "red"))
+    return said
+
+
+def _changed(run: Listed) -> float:
+    return (run.folder.path / "run.json").stat().st_mtime if run.folder and run.record else 0.0
 
 
 def _or_blank(value: float | None) -> str:

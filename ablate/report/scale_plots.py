@@ -8,10 +8,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ablate.analysis.findings import Factor, Findings, Multiplier
 from ablate.records.sweep_folder import labelled
-from ablate.report.panels import BASELINE, MOST_PANELS, STYLES, WIDTH, Style, grid, log_scale, short
+from ablate.report.panels import MANY_STYLES, MOST_PANELS, STYLES, WIDTH, Style, grid, log_scale, short
 from ablate.terminal import count
 
-_MORE_COLOURS = ("#E69F00", "#56B4E9", "#777777")
 _MOST_CONDITIONS = 6
 
 
@@ -28,9 +27,8 @@ def scale_figures(findings: Findings) -> Iterator[tuple[str, Figure]]:
 
 def _styles(findings: Findings) -> dict[str, Style]:
     """For the baseline and as many arms as can be told apart."""
-    more = [style | {"color": colour} for colour, style in zip(_MORE_COLOURS, STYLES[1:], strict=True)]
     names = dict.fromkeys(arm.name for arm in findings.arms if not arm.screened_out)
-    return dict(zip(names, [BASELINE, *STYLES, *more], strict=False))
+    return dict(zip(names, MANY_STYLES, strict=False))
 
 
 def _log_x(axes: Axes) -> None:

@@ -1,27 +1,24 @@
 """A sweep's report: JSON, CSV, Markdown with its plots, and one self-contained page."""
 
 import base64
-import csv
 import errno
-import io
 import logging
-import re
-from collections.abc import Container, Set
+from collections.abc import Container, Iterator, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
-
-from ablate.analysis.arms import Runs, choose_metric, gather
+from ablate.analysis.arms import Runs
 from ablate.analysis.curves import read_curves
 from ablate.analysis.findings import Findings
-from ablate.analysis.fits import RATE
-from ablate.analysis.ideas import ideas_tried
-from ablate.analysis.judge import findings as judge
-from ablate.records.files import Damaged, remove, staged, write_text
-from ablate.records.sweep_folder import SweepFolder, SweepRecord, readable_sweeps
+from ablate.records.files import remove, staged, write_text
+from ablate.records.sweep_folder import SweepFolder, SweepRecord
 from ablate.report import scale_tables, tables
+from ablate.report.index import write_index
+from ablate.report.pages import TEMPLATES
 from ablate.report.panels import MOST_PANELS
 from ablate.report.plots import draw_all
+from ablate.report.run_csv import runs_as_csv
+from ablate.report.stored import judged, stored_report
 from ablate.report.tables import Table
 
 log = logging.getLogger(__name__)
@@ -44,10 +41,7 @@ class _Section:
 def write_report(folder: SweepFolder, sweep: SweepRecord) -> Report:
     """Report on whatever has been trained so far. A stored report is never replaced by a poorer one."""
     runs = folder.runs(sweep)
-    metric = choose_metric(runs, sweep.metric)
-    arms = gather(sweep, runs, metric)
-    others = [other for home, other in readable_sweeps(folder.store.root) if home.path.name != folder.path.name]
-    findings = judge(sweep, arms, metric, folder.predictions(), ideas_tried(sweep, others))
+    findings, arms, metric = judged(folder, sweep, runs)
     curves = {}
     for own in arms[: len(sweep.arms)]:
         shown = own.confirming if any(own.confirming) else own.at_chosen_rate
@@ -55,7 +49,7 @@ def write_report(folder: SweepFolder, sweep: SweepRecord) -> Report:
     plots = draw_all(findings, curves)
     has_whole_curves = all(run.is_whole for of_arm in curves.values() for run in of_arm if run)
     try:
-        with folder.writing():
+        with _updating_the_index(folder), folder.writing():
             stored = stored_report(folder)
             if stored and (reason := _why_poorer(findings, stored, has_whole_curves, plots.keys(), folder)):
                 log.warning(f"The stored report in {folder.path} is kept, since {reason}.")
@@ -71,11 +65,11 @@ def write_report(folder: SweepFolder, sweep: SweepRecord) -> Report:
     return Report(findings)
 
 
-def stored_report(folder: SweepFolder) -> Findings | None:
-    try:
-        return Findings.read(folder.report)
-    except (FileNotFoundError, Damaged):
-        return None
+@contextmanager
+def _updating_the_index(folder: SweepFolder) -> Iterator[None]:
+    yield
+    if (root := folder.store.root) / "sweeps" in (folder.path.absolute().parent, folder.path.resolve().parent):
+        write_index(root)
 
 
 def _why_poorer(
@@ -102,9 +96,9 @@ def _write_files(folder: SweepFolder, findings: Findings, plots: dict[str, bytes
     sections = _sections(findings, plots)
     encoded = {name: base64.b64encode(png).decode() for name, png in plots.items()}
     for name in ("report.md", "report.html"):
-        page = _TEMPLATES.get_template(name).render(findings=findings, sections=sections, plots=encoded)
+        page = TEMPLATES.get_template(name).render(findings=findings, sections=sections, plots=encoded)
         write_text(folder.path / name, page)
-    write_text(folder.path / "report.csv", _csv(runs))
+    write_text(folder.path / "report.csv", runs_as_csv(runs))
     findings.write(folder.report)
 
 
@@ -135,7 +129,7 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
         ),
         _Section(
             "Loss against compute",
-            "Means over the seeds, for up to seven arms. A hollow marker with a bar is a prediction.",
+            "Means over the seeds, for up to eleven arms. A hollow marker with a bar is a prediction.",
             plot="compute",
         ),
         _Section(
@@ -230,40 +224,3 @@ def _about_rates(findings: Findings) -> str:
             f"value, over {grid}. It cannot be compared across grids."
         )
     return text
-
-
-def _csv(runs: Runs) -> str:
-    """A row for each run, tuning runs and diverged runs included."""
-    planned = ("arm", "rung", "stage", "seed", "lr")
-    measured = ("status", "val_loss", "val_bits_per_byte", "params", "params_non_embedding", "flops_per_token")
-    measured_too = ("kv_bytes_per_token", "tokens", "tokens_per_s", "peak_memory_bytes", "kernel")
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    measures = sorted({key for _, found in runs if found for key in found[1].measures})
-    tuned = sorted({key for entry, _ in runs for key in entry.setting} - {RATE})
-    writer.writerow([*planned, *measured, *measured_too, *measures, "run", *tuned, "params_active"])
-    for entry, found in runs:
-        cells = [getattr(entry, key) for key in planned]
-        cells += [getattr(found[1], key) for key in measured + measured_too] if found else ["queued"] + [None] * 10
-        cells += [found and found[1].measures.get(key) for key in measures]
-        # A spreadsheet would run text that starts like a formula.
-        cells = [f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) else cell for cell in cells]
-        name, active = (found[0].path.name, found[1].params - found[1].params_idle) if found else (None, None)
-        writer.writerow([*cells, name, *map(entry.setting.get, tuned), active])
-    return text.getvalue()
-
-
-def markdown_text(text: str) -> str:
-    escaped = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-
-
-_TEMPLATES = Environment(
-    loader=PackageLoader("ablate.report"),
-    autoescape=select_autoescape(["html"]),
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
-_TEMPLATES.filters["md"] = markdown_text

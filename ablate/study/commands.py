@@ -1,13 +1,30 @@
 """`ablate -m` and `ablate sweep`, from Hydra's settings to a report."""
 
+import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from ablate.config.application import Application
-from ablate.config.overrides import axes
+from ablate.config.application import Application, open_application
+from ablate.config.overrides import axes, quote_text
 from ablate.errors import UsageError
 from ablate.execute.hydra_task import HydraTask
-from ablate.study.file import find, load_plugins, read
+from ablate.spec import key_of
+from ablate.study.file import SETTINGS, find, from_values, load_plugins, read
+
+if TYPE_CHECKING:
+    from ablate.study.driver import Concluded
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    source: str | dict[str, Any]  # a sweep's name, its file's path, or the file's content
+    arguments: list[str]  # overrides for every arm, and the file's own keys
+    command: str  # what the report gives as the way to reproduce it
+    final: bool = False
+    config_dir: str | None = None
+    config_name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -19,8 +36,6 @@ class DryRun:
 
     @classmethod
     def asked(cls, dry_run: bool, as_json: bool, devices: int | None) -> "DryRun | None":
-        if as_json and not dry_run:
-            raise UsageError("--json goes with --dry-run. For a sweep's results: ablate report --json")
         if devices is not None and not dry_run:
             raise UsageError("--devices goes with --dry-run. To choose GPUs: hydra.launcher.devices=[0,1]")
         if devices is not None and devices < 1:
@@ -28,13 +43,14 @@ class DryRun:
         return cls(as_json, devices) if dry_run else None
 
 
-def multirun(application: Application, command: str, dry_run: DryRun | None) -> None:
-    """`command` is recorded in the report, as the way to reproduce it."""
+def multirun(application: Application, command: str, dry_run: DryRun | None) -> "Concluded | None":
+    """`command` is recorded in the report. A dry run gives none, and nor does one of Hydra's own sweepers."""
     sweeper = application.sweeper
     if sweeper and "file" in sweeper:
+        if sweeper["json"] and not sweeper["dry_run"]:
+            raise UsageError("hydra.sweeper.json goes with hydra.sweeper.dry_run. For the results, give --json.")
         dry_run = dry_run or DryRun.asked(sweeper["dry_run"], sweeper["json"], None)
-        sweep(application, sweeper["file"], sweeper["settings"], command, dry_run)
-        return
+        return sweep(application, sweeper["file"], sweeper["settings"], command, dry_run)
     overrides = application.composer.parse([*application.swept_by_files, *application.run_overrides])
     if sweeper is None:
         if dry_run:
@@ -42,7 +58,7 @@ def multirun(application: Application, command: str, dry_run: DryRun | None) -> 
         if application.config.hydra.runtime.choices["hydra/sweeper"] == "basic":
             axes(overrides)  # it lists every run too
         application.hand_to_sweeper(HydraTask(application.loader))
-        return
+        return None
     grid = axes(overrides)  # a sweep that is too large is refused without waiting for torch
 
     from ablate.config.planner import Planner
@@ -54,14 +70,33 @@ def multirun(application: Application, command: str, dry_run: DryRun | None) -> 
         planned, executor = Multirun(Planner(application.composer), grid, command), executor_for(application)
         if dry_run:
             preview_multirun(planned, dry_run.devices, as_json=dry_run.as_json)
-        else:
-            planned.run(executor)
+            return None
+        return planned.run(executor)
 
 
-def sweep(application: Application, name: str, settings: Sequence[str], command: str, dry_run: DryRun | None) -> None:
+def requested_sweep(request: SweepRequest, dry_run: DryRun | None) -> "Concluded | None":
+    """`ablate sweep` and `ablate.sweep`."""
+    for key in set(map(key_of, request.arguments)) - {*SETTINGS, "seed", "measure"}:
+        if meant := difflib.get_close_matches(key, SETTINGS, 1, 0.75):
+            raise UsageError(f"There is no key {key!r}. Did you mean {meant[0]}?")
+    settings = [line for line in request.arguments if key_of(line) in SETTINGS]
+    overrides = [quote_text(line) for line in request.arguments if key_of(line) not in SETTINGS]
+    with open_application(request.config_dir, request.config_name, overrides) as application:
+        return sweep(application, request.source, settings, request.command, dry_run, final=request.final)
+
+
+def sweep(
+    application: Application,
+    source: str | dict[str, Any],
+    settings: Sequence[str],
+    command: str,
+    dry_run: DryRun | None,
+    *,
+    final: bool = False,
+) -> "Concluded | None":
     """`settings` replace the file's own keys."""
-    path = find(name)
-    file = read(path, settings)
+    path = find(source) if isinstance(source, str) else Path("sweep")
+    file = read(path, settings) if isinstance(source, str) else from_values(source, settings)
     load_plugins(path, file)
     overrides = application.composer.parse([*application.swept_by_files, *application.run_overrides])
     if several := [override.input_line for override in overrides if override.is_sweep_override()]:
@@ -71,6 +106,7 @@ def sweep(application: Application, name: str, settings: Sequence[str], command:
 
     from ablate.config.planner import Planner
     from ablate.execute.executors import executor_for
+    from ablate.study.final import make_final
     from ablate.study.preview import preview_study, show_arms
     from ablate.study.running import open_study, run_study
 
@@ -78,9 +114,11 @@ def sweep(application: Application, name: str, settings: Sequence[str], command:
         study = open_study(
             Planner(application.composer), path, file, [str(override.input_line) for override in overrides]
         )
+        if final:
+            make_final(study)
         executor = executor_for(application)
         if dry_run:
             preview_study(study, dry_run.devices, as_json=dry_run.as_json)
-        else:
-            show_arms(study)
-            run_study(study, executor, command)
+            return None
+        show_arms(study)
+        return run_study(study, executor, command)

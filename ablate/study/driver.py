@@ -66,6 +66,14 @@ class Concluded(NamedTuple):
     findings: Findings
 
 
+class SomeRunsFailed(RunFailed):
+    """The sweep has a report all the same."""
+
+    def __init__(self, message: str, concluded: Concluded) -> None:
+        super().__init__(message)
+        self.concluded = concluded
+
+
 class Driver:
     def __init__(self, executor: Executor, record: SweepRecord, folder: SweepFolder, base: RunSpec) -> None:
         """`base` gives the settings that all runs share: the output folder and wandb's."""
@@ -132,9 +140,10 @@ class Driver:
         if not report.kept:
             publish(self.folder, report.findings, self.base.wandb)
         failed = {entry.hash for entry in self.record.runs if entry.error}
+        concluded = Concluded(self.folder, report.findings)
         if missing := sum(not (run.record and run.record.done) or run.record.hash in failed for run in runs):
-            raise RunFailed(f"{missing} of {len(runs)} runs failed. The same command tries them again.")
-        return Concluded(self.folder, report.findings)
+            raise SomeRunsFailed(f"{missing} of {len(runs)} runs failed. The same command tries them again.", concluded)
+        return concluded
 
     def save(self) -> None:
         looks = {*self.record.earlier_seed_counts, *earlier_seed_counts(self.base.root, self.record)}

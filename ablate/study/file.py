@@ -213,23 +213,31 @@ def read(path: Path, settings: Sequence[str]) -> SweepFile:
         values = _load(path.read_bytes())
         if not isinstance(values, dict):
             raise UsageError("it should hold keys, such as `arms:`.")
-        replacements = {key: _load(text.encode()) for key, _, text in (line.partition("=") for line in settings)}
-        if replacements.get("seeds", "auto") != "auto":  # the file's bounds go with its `seeds: auto`
-            values = {key: value for key, value in values.items() if key not in ("max_seeds", "budget")}
-        values |= replacements
-        return SweepFile.parse(values)
+        return _with_settings(values, settings)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def from_values(values: Mapping[str, Any]) -> SweepFile:
+def _with_settings(values: dict[str, Any], settings: Sequence[str]) -> SweepFile:
+    replacements = {key: _load(text.encode()) for key, _, text in (line.partition("=") for line in settings)}
+    if replacements.get("seeds", "auto") != "auto":  # the file's bounds go with its `seeds: auto`
+        values = {key: value for key, value in values.items() if key not in ("max_seeds", "budget")}
+    return SweepFile.parse(values | replacements)
+
+
+def from_values(values: Mapping[str, Any], settings: Sequence[str] = ()) -> SweepFile:
     """A sweep file's content as Python holds it, read as the file would be."""
     try:
-        return SweepFile.parse(_as_text({key: value for key, value in values.items() if value is not None}))
+        return _with_settings(as_text(values), settings)
     except UsageError as error:
         raise UsageError(f"The sweep: {error}") from None
+
+
+def as_text(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With every scalar as text, and without the keys that are None."""
+    return {str(key): _as_text(value) for key, value in values.items() if value is not None}
 
 
 def _as_text(value: Any) -> Any:

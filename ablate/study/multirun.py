@@ -12,7 +12,8 @@ from ablate.analysis.wording import listed
 from ablate.config.planner import Planner
 from ablate.errors import UsageError
 from ablate.execute.executors import Executor, distinct
-from ablate.jobs.run_spec import BOOKKEEPING, RunSpec, label_of
+from ablate.jobs.run_spec import RunSpec, label_of
+from ablate.records.configs import BOOKKEEPING
 from ablate.records.files import slug
 from ablate.records.sweep_folder import Arm, SweepRecord
 from ablate.spec import digest, key_of, within

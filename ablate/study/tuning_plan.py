@@ -9,9 +9,9 @@ from ablate.config.composer import Composer
 from ablate.config.planner import Planner
 from ablate.errors import UsageError, nearest, suggest
 from ablate.jobs.job import Job
-from ablate.jobs.run_spec import BOOKKEEPING
 from ablate.model.cost import cost
 from ablate.optim.optimizers import AdamW
+from ablate.records.configs import BOOKKEEPING
 from ablate.records.sweep_folder import SearchPlan, TunedKey
 from ablate.spec import flatten, key_of, within
 from ablate.study.file import KeyValues, SweepFile

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ablate.jobs.run_spec import BOOKKEEPING
+from ablate.records.configs import BOOKKEEPING
 from ablate.records.run import RunRecord
 from ablate.records.sweep_folder import SweepFolder, labelled
 from ablate.spec import flatten, key_of, show, within

@@ -10,7 +10,7 @@ from ablate.jobs.settings import Wandb
 from ablate.records.listing import list_runs
 from ablate.records.run import RunFolder, RunRecord
 from ablate.records.sweep_folder import SweepFolder, sweeps_in
-from ablate.report.write import stored_report
+from ablate.report.stored import stored_report
 from ablate.tracking.connection import Destination, destination, logged_in
 from ablate.tracking.dashboard import publish, save_view
 from ablate.tracking.levelling import Server, level

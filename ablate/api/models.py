@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ablate.api.own_parts import adopt_own_parts
 from ablate.config.planner import open_planner
 from ablate.errors import UsageError
 from ablate.hf.importing import Published
@@ -49,6 +50,7 @@ def build_model(
 
 def load(run_dir: str | os.PathLike[str]) -> Transformer:
     """A finished run's model, or an imported one, on the CPU and in evaluation mode."""
+    adopt_own_parts()  # so that it can tell whether a notebook's part is still the one that was trained
     if not ModelFolder(user_path(run_dir)).exists():
         RunFolder.open(run_dir)
     return open_origin(run_dir).model()

@@ -1,0 +1,9 @@
+"""What Python calls, and what the commands call too. Each module is imported only when it is needed."""
+
+import importlib
+
+
+def __getattr__(name: str) -> object:
+    if name in ("build_model", "from_hf", "load"):
+        return getattr(importlib.import_module("ablate.api.models"), name)
+    raise AttributeError(f"module 'ablate.api' has no attribute {name!r}")

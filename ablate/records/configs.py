@@ -1,0 +1,74 @@
+"""A stored config as flat columns, read quickly enough for many thousands of runs."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from ablate.records.files import Damaged
+from ablate.records.run import RunFolder
+from ablate.spec import flatten, key_of, within
+
+# Keys, and groups of keys, that leave the result of training as it is.
+BOOKKEEPING = (
+    "output_dir",
+    "label",
+    "stale",
+    "measure",
+    "tasks",
+    "val_sets",
+    "wandb",
+    "data.cache_dir",
+    "train.micro_batch_size",
+    "train.eval_every",
+    "train.probe_every",
+    "train.device",
+    "train.cuda_graphs",
+    "train.parallel",
+    "train.reduce_once",
+    "train.activation_checkpointing",
+    "train.checkpoint_every",
+    "train.checkpoint_minutes",
+    "train.keep_checkpoints",
+)
+# What a run stands for in the groups that its release did not have.
+_LATER_GROUPS = {
+    **{"residual": "plain", "residual.kind": "plain", "objective": "next_token", "objective.kind": "next_token"},
+    **{"parametrization": "standard", "parametrization.kind": "standard", "recipe": "standard"},
+}
+_TOP_LEVEL_KEY = re.compile(rb"\n(?=[a-z_]+:)")
+
+Columns = dict[str, Any]
+
+
+def config_columns(folder: RunFolder) -> Columns:
+    """By dotted key. A group's own name has its option, as in an override, and lists are tuples."""
+    path, columns = folder.path / "config.yaml", dict[str, Any]()
+    try:
+        # Most groups are the same in most runs, so each is parsed only once.
+        for group in _TOP_LEVEL_KEY.split(path.read_bytes()):
+            columns |= _of_group(group)
+    except (yaml.YAMLError, FileNotFoundError, AttributeError) as error:
+        raise Damaged(f"{path} is damaged: {error}") from None
+    return columns | {key: value for key, value in _LATER_GROUPS.items() if key not in columns}
+
+
+@functools.lru_cache(maxsize=4096)
+def _of_group(text: bytes) -> Columns:
+    values = yaml.load(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
+    columns: Columns = {}
+    if "stability" in values:
+        columns["stability"] = tuple(name for name, trick in values["stability"].items() if trick is not None)
+        values["stability"] = {name: values["stability"][name] for name in columns["stability"]}
+    for key, value in flatten(values):
+        if key.endswith(".kind"):
+            columns[key.removesuffix(".kind")] = value
+        columns[key] = tuple(value) if isinstance(value, list) else value
+    return columns
+
+
+def deciding(overrides: Iterable[str]) -> frozenset[str]:
+    """Those that decide a run's result."""
+    return frozenset(line for line in overrides if not within(key_of(line), BOOKKEEPING))
