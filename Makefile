@@ -7,7 +7,7 @@ OLDEST_VENV ?= .venv-oldest
 OLDEST := $(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV) --resolution lowest-direct
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install demo test lint rehearse gpu oldest
+.PHONY: install demo test tour lint rehearse gpu oldest
 
 install: .venv/installed
 
@@ -17,6 +17,9 @@ demo: .venv/installed
 test: lint
 	$(BIN)/python -m compileall -q ablate
 	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal
+
+tour: .venv/installed-dev
+	$(BIN)/python tests/run_tour.py
 
 rehearse: $(CUDA_VENV)/installed-$(CUDA_TORCH)
 	$(CUDA_VENV)/bin/python tests/rehearsal/null_gpu.py h100 \

@@ -1,4 +1,4 @@
-"""How often a multiplier's interval holds the truth, on known scaling curves: python benchmarks/multiplier.py [SWEEPS]"""
+"""How often an interval holds the true multiplier, on known curves: python benchmarks/multiplier.py [SWEEPS]"""
 
 import statistics
 import sys
@@ -39,6 +39,4 @@ if __name__ == "__main__":
         losses, gaps = zip(
             *(covers_the_prediction(seed, sweep, growth=1.2) for seed in range(sweeps // 2)), strict=True
         )
-        print(
-            f"predicted from {name:15} covers {statistics.mean(losses):.1%} of losses, {statistics.mean(gaps):.1%} of differences"
-        )
+        print(f"predicted from {name:15} losses {statistics.mean(losses):.1%}, differences {statistics.mean(gaps):.1%}")

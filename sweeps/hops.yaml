@@ -18,7 +18,7 @@ base:
   - train.steps=2400
 metric: accuracy
 tune: none
-seeds: 3
+seeds: auto
 arms:
   full: [pattern=full]
   short window: [pattern=sliding, pattern.window=2]

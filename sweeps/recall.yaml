@@ -16,7 +16,7 @@ base:
   - train.steps=400
 metric: accuracy
 tune: none
-seeds: 3
+seeds: auto
 arms:
   full: [pattern=full]
   short window: [pattern=sliding, pattern.window=4]

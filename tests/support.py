@@ -24,7 +24,7 @@ from ablate.training.runtime import choose_runtime
 
 ROOT = Path(__file__).parent.parent
 MODEL_GROUPS = ["norm_placement", "norm", "activation", "position", "block", "attention", "ffn", "pattern"]
-MODEL_GROUPS += ["residual", "objective", "stability", "init", "preset"]
+MODEL_GROUPS += ["residual", "objective", "stability", "init", "parametrization", "preset"]
 # The reasons for which two options do not go together.
 REFUSALS = ["puts none there", "attention=mla", "shared_norm", "does not attend", "no such single stream", "ffn=none"]
 REFUSALS += ["no layer would differ"]

@@ -1,12 +1,12 @@
 """A ladder's prediction for a larger rung, and how it compares with what that rung then gave.
 
-Each arm's loss is E + A * compute^-exponent, with its own E and A and one exponent for all. Shapes: A arms,
-R rungs, S seeds.
+Each arm's loss is floor + scale * compute^-exponent. A few rungs cannot tell whether arms differ in their floors or
+in their exponents, so both are fitted, and an interval covers both. Shapes: A arms, R rungs, S seeds.
 """
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -17,8 +17,10 @@ from ablate.records.sweep_folder import Arm, Prediction, SweepRecord
 
 LEAST_RUNGS = 3
 _EXPONENTS = (0.01, 1.5)
+_LOG_DEPTHS = (-4.0, 4.0)  # of the floor, below the lowest loss
 
 Losses = Mapping[Cell, Sequence[float | None]]  # by seed; None: it diverged, or has no result
+Law = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from the rungs, each arm's loss at a compute of 1
 
 
 def predict(sweep: SweepRecord, phase: str, losses: Losses) -> list[Prediction]:
@@ -44,17 +46,8 @@ def _of_one_ladder(
     losses_ARS = np.array([[run[:seeds] for run in own] for own in by_arm.values()], dtype=float)
     compute_R = np.array([rung.flops / target.flops for rung in rungs])
 
-    def figures(losses_ARS: np.ndarray, first_rung: int = 0) -> np.ndarray:
-        """Each arm's loss, and its difference from the baseline, as (2, A)."""
-        losses_A = _extrapolated(compute_R[first_rung:], losses_ARS[:, first_rung:].mean(2))
-        return np.stack([losses_A, losses_A - losses_A[0]])
-
-    centre = figures(losses_ARS)
-    without_each = np.array([figures(np.delete(losses_ARS, seed, 2)) for seed in range(seeds)])
-    half = critical_t(ALPHA, seeds - 1) * without_each.std(0) * math.sqrt(seeds - 1)
-    if len(rungs) > LEAST_RUNGS:  # if the law is wrong, leaving out the smallest rung moves the prediction
-        half = np.hypot(half, figures(losses_ARS, first_rung=1) - centre)
-    low, high, found = centre - half, centre + half, {}
+    ends = np.array([_interval(law, compute_R, losses_ARS) for law in (_with_one_exponent, _with_one_floor)])
+    centre, low, high, found = ends.mean((0, 1)), ends[:, 0].min(0), ends[:, 1].max(0), {}
     for index, name in enumerate(by_arm):
         own = found[name] = Prediction(arm=name, rung=target.rung)
         own.loss, own.loss_interval = float(centre[0, index]), (float(low[0, index]), float(high[0, index]))
@@ -64,17 +57,52 @@ def _of_one_ladder(
     return found
 
 
-def _extrapolated(compute_R: np.ndarray, losses_AR: np.ndarray) -> np.ndarray:
-    """Each arm's fitted loss at a compute of 1. Given the exponent, the rest of the fit is linear."""
+def _interval(law: Law, compute_R: np.ndarray, losses_ARS: np.ndarray) -> np.ndarray:
+    """The low and the high end, of each arm's loss and of its difference from the baseline, as (2, 2, A)."""
+
+    def figures(losses_ARS: np.ndarray, first_rung: int = 0) -> np.ndarray:
+        losses_A = law(compute_R[first_rung:], losses_ARS[:, first_rung:].mean(2))
+        return np.stack([losses_A, losses_A - losses_A[0]])
+
+    centre, seeds = figures(losses_ARS), losses_ARS.shape[2]
+    without_each = np.array([figures(np.delete(losses_ARS, seed, 2)) for seed in range(seeds)])
+    half = critical_t(ALPHA, seeds - 1) * without_each.std(0) * math.sqrt(seeds - 1)
+    if len(compute_R) > LEAST_RUNGS:  # if the law is wrong, leaving out the smallest rung moves the prediction
+        half = np.hypot(half, figures(losses_ARS, first_rung=1) - centre)
+    return np.stack([centre - half, centre + half])
+
+
+def _with_one_exponent(compute_R: np.ndarray, losses_AR: np.ndarray) -> np.ndarray:
+    """Given the exponent, each arm's floor and scale are a linear fit."""
+
+    def fitted(exponent: float) -> tuple[np.ndarray, np.ndarray]:
+        scale_A, floor_A = np.polyfit(compute_R**-exponent, losses_AR.T, 1)
+        return floor_A + scale_A, floor_A[:, None] + np.outer(scale_A, compute_R**-exponent)
+
+    return _best_of(fitted, _EXPONENTS, losses_AR)
+
+
+def _with_one_floor(compute_R: np.ndarray, losses_AR: np.ndarray) -> np.ndarray:
+    """Given the floor, each arm's exponent and scale are a linear fit of logarithms."""
+
+    def fitted(log_depth: float) -> tuple[np.ndarray, np.ndarray]:
+        floor = losses_AR.min() - math.exp(log_depth)
+        slope_A, log_scale_A = np.polyfit(np.log(compute_R), np.log(losses_AR - floor).T, 1, w=losses_AR[0] - floor)
+        return floor + np.exp(log_scale_A), floor + np.exp(log_scale_A[:, None] + np.outer(slope_A, np.log(compute_R)))
+
+    return _best_of(fitted, _LOG_DEPTHS, losses_AR)
+
+
+def _best_of(
+    fitted: Callable[[float], tuple[np.ndarray, np.ndarray]], bounds: tuple[float, float], losses_AR: np.ndarray
+) -> np.ndarray:
+    """`fitted` gives each arm's loss at the target and at the rungs. The fit with the least squares is taken."""
     from scipy.optimize import minimize_scalar
 
-    def fitted(exponent: float) -> tuple[np.ndarray, float]:
-        terms_R2 = np.stack([np.ones(len(compute_R)), compute_R**-exponent], axis=1)
-        coefficients_2A = np.linalg.lstsq(terms_R2, losses_AR.T)[0]
-        return coefficients_2A.sum(0), float(np.square(terms_R2 @ coefficients_2A - losses_AR.T).sum())
+    def squares(shared: float) -> float:
+        return float(np.square(fitted(shared)[1] - losses_AR).sum())
 
-    best = minimize_scalar(lambda exponent: fitted(exponent)[1], bounds=_EXPONENTS, method="bounded")
-    return fitted(float(best.x))[0]
+    return fitted(float(minimize_scalar(squares, bounds=bounds, method="bounded").x))[0]
 
 
 def checked(sweep: SweepRecord, predictions: Sequence[Prediction], losses: Losses) -> list[CheckedPrediction]:

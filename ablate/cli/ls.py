@@ -8,7 +8,7 @@ from ablate.cli.arguments import parser_for, path
 from ablate.errors import UsageError
 from ablate.records.sweep_folder import output_folder
 from ablate.report.index import questions_in
-from ablate.tables import line_width, table
+from ablate.tables import line_width
 from ablate.terminal import console, count, counted, print_json, printable
 
 _DATE = "%Y-%m-%d %H:%M"
@@ -42,17 +42,19 @@ def _list_runs(runs: Sequence[Kept], *, as_json: bool) -> None:
         print_json({"runs": rows})
         return
     columns = {
-        "run": [printable(run.folder.path.name) for run in runs],
         "date": [run.date.strftime(_DATE) for run in runs],
         "seed": [str(run.record.seed) for run in runs],
         "loss": [run.record.status if run.record.val_loss is None else f"{run.record.val_loss:.4f}" for run in runs],
         "size": [f"{count(size)}B" for size in sizes],
         "stale": ["stale" if run.stale else "" for run in runs],
-        "sweeps": [printable(" ".join(run.sweeps)) for run in runs],
+        "sweeps": [printable(",".join(run.sweeps[:2]) + (",..." if run.sweeps[2:] else "")) for run in runs],
     }
-    if runs:
-        columns = {name: cells for name, cells in columns.items() if any(cells)}
-        console.print(table(columns, numeric=[name not in ("run", "sweeps") for name in columns]))
+    # A run has one line, which ends with its folder's whole name, so that it can be searched and copied.
+    filled = [[name, *cells] for name, cells in columns.items() if any(cells)]
+    padded = [[cell.rjust(width) for cell in column] for column in filled for width in [max(map(len, column))]]
+    names = ["run", *(printable(run.folder.path.name) for run in runs)] if runs else []
+    for index, cells in enumerate(zip(*padded, names, strict=True)):
+        console.print("  ".join(cells), style=None if index else "bold")
     console.print(f"{counted(len(runs), 'run')}, {count(sum(sizes))}B, {sum(bool(run.stale) for run in runs)} stale")
 
 
@@ -73,5 +75,8 @@ def _list_sweeps(root: Path, *, as_json: bool) -> None:
             Text(printable(own.question), "bold"),
             Text(printable(own.answer or own.error or "There is no answer yet.")),
         ]
-        console.print(*Text("\n").join(lines).wrap(console, line_width()), "", sep="\n")
+        for line in Text("\n").join(lines).wrap(console, line_width()):
+            line.rstrip()
+            console.print(line)
+        console.print()
     console.print(counted(len(questions), "sweep"))

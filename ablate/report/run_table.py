@@ -20,6 +20,7 @@ _STYLES = {
     "failed": "red",
     "damaged": "red",
 }
+_LEAST_FOR_A_NAME = 24
 _SUPERSEDED = "failed and done since"
 _MOST_URGENT_FIRST = ("running", "failed", "damaged", "interrupted", "queued", "diverged", "finished")
 
@@ -55,7 +56,11 @@ def runs_table(runs: Sequence[Listed]) -> Text:
         "tokens/s": [count(line["tokens_per_s"]) if line["tokens_per_s"] else "" for line in lines],
         "left": ["" if line["seconds_left"] is None else duration(line["seconds_left"]) for line in lines],
     }
-    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    columns = {name: cells for name, cells in columns.items() if any(cells) or name == "run"}
+    for name in ("bits/byte", "tokens/s", "train loss", "step"):  # a narrow terminal does without these
+        figures = sum(2 + max(map(len, [title, *cells])) for title, cells in columns.items() if title != "run")
+        if figures + min(_LEAST_FOR_A_NAME, max(map(len, ["run", *columns["run"]]))) > line_width():
+            columns.pop(name, None)
     return table(columns, numeric=[name not in ("run", "status") for name in columns])
 
 
@@ -78,9 +83,9 @@ def summary(runs: Sequence[Listed], height: int | None = None) -> Text:
     current.sort(key=lambda run: (_MOST_URGENT_FIRST.index(run.status), -_changed(run)))
     rows, errors = min(len(current), height), len(failures)
     while True:
-        left_out = [counted(len(current) - rows, "run")] if rows < len(current) else []
-        left_out += [counted(len(failures) - errors, "error")] if errors < len(failures) else []
-        footer = tally(runs) + (f". --all shows {' and '.join(left_out)} more." if left_out else "")
+        left_out = [counted(len(current) - rows, "more run")] if rows < len(current) else []
+        left_out += [counted(len(failures) - errors, "more error")] if errors < len(failures) else []
+        footer = tally(runs) + (f". --all shows {' and '.join(left_out)}." if left_out else "")
         parts = [*([runs_table(current[:rows])] if rows else []), *failures[:errors], Text(footer)]
         lines = Text("\n").join(parts).wrap(console, line_width())
         if len(lines) <= height or rows + errors <= 1:

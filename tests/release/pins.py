@@ -53,6 +53,9 @@ FIELDS = [
     "optimizer.decay_embeddings=false optimizer.weight_decay=2",
     "train.grad_clip=0.1",
     "train.skip_batches=[2]",
+    "parametrization=completep parametrization.base_depth=2 optimizer=muon init=gpt2 model.scale_embeddings=true",
+    "optimizer.lr_factors.tokens=4 optimizer.lr_factors.hidden=0.5",
+    "data.val_bytes=1024 data.val_skip=1024",
 ]
 CASES = [*every_option(GROUPS), *FIELDS]
 
@@ -80,7 +83,7 @@ def overrides_for(case, home):
         "data=parquet": [f"data.path={home}/dataset"],
         "data=tokens": [f"data.path={home}/tokens.bin"],
         **{f"data={name}": dataset for name in ("hub", "fineweb_edu", "tinystories")},
-        **{f"data={name}": [] for name in ("stdlib", "copy", "recall")},
+        **{f"data={name}": [] for name in ("stdlib", "copy", "recall", "selective_copy", "hops")},
     }
     data = needs.get(case, ["data=jsonl", f"data.path={home}/data.jsonl"])
     if case.startswith("size="):

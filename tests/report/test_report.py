@@ -46,16 +46,49 @@ def folder(micro, tmp_path_factory):
     return home / "sweeps" / "names"
 
 
-def test_the_page_in_chromium(folder, tmp_path):
+def in_chromium(page, scratch, *flags):
+    """The page as the browser has built it."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs Debian's chromium")
-    shutil.copy(folder / "report.html", tmp_path)  # alone, with nothing to link to
     quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    command = [chromium, "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
-    command += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={tmp_path / 'profile'}"]
-    command += ["--window-size=1100,2000", f"--screenshot={tmp_path / 'page.png'}", "--dump-dom"]
-    shown = subprocess.run([*command, (tmp_path / "report.html").as_uri()], capture_output=True, text=True, timeout=120)
-    page = Page(shown.stdout)
+    command = [chromium, "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet), *flags]
+    command += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={scratch / 'profile'}", "--dump-dom"]
+    return Page(subprocess.run([*command, page.as_uri()], capture_output=True, text=True, timeout=120).stdout)
+
+
+def test_the_index_and_the_report_fit_a_phone(folder, tmp_path):
+    """The browser's window cannot be that narrow, so each page goes into a frame that is."""
+    pages = {"index": folder.parent.parent / "index.html", "report": folder / "report.html"}
+    frames = "".join(f'<iframe width="375" height="800" src="{page.as_uri()}"></iframe>' for page in pages.values())
+    script = """onload = () => document.title = JSON.stringify([...document.querySelectorAll("iframe")].map(frame => {
+        const page = frame.contentDocument, root = page.documentElement;
+        return {overflow: root.scrollWidth - root.clientWidth, text: page.body.innerText, title: page.title,
+                drawn: [...page.images].map(image => image.naturalWidth > 0), links: [...page.links].map(a => a.href)};
+    }))"""
+    (tmp_path / "phone.html").write_text(f"<!doctype html><script>{script}</script>{frames}")
+    shown = in_chromium(
+        tmp_path / "phone.html", tmp_path, "--allow-file-access-from-files", "--virtual-time-budget=5000"
+    )
+    index, report = json.loads(next(text for text in shown.texts if text.startswith("[{")))
+    assert (index["overflow"], report["overflow"]) == (0, 0)
+    assert (index["drawn"], index["links"], index["title"]) == ([True], [pages["report"].as_uri()], "Sweeps · ablate")
+    assert "Is <b>this</b> text?" in index["text"]
+    assert json.loads((folder / "report.json").read_text())["answer"] in index["text"]
+    assert HOSTILE[0] in index["text"]
+
+
+def test_an_index_that_is_not_ablates_is_left_alone(folder, tmp_path, ablate):
+    home = shutil.copytree(folder.parent.parent, tmp_path / "site")
+    (home / "index.html").write_text("<p>mine</p>")
+    assert "is not ablate's" in ablate("report", home).text
+    assert (home / "index.html").read_text() == "<p>mine</p>"
+
+
+def test_the_page_in_chromium(folder, tmp_path):
+    shutil.copy(folder / "report.html", tmp_path)  # alone, with nothing to link to
+    page = in_chromium(
+        tmp_path / "report.html", tmp_path, "--window-size=1100,2000", f"--screenshot={tmp_path / 'page.png'}"
+    )
     assert "names · ablate" in page.texts
     assert {"Is <b>this</b> text?", *(f"{name} at train.steps=20" for name in HOSTILE)} <= set(page.texts)
     assert not {"script", "b", "link", "a"} & {tag for tag, _ in page.tags}
