@@ -7,7 +7,7 @@ OLDEST_VENV ?= .venv-oldest
 OLDEST := $(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV) --resolution lowest-direct
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install demo test tour lint rehearse gpu oldest
+.PHONY: install demo test thorough tour lint rehearse gpu oldest
 
 install: .venv/installed
 
@@ -16,7 +16,10 @@ demo: .venv/installed
 
 test: lint
 	$(BIN)/python -m compileall -q ablate
-	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal
+	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal -m "not thorough"
+
+thorough: .venv/installed-dev
+	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal -m thorough
 
 tour: .venv/installed-dev
 	$(BIN)/python tests/run_tour.py

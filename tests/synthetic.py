@@ -6,6 +6,7 @@ import random
 
 from ablate.execute.run import new_record
 from ablate.execute.standing import look_up
+from ablate.records.run import StepTimes
 from ablate.records.store import Store
 from ablate.training.devices import choose_device
 from ablate.training.ranks import Ranks
@@ -41,7 +42,11 @@ def launch_with(monkeypatch, loss_of, measures_of=lambda spec: {}):
     def run(executor, jobs):
         failures = {}
         for job in jobs:
-            if not look_up(job, Store(job.spec.root)).is_done:
+            if job.rival:
+                folder, record = look_up(job, Store(job.spec.root)).found
+                record.step_times[job.rival.hash] = StepTimes(device_name="", own=[1.0, 1.1], rival=[1.1, 1.0])
+                folder.write_record(record)
+            elif not look_up(job, Store(job.spec.root)).is_done:
                 trained.append(job.spec)
                 try:
                     write_run(job, loss_of(job.spec), measures=measures_of(job.spec))

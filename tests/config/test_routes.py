@@ -29,6 +29,7 @@ MODEL = (
     "residual",
     "objective",
     "stability",
+    "parametrization",
     "model",
 )
 NAMES = ("label", "wandb.group", "wandb.arm", "wandb.job_type")  # which a sweep and a fork fill in
@@ -46,11 +47,15 @@ OTHER_VALUES = {
     **{"position.original_context": 8, "position.slow_turns": 2, "position.fast_turns": 9, "position.magnitude": 2},
     **{"position.scaling": "ntk", "pattern.ratio": 1, "optimizer.momentum": 0.9, "tokenizer.vocab_size": 290},
     **{"model.ffn_layers": [1], "pattern.mixer_layers": [0], "ffn.width": 16, "ffn.scoring": "sigmoid"},
+    **{"train.tokens_per_param": 0.01, "data.val_skip": 1024, "tasks": []},
     **{"attention.heads": 2, "attention.state_dim": 8, "attention.key_heads": 2, "ffn.renormalize": False},
 }
 NEEDS = {
     "model.restart_positions": ["model.mask_documents=true"],
     "model.ffn_layers": ["ffn=moe"],
+    "optimizer.lr_factors.positions": ["position=learned"],
+    "optimizer.lr_factors.scores": ["position=t5_relative"],
+    "optimizer.lr_factors.own_decayed": ["model.canon=true"],
     "ffn.shared_gate": ["ffn.shared=1"],
     "ffn.groups": ["ffn.active_groups=1"],
     "position.whole_pairs": ["position.scaling=yarn", "position.factor=2"],
@@ -188,7 +193,7 @@ def routes(home, monkeypatch, capsys):
             "a sweep's base": sweep(base=lines),
             "fork": fork(*lines),
         }
-        if not any(within(key, ["stale", "wandb", "measure", "data"]) for key in keys):
+        if not any(within(key, ["stale", "wandb", "measure", "tasks", "data"]) for key in keys):
             found["a sweep's arm"] = sweep(arm=lines)
         try:
             found["init_from"] = spec_of(*shared, f"init_from={parent}", *lines) | {"init_from": None}
@@ -225,7 +230,13 @@ def test_every_key_is_covered():
     assert left == {"size", "preset", "recipe", *NAMES, *places}
 
 
-@pytest.mark.parametrize(("choices", "key", "value"), CHANGES, ids=[key or lines[0] for lines, key, _ in CHANGES])
+@pytest.mark.parametrize(
+    ("choices", "key", "value"),
+    [
+        pytest.param(lines, key, value, id=key or lines[0], marks=[pytest.mark.thorough] if place % 10 else [])
+        for place, (lines, key, value) in enumerate(CHANGES)
+    ],
+)
 def test_every_option_and_key_means_the_same_by_every_route(choices, key, value, routes):
     lines = [*choices, written(key, value, random.Random(key))] if key else choices
     found = routes(lines, as_file(choices, key, value, primary=False), as_file(choices, key, value, primary=True))

@@ -76,6 +76,7 @@ def test_a_variant_with_no_export_is_scored(home, file, ablate):
     assert record(only_run(home))["measures"][f"task/{name}/bits_per_byte"] == found["bits_per_byte"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_a_published_model_scores_as_it_does_through_transformers(home, name):
     from lm_eval.evaluator import evaluate

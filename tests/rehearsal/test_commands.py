@@ -22,6 +22,27 @@ def test_a_multirun_goes_through_the_pool_and_resumes(small, out):
     assert any("resuming after step" in (run / "train.log").read_text() for run in run_folders(out))
 
 
+def test_python_sweeps_and_times_its_arms_after_it_has_used_cuda(small, out, tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import torch, ablate
+
+class Softsign(ablate.Activation, kind="softsign"):
+    def build(self):
+        return torch.nn.Softsign()
+
+torch.ones(4, device="cuda")
+lines = {[*map(str, small), "train.steps=8"]!r}
+assert ablate.train(lines).status == "finished"
+arms = {{"usual": [], "new": ["activation=softsign", "parametrization=mup"]}}
+ablate.sweep({{"arms": arms, "tune": "none", "seeds": 2, "worth": True}}, lines)
+""")
+    result = shell(command=[sys.executable, tmp_path / "script.py"])
+    assert result.code == 0, result.text
+    assert {(record(run)["device"], record(run)["status"]) for run in run_folders(out)} == {("cuda", "finished")}
+    (times,) = (times for run in run_folders(out) for times in record(run)["step_times"].values())
+    assert len(times["own"]) == len(times["rival"]) > 1
+
+
 def test_make_gpu_runs_from_end_to_end_and_leaves_the_docs_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("NULL_GPU_WITHOUT", "datasets wandb_workspaces x_transformers")
     docs = (ROOT / "docs/performance.md").read_text()
