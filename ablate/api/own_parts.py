@@ -40,11 +40,14 @@ def adopt_own_parts() -> dict[type[Option], str]:
 def _as_plugin(option: type[Option]) -> Plugin:
     frame, module = option.defined_in, sys.modules.get(option.__module__)
     assert frame is not None
-    is_importable = getattr(module, "__spec__", None) and option.__module__ != "__main__"
-    if is_importable and frame.f_locals is frame.f_globals:
-        name, source = option.__module__, f"import {option.__module__}\n"
-    else:
+    try:
         name, source = f"{option.group}-{option.kind}", _Writer(option, frame).source()
+    except UsageError:
+        # A module that can be imported is its own source, whatever it holds.
+        is_importable = getattr(module, "__spec__", None) and option.__module__ != "__main__"
+        if not is_importable or frame.f_locals is not frame.f_globals:
+            raise
+        name, source = option.__module__, f"import {option.__module__}\n"
     path = Path.cwd() / f"<{name}>"
     return Plugin(str(path), source, local_modules.imported_by(path, source))
 

@@ -15,7 +15,7 @@ from ablate import plugins
 from ablate.errors import Interrupted, RunFailed, UsageError
 from ablate.plugins import Plugin
 from ablate.study.commands import SweepRequest, requested_sweep
-from ablate.terminal import log_to_terminal
+from ablate.terminal import log_to_terminal, warn_once
 
 
 class _Order(BaseModel):
@@ -61,13 +61,21 @@ def _show(lines: Iterable[str]) -> None:
         print(line, end="", flush=True)
 
 
+def _activate(plugin: Plugin) -> None:
+    """A notebook may hold parts that the sweep does not use. One that it does use is then missed by name."""
+    try:
+        plugins.activate(plugin)
+    except UsageError as error:
+        warn_once([f"The launcher cannot use a part: {error}"])
+
+
 def _obey(folder: Path) -> None:
     order = _Order.model_validate_json((folder / "order.json").read_bytes())
     log_to_terminal()
     said: dict[str, object]
     try:
         for plugin in order.plugins:
-            plugins.activate(plugin)
+            _activate(plugin)
         concluded = requested_sweep(order.request, dry_run=None)
         assert concluded is not None
         said = {"path": str(concluded.folder.path)}

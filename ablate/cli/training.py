@@ -57,8 +57,7 @@ def _run(application: Application, args: argparse.Namespace, command: str) -> No
     if args.info:
         hydra.show_info(args.info, name, overrides)
     elif args.cfg:
-        application.composer.values(overrides)
-        hydra.show_cfg(name, overrides, args.cfg, args.package, args.resolve)
+        hydra.show_cfg(name, [*overrides, *_worked_out_steps(application)], args.cfg, args.package, args.resolve)
     elif args.resolve or args.package:
         raise UsageError("--resolve and --package go with --cfg job.")
     elif is_multirun:
@@ -73,6 +72,15 @@ def _run(application: Application, args: argparse.Namespace, command: str) -> No
             print_json({"path": str(application.sweep_dir)})
     else:
         _run_once(application, as_json=args.json)
+
+
+def _worked_out_steps(application: Application) -> list[str]:
+    """Counting parameters needs torch, so it is done only where they set the budget."""
+    if application.composer.values(application.lines)["train"]["tokens_per_param"] is None:
+        return []
+    from ablate.config.planner import Planner
+
+    return [f"train.steps={Planner(application.composer).spec(application.lines).train.steps}"]
 
 
 def _run_once(application: Application, *, as_json: bool) -> None:

@@ -110,6 +110,8 @@ def _may_act_later(architecture: Architecture, setting: Setting) -> bool:
 def _settings(architecture: Architecture, default: Design) -> Iterator[Setting]:
     ours, usual = architecture.dump(), default.dump()
     for group, part in architecture.groups().items():
+        if group == "parametrization":  # at its base size it is meant to change nothing
+            continue
         mine, theirs = ours[group], usual[group]
         if mine.get("kind") != theirs.get("kind"):
             yield Setting(f"{group}={mine['kind']}", group, "kind", theirs)

@@ -21,7 +21,7 @@ _GRAVE: tuple[LimitKind, ...] = (
     "repeated_text",
     "stopped",
 )
-_ORDINARY: tuple[LimitKind, ...] = ("not_tuned", "matching", "screening", "carried_rate")
+_ORDINARY: tuple[LimitKind, ...] = ("not_tuned", "matching", "screening", "carried_rate", "ideas_tried")
 
 
 def terminal_report(findings: Findings, folder: SweepFolder) -> Text:

@@ -62,9 +62,9 @@ class Multirun:
                 self.planner.refuse_own_hydra_settings(overrides, fixed)
         except UsageError as error:
             raise UsageError(f"{error}\n(in the run {label})") from None
-        arm = self._arms.setdefault(
-            name, Arm(name=name, baseline=not self._arms, overrides=own, seeds=[], idea=job.idea)
-        )
+        if name not in self._arms:
+            self._arms[name] = Arm(name=name, baseline=not self._arms, overrides=own, seeds=[], idea=job.idea)
+        arm = self._arms[name]
         # Choosing a rate and judging it on the same seed would flatter it, so the first seed only chooses.
         is_first_seed = _of(overrides, ["seed"]) == _of(self._first, ["seed"])
         tunes = _RATE in self._varying and (not self._factors or is_first_seed)
