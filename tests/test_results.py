@@ -16,6 +16,7 @@ from ablate.analysis.wording import answer, signed, span
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
 SWEEPS = sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml"))
+CONTROLS = {"recall", "selective_copy", "hops", "worth_control"}  # which test ablate, and no claim
 REPORTS = sorted(path.parent.name for path in RESULTS.glob("*/report.json"))
 
 
@@ -29,7 +30,7 @@ def test_the_pages_are_what_the_reports_give(publish):
         assert path.read_text(encoding="utf-8") == text
         assert "noise_floor/report.md" in text
     studies = publish["CLAIMS"].studies
-    assert {study.sweep or name for name, study in studies.items()} == set(SWEEPS)
+    assert {study.sweep or name for name, study in studies.items()} == set(SWEEPS) - CONTROLS
     assert set(REPORTS) <= set(studies)
 
 

@@ -23,6 +23,6 @@ def main(arguments: list[str]) -> None:
         log.warning(f"The stored report is kept and shown, since {error}")
         findings = stored
     if args.json:
-        print_json(findings.model_dump(mode="json") | {"path": str(folder.path)})
+        print_json(findings.model_dump(mode="json"))
     else:
         console.print(terminal_report(findings, folder))

@@ -91,7 +91,9 @@ class Checkpoints:
         if trainer.loss_scale and saved.loss_scale:
             trainer.loss_scale.restore(*saved.loss_scale)
 
-    def prune(self, keep: int | str, step: int, signs: list[int], wanted: Sequence[int], *, finished: bool) -> None:
+    def prune(
+        self, keep: int | str, step: int, signs: list[int], wanted: Sequence[int] = (), *, finished: bool
+    ) -> None:
         """Keep the newest few up to `step`, the last before each sign of divergence, and those that are wanted."""
         if isinstance(keep, str):
             return

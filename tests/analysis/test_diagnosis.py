@@ -94,6 +94,7 @@ def test_diagnose_fork_and_the_record_agree_on_the_first_sign(diagnosed, ablate)
     assert (fork["parent"]["step"], found["healthy_step"], fork["status"]) == (0, 0, "finished")
 
 
+@pytest.mark.thorough
 def test_several_fixes_start_before_the_logits_moved(diagnosed, ablate, out):
     """The logits pass 100 long before they are high enough to count, and that checkpoint has to be there still."""
     folder, found = diagnosed(*RISING_RATE, "optimizer.lr=0.2", "train.checkpoint_every=5")

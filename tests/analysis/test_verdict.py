@@ -65,6 +65,7 @@ def test_bad_arguments(arguments):
 @pytest.mark.parametrize("seeds", [3, 5, 10])
 @pytest.mark.parametrize("arms", [1, 10])
 @pytest.mark.parametrize("noisier", [1, 4])
+@pytest.mark.thorough
 def test_with_no_effect_at_most_one_sweep_in_twenty_names_a_winner(seeds, arms, noisier):
     rng, sweeps, named = np.random.default_rng([seeds, arms, noisier]), 1500, 0
     for _ in range(sweeps):

@@ -43,7 +43,9 @@ def test_a_name_that_could_be_read_as_two_is_quoted():
 
 def test_a_factorial_leads_with_its_interactions_and_names_what_an_arm_changes():
     arms = [
-        SimpleNamespace(name=f"x={x} y=0", baseline=not x, factors={"x": str(x), "y": "0"}, screened_out=False)
+        SimpleNamespace(
+            name=f"x={x} y=0", baseline=not x, factors={"x": str(x), "y": "0"}, screened_out=False, predicted=False
+        )
         for x in (0, 1)
     ]
     interactions = effects("x=1 and y=1", "inconclusive", "equivalent")

@@ -31,6 +31,7 @@ def test_contenders_take_turns_and_their_warmup_is_not_timed(monkeypatch):
     assert (fast.first_step_s, fast.tokens_per_s, speed_ratio(fast, slow)) == (99, 100, 2)
 
 
+@pytest.mark.thorough
 def test_bench_covers_every_option_and_leaves_nothing(ablate, out):
     result = ablate("bench", *SMALL, f"output_dir={out}", "--all", "--seconds=0.001")
     assert result.code == 0, result.text

@@ -209,6 +209,7 @@ if len(children) == 19:
 """
 
 
+@pytest.mark.thorough
 def test_twenty_at_once_prepare_once(corpus, out):
     data = ["data=text", f"data.path={corpus}", "tokenizer=bpe", "tokenizer.vocab_size=300"]
     text = shell("prepare", *data, f"output_dir={out}", command=patched(TWENTY_FORKS)).text

@@ -89,6 +89,7 @@ def test_duplicates_are_dropped_and_a_later_sweep_reuses_the_baseline(quick, out
     assert [starts(folder) for folder in run_folders(out)] == [1, 1, 1]
 
 
+@pytest.mark.thorough
 def test_two_commands_share_the_work(quick, out):
     commands = [spawn("-m", *quick, seeds, TWO_AT_A_TIME, "train.steps=30") for seeds in ("seed=0,1,2,3", "seed=0,3,2")]
     results = [finish(process) for process in commands]

@@ -80,6 +80,7 @@ def submit(cluster, *overrides):
     return spawn("-m", "hydra/launcher=submitit_slurm", *overrides, command=[*cluster, *ABLATE])
 
 
+@pytest.mark.thorough
 def test_a_requeued_job_resumes(cluster, ablate, quick, out, tmp_path):
     """Slurm gives the same warning before a time limit and before pre-emption."""
     overrides = [*quick, "train.steps=200", "model.dropout=0.1", "train.checkpoint_every=null"]
@@ -97,6 +98,7 @@ def test_a_requeued_job_resumes(cluster, ablate, quick, out, tmp_path):
     assert curves(only_run(out)) == curves(only_run(tmp_path / "unbroken"))
 
 
+@pytest.mark.thorough
 def test_an_array_of_two_rank_jobs(cluster, quick, out):
     result = finish(submit(cluster, *quick, "seed=0,1", "hydra.launcher.tasks_per_node=2"))
     assert result.code == 0, result.text

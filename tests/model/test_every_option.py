@@ -118,7 +118,8 @@ def test_every_parameter_gets_a_gradient(variant):
 
 def test_the_first_option_of_each_group_is_the_default():
     expected = "norm_placement=pre norm=rmsnorm activation=swiglu position=rope block=serial attention=mha ffn=mlp"
-    expected += " pattern=full residual=plain objective=next_token stability=none init=fan_in preset=none"
+    expected += " pattern=full residual=plain objective=next_token stability=none init=fan_in"
+    expected += " parametrization=standard preset=none"
     assert expected.split() == DEFAULTS
 
 
@@ -127,7 +128,8 @@ def test_no_two_options_train_alike():
 
     def fingerprint(variant):
         torch.manual_seed(0)
-        model = build(variant)
+        is_at_base_depth = variant == "parametrization=completep"  # where it is muP
+        model = build(f"{variant} parametrization.base_depth=2" if is_at_base_depth else variant)
         objective, optimizer = Loss(model), torch.optim.SGD(model.parameters(), 1e-3)
         objective(tokens(), tokens(seed=1))[0].backward()
         optimizer.step()
@@ -145,7 +147,7 @@ def test_no_two_options_train_alike():
 def test_the_loss_falls(variant, quick):
     losses = [row["train/loss"] for row in trainer_for(*quick, "train.batch_size=2", *variant.split()).steps(1)]
     assert losses[-1] < losses[0] - (
-        0.1 if variant.startswith("preset=cohere") else 0.5
+        0.1 if "preset=cohere" in variant else 0.5
     )  # their logits are scaled down
 
 

@@ -70,11 +70,11 @@ def test_weights_shrink_as_fast_as_in_the_base_model(optimizer, decay, shrinks_b
 
 def test_muons_update_has_the_spectral_norm_of_the_base_models():
     """Its update has a spectral norm of lr * 0.2 * sqrt(the longer side), and should go as sqrt(rows / columns)."""
-    _, groups = settings_of(*COMPLETE, "optimizer=muon", "ffn=moe", "model.bias=false", "optimizer.lr=1")
+    model, groups = settings_of(*COMPLETE, "optimizer=muon", "ffn=moe", "model.bias=false", "optimizer.lr=1")
     assert groups["blocks.0.mixer.q.weight"]["lr"] == pytest.approx(M**-0.5)
     assert groups["blocks.0.mixer.out.weight"]["lr"] == pytest.approx(M**-0.5)
-    experts = [group["lr"] for name, group in groups.items() if "ffn" in name and group["params"][0].ndim == 3]
-    assert experts == pytest.approx([M**-0.5] * 8)
+    experts = [groups[name]["lr"] for name, parameter in model.named_parameters() if parameter.ndim == 3]
+    assert experts == pytest.approx([M**-0.5] * 8, rel=1e-6)
     assert groups["embedding.weight"]["lr"] == 1
 
 
@@ -90,7 +90,11 @@ def test_at_the_base_size_it_is_the_standard_model(more):
 
 def test_every_part_has_its_growing_sides_found():
     """By the shapes of a model that is really built at twice the width, with twice the heads."""
-    groups = [group for group in MODEL_GROUPS if group not in ("preset", "init", "activation", "norm_placement")]
+    groups = [
+        group
+        for group in MODEL_GROUPS
+        if group not in ("preset", "init", "parametrization", "activation", "norm_placement")
+    ]
     for option in every_option(groups):
         shared = ["size=micro", "parametrization=mup", "parametrization.base_width=32", option]
         shared.append("parametrization.base_head_dim=16")

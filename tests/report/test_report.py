@@ -93,7 +93,7 @@ def test_the_page_in_chromium(folder, tmp_path):
     assert {"Is <b>this</b> text?", *(f"{name} at train.steps=20" for name in HOSTILE)} <= set(page.texts)
     assert not {"script", "b", "link", "a"} & {tag for tag, _ in page.tags}
     images = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
-    assert len(images) == 6
+    assert len(images) == 9
     assert all(source.startswith("data:image/png;base64,") for source in images)
     colours = Image.open(tmp_path / "page.png").convert("RGB").getcolors(2**24)
     assert max(n for n, (r, g, b) in colours if r == g == b and 210 < r < 228) > 10_000  # the forest plot's margin

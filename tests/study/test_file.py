@@ -186,6 +186,7 @@ def test_matching_flops_gives_a_window_a_wider_ffn(dry):
 
 @pytest.mark.parametrize("size", ["tiny", "124m"])
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml")))
+@pytest.mark.thorough
 def test_every_shipped_sweep_plans(name, size, ablate, tmp_path_factory, monkeypatch):
     monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
     result = ablate(

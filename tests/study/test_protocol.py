@@ -141,7 +141,7 @@ def test_a_ladder_gives_the_effect_against_size(sweep):
     assert [effect["verdict"] for effect in report["pooled"]] == ["worse"]
     assert report["disagreements"][0]["rungs"] == ["model.n_layers=1", "model.n_layers=8"]
     assert "The rungs disagree: post against pre is equivalent at model.n_layers=1, worse by" in report["answer"]
-    assert report["answer"].endswith("With more parameters, post loses ground.")
+    assert "With more parameters, post loses ground." in report["answer"]
 
 
 def test_an_arm_that_fares_alike_along_a_ladder_is_named_once(sweep):
@@ -149,7 +149,10 @@ def test_an_arm_that_fares_alike_along_a_ladder_is_named_once(sweep):
         return 2 + noise(spec) + is_post(spec) * 0.1
 
     report = sweep(PRE_POST + "ladder: {model.n_layers: [1, 2, 8]}\ntune: none", loss).report
-    assert report["answer"] == "Over the 3 rungs, post is worse than pre by 0.1 nats per token."
+    assert report["answer"] == (
+        "Over the 3 rungs, post is worse than pre by 0.1 nats per token. "
+        "post at model.n_layers=8 gets no worth in compute: the baseline's loss does not fall with more compute."
+    )
 
 
 def test_the_noise_floor_tunes_once_and_uses_other_seeds(sweep):

@@ -3,6 +3,7 @@
 import json
 import os
 
+import pytest
 from support import metrics, only_run, patched, record, run_folders, shell
 
 KILL_AT_STEP_15 = """
@@ -59,6 +60,7 @@ def test_what_was_trained_with_wandb_off_goes_up_only_when_asked(quick, out, wan
         assert (theirs.config["size"], theirs.summary["final/val_loss"]) == ("micro", record(folder)["val_loss"])
 
 
+@pytest.mark.thorough
 def test_a_deleted_run_is_named_and_holds_up_no_other(quick, out, wandb_server):
     assert shell("-m", *quick, "seed=0,1", "wandb.mode=offline").code == 0
     gone, kept = run_folders(out)

@@ -30,6 +30,7 @@ def test_fsdps_faster_exchanges_train_nearly_as_one_process_does(ablate, quick, 
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.thorough
 def test_a_run_moves_between_one_process_and_two_ranks(parallel, ablate, command, out, tmp_path):
     ablate(*command, f"output_dir={tmp_path / 'alone'}")
     command += ["optimizer.lr=8e-3", "train.keep_checkpoints=all", "train.checkpoint_every=8"]

@@ -60,6 +60,7 @@ def checkpoint_steps(out):
     return sorted(int(path.name[5:]) for path in only_run(out).glob("checkpoints/step-*"))
 
 
+@pytest.mark.thorough
 def test_sigkill_at_random_moments(long, unbroken, out):
     rng, command = random.Random(0), [*long, f"output_dir={out}", "wandb.mode=offline"]
     for step in sorted(rng.sample(range(1, 45), 3)):
