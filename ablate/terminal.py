@@ -9,9 +9,22 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 
 from rich.console import Console
 
-# No markup, so that users' text stays text. A notebook gets plain lines, which it shows as they come.
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
-errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
+
+def _console(*, stderr: bool) -> Console:
+    """It has no markup, so that users' text stays text. A notebook claims to be a terminal, but gets plain lines."""
+    is_terminal = False if "ipykernel" in sys.modules else None
+    return Console(
+        stderr=stderr,
+        soft_wrap=True,
+        force_terminal=is_terminal,
+        force_jupyter=False,
+        markup=False,
+        highlight=False,
+        emoji=False,
+    )
+
+
+console, errors = _console(stderr=False), _console(stderr=True)
 JSON_FORMAT = 1
 
 Document = dict[str, object]

@@ -18,6 +18,7 @@ printed = "".join(output.get("text", "") for output in outputs)
 pages = [output["data"]["text/html"] for output in outputs if "text/html" in output.get("data", {})]
 assert "step 100/100" in printed, "the run showed no progress"
 assert "Confirming on seeds" in printed, "the sweep showed no progress"
+assert "\x1b[2K" not in printed, "a notebook cannot redraw a line"
 assert any("<iframe" in page and "softsign" in page for page in pages), "the report was not shown"
 if len(sys.argv) > 1:
     nbformat.write(notebook, sys.argv[1])

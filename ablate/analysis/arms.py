@@ -23,7 +23,7 @@ Runs = list[tuple[Entry, Found | None]]
 class Carried(NamedTuple):
     arm: Arm
     entries: Runs
-    unchecked_rungs: int
+    drift: float
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ArmRuns:
         if self.carried is None:
             return fit_of(self.arm, self.entries, refinements)
         fit = fit_of(self.carried.arm, self.carried.entries, refinements)
-        return fit and CarriedFit(fit, self.carried.unchecked_rungs)
+        return fit and CarriedFit(fit, self.carried.drift)
 
     @property
     def records(self) -> list[RunRecord]:
@@ -75,7 +75,7 @@ def gather(sweep: SweepRecord, runs: Runs, metric: str) -> list[ArmRuns]:
     for cell, arm in arms.items():
         own = _of_searched_arm(sweep, arm, by_arm[cell], metric)
         if carry := carry_to(cell, arms, lambda other: fit_of(arms[other], by_arm[other], refinements=0)):
-            carried = Carried(arms[carry.source], by_arm[carry.source], carry.unchecked_rungs)
+            carried = Carried(arms[carry.source], by_arm[carry.source], carry.drift)
             own = replace(own, tuning=None, carried=carried)
         gathered.append(own)
     return gathered

@@ -1,11 +1,20 @@
 """Why the results of some arms cannot be compared at all."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ablate.analysis.arms import ArmRuns
 from ablate.analysis.metrics import Metric
+from ablate.records.sweep_folder import SweepRecord
 
+SCORED_ANEW = "its runs have since been scored on other text of that name. The same command scores them again"
 ONE_SEED = "its one seed chose the rates, which leaves none to judge them on"
+
+
+def was_scored_anew(sweep: SweepRecord, arms: Iterable[ArmRuns]) -> bool:
+    """Whether another command has since scored its runs on other text of the same name."""
+    scored = (sweep.metric or "").rpartition("/")[0]
+    hashes = {record.scored_on.get(scored) for runs in arms for record in runs.records}
+    return sweep.scored_on is not None and bool(hashes - {None, sweep.scored_on})
 
 
 def incomparable(involved: Sequence[ArmRuns], metric: Metric) -> str | None:

@@ -164,6 +164,7 @@ class Transfer(BaseModel):
     rungs: tuple[str, str]
     rates: tuple[float | None, float | None]
     held: bool
+    not_reached: list[str] = []  # the rungs that lay too far up to carry it to, though it held
 
 
 class ComputePoint(BaseModel):

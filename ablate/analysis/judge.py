@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ablate.analysis.arms import ArmRuns
+from ablate.analysis.comparability import was_scored_anew
 from ablate.analysis.findings import ArmFindings, Findings, RunFigure
 from ablate.analysis.first_rule import first_verdicts
 from ablate.analysis.limits import limits, search_limits
@@ -59,11 +60,13 @@ def findings(
         limit_kinds=[limit.kind for limit in found_limits],
         **verdicts._asdict(),
     )
-    found.answer = " ".join([answer(found), *scale_sentences(scale), *about_the_search(found)])
+    found.answer = " ".join([answer(found), *scale_sentences(scale), *about_the_search(found, sweep.final)])
     return found
 
 
 def _is_complete(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> bool:
+    if was_scored_anew(sweep, arms):
+        return False
     if sweep.has_searches:
         return sweep.ending is not None and all(found and found[1].done for runs in arms for _, found in runs.entries)
     return all(_is_over(runs) for runs in arms)

@@ -40,11 +40,9 @@ def limits(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> list[L
 
 def search_limits(sweep: SweepRecord, ideas_tried: int | None) -> Iterator[Limit]:
     if ideas_tried:
-        covered = (
-            "This verdict does not rest on the text or the seeds that chose among them."
-            if sweep.final
-            else "The error rate covers this sweep's alone."
-        )
+        covered = "The error rate covers this sweep's alone."
+        if sweep.final:
+            covered = "This verdict does not rest on the seeds that chose among them."
         yield Limit("ideas_tried", f"Ideas tried against this baseline in this output folder: {ideas_tried}. {covered}")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 
 from ablate.analysis.arms import ArmRuns, setting_of
-from ablate.analysis.comparability import ONE_SEED, incomparable
+from ablate.analysis.comparability import ONE_SEED, SCORED_ANEW, incomparable, was_scored_anew
 from ablate.analysis.contrasts import Cell, Contrast, contrasts_of
 from ablate.analysis.evidence import Estimate, Evidence, Outcome
 from ablate.analysis.findings import Disagreement, Effect, Verdicts
@@ -30,8 +30,9 @@ def replayed_verdicts(sweep: SweepRecord, gathered: Sequence[ArmRuns], metric: M
 def _of_phase(sweep: SweepRecord, gathered: Sequence[ArmRuns], metric: Metric, phase: str) -> Verdicts:
     arms = {runs.arm.cell: runs for runs in gathered if runs.arm.phase == phase}
     ledger = Ledger(contrasts_of(sweep, sweep.screened_out, phase), metric, sweep.margin, sweep.sequential)
+    is_scored_anew = was_scored_anew(sweep, arms.values())
     for contrast, standing in ledger.standings.items():
-        if reason := _incomparable(contrast, arms, metric):
+        if reason := SCORED_ANEW if is_scored_anew else _incomparable(contrast, arms, metric):
             standing.result, standing.is_open = Comparison("withheld", reason=reason), False
     looks = [sweep.seed_count]
     if sweep.sequential:

@@ -90,4 +90,11 @@ def _transfers(arms: Mapping[Cell, ArmRuns]) -> Iterator[Transfer]:
                     rungs=(below.arm.rung, runs.arm.rung),
                     rates=(best_rate(lower), best_rate(upper)),
                     held=has_held(lower, upper),
+                    not_reached=_tuned_above(runs, arms) if has_held(lower, upper) else [],
                 )
+
+
+def _tuned_above(checked: ArmRuns, arms: Mapping[Cell, ArmRuns]) -> list[str]:
+    own = checked.arm.name, checked.arm.condition
+    ladder = [runs for runs in arms.values() if (runs.arm.name, runs.arm.condition) == own and runs.tuning]
+    return [runs.arm.rung for runs in ladder if runs.arm.search and runs.arm.search.takes_rate == "if_held"]

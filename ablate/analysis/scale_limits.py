@@ -28,6 +28,8 @@ def scale_limits(sweep: SweepRecord, arms: Sequence[ArmRuns], scale: Scale) -> I
         )
     if not sweep.budgets and len({arm.ladder_rung for arm in sweep.arms}) == 2:
         yield Limit("multiplier", "Two rungs cannot show how the curve bends, which widens the multipliers' intervals.")
+    if lost := [runs.arm.label for runs in arms if runs.arm.baseline and None in runs.values("val_loss")]:
+        yield Limit("unstable", f"The baseline's curve leaves out {listed(lost)}, where runs diverged or are missing.")
     if beyond := [multiplier.label for multiplier in known if multiplier.is_extrapolated]:
         yield Limit("multiplier", f"The baseline's curve is extrapolated for {listed(beyond)}.")
     if untimed := [multiplier.label for multiplier in known if multiplier.per_second is None]:
@@ -36,13 +38,13 @@ def scale_limits(sweep: SweepRecord, arms: Sequence[ArmRuns], scale: Scale) -> I
 
 def _of_carried_rates(arms: Sequence[ArmRuns]) -> Iterator[Limit]:
     carried = [(runs.arm.rung, runs.carried) for runs in arms if runs.carried]
-    if sources := list(dict.fromkeys(own.arm.rung for _, own in carried if not own.unchecked_rungs)):
+    if sources := list(dict.fromkeys(own.arm.rung for _, own in carried if not own.drift)):
         yield Limit(
             "carried_rate",
             f"Budgets that share a trunk share a learning rate, which was tuned at {listed(sources)}. The verdicts "
             "hold for that rate.",
         )
-    if rungs := list(dict.fromkeys(rung for rung, own in carried if own.unchecked_rungs)):
+    if rungs := list(dict.fromkeys(rung for rung, own in carried if own.drift)):
         yield Limit(
             "carried_rate",
             f"Learning rates were carried up to {listed(rungs)} and not tuned there. The intervals allow for a "

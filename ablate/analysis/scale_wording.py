@@ -19,6 +19,8 @@ def sentences(scale: Scale) -> Iterator[str]:
         yield from _of_an_arm(rungs, trends.get(key))
     if failed := [labelled(own.arm, own.rungs[1]) for own in scale.transfers if not own.held]:
         yield f"The learning rate did not transfer for {listed(failed)}, so it was tuned afresh from there up."
+    if too_far := [labelled(own.arm, rung) for own in scale.transfers for rung in own.not_reached]:
+        yield f"The check of the learning rate does not reach as far as {listed(too_far)}, so it was tuned there."
     yield from _of_predictions(scale)
 
 

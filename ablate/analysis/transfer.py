@@ -10,12 +10,14 @@ from ablate.analysis.fits import RATE, USUAL_CURVATURE, Edge, Fit, Setting, Shor
 from ablate.records.sweep_folder import Arm
 
 MOST_SHIFT = 1.5  # of the best rate between two rungs, for the transfer to hold
-_DRIFT = 0.25  # octaves: the SD by which the best rate is taken to move at each rung past the one that checked it
+# Distances are in the log of compute, and in units of the step from the smallest rung to the one that checks it.
+_MOST_REACH = 4
+_DRIFT = 0.25  # octaves: the SD by which the best rate is taken to wander in one such step
 
 
 class Carry(NamedTuple):
     source: Cell  # the arm whose tuning runs chose the rate
-    unchecked_rungs: int
+    drift: float  # the mean square of the octaves by which its own best rate may lie elsewhere
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class CarriedFit:
     """Another arm's fit, made less sure by how far it has been carried."""
 
     fit: Fit
-    unchecked_rungs: int
+    drift: float
 
     @property
     def best(self) -> Setting | None:
@@ -39,7 +41,7 @@ class CarriedFit:
 
     def shortfall(self, used: Sequence[Setting], noise: float) -> Shortfall:
         """The mean and the variance of a parabola's rise, where its lowest point has moved by a normal step."""
-        own, rise = self.fit.shortfall(used, noise), USUAL_CURVATURE * _DRIFT**2 * self.unchecked_rungs
+        own, rise = self.fit.shortfall(used, noise), USUAL_CURVATURE * self.drift
         return Shortfall(own.mean + rise, own.variance + 2 * rise**2 + 4 * rise * own.mean)
 
 
@@ -61,11 +63,18 @@ def carry_to(cell: Cell, arms: Mapping[Cell, Arm], first_fit: Callable[[Cell], F
     if search is None or search.source is None or search.takes_rate == "never":
         return None
     if search.takes_rate == "always":
-        return Carry(search.source, 0)
-    below = arms[search.source].search
-    assert below is not None
-    if below.takes_rate == "if_held":
-        carry = carry_to(search.source, arms, first_fit)
-        return carry and Carry(carry.source, carry.unchecked_rungs + 1)
-    assert below.source is not None
-    return Carry(search.source, 1) if has_held(first_fit(below.source), first_fit(search.source)) else None
+        return Carry(search.source, 0.0)
+    checked = arms[search.source]
+    while checked.search and checked.search.takes_rate == "if_held" and checked.search.source:
+        checked = arms[checked.search.source]
+    assert checked.search is not None and checked.search.source is not None
+    smallest = arms[checked.search.source]
+    lower, upper = first_fit(smallest.cell), first_fit(checked.cell)
+    if not has_held(lower, upper) or checked.flops <= smallest.flops:
+        return None
+    # A check over a short step says little about a long one, and a small shift adds up.
+    reach = math.log(max(1, arms[cell].flops / checked.flops)) / math.log(checked.flops / smallest.flops)
+    shift = reach * math.log2((best_rate(upper) or 1) / (best_rate(lower) or 1))
+    if reach > _MOST_REACH or abs(shift) >= math.log2(MOST_SHIFT):
+        return None
+    return Carry(checked.cell, _DRIFT**2 * reach + shift**2)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ablate.analysis.findings import ArmFindings, Effect, Findings
 from ablate.analysis.metrics import LOSSES
+from ablate.records.sweep_folder import Final
 
 INTERACTIONS = {
     "better": "do better together than their separate effects add up to",
@@ -27,10 +28,12 @@ def answer(findings: Findings) -> str:
     return text if findings.metric in LOSSES else f"{findings.title}: {text}"
 
 
-def about_the_search(findings: Findings) -> Iterator[str]:
+def about_the_search(findings: Findings, final: Final | None) -> Iterator[str]:
     """The error rate covers one sweep, so the answer says when others have tried ideas against its baseline."""
     own, tried = len({effect.arm for effect in findings.comparisons}), findings.ideas_tried or 0
-    if findings.is_final:
+    if final and final.caveat:
+        yield f"This is the final judgement, on fresh seeds. Its text may not be new, since {final.caveat}."
+    elif final:
         yield "This is the final judgement, on fresh seeds and on text that no earlier run was scored on."
     if tried > own > 0:
         advice = "" if findings.is_final else ", so confirm a winner with --final"

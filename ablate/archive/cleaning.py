@@ -8,6 +8,7 @@ from typing import Literal
 
 from ablate.archive.inventory import Inventory, Kept, bytes_in
 from ablate.jobs.numerics import version_of
+from ablate.paths import user_path
 from ablate.records.files import give_up, is_in_use, locked, remove
 from ablate.records.store import Store
 from ablate.records.sweep_folder import sweeps_in
@@ -74,9 +75,9 @@ def _of_runs(free: Sequence[Kept], every_run: Sequence[Kept], kinds: Collection[
 
 def _kind_of(run: Kept, kinds: Collection[Kind]) -> Kind | None:
     record = run.record
-    waits_for_room = record.cause == "disk" and run.folder.checkpoint_steps()
-    if "failed" in kinds and record.status == "failed" and not waits_for_room:
-        return "failed"
+    if record.status == "failed":
+        would_resume = (record.cause == "disk" or run.sweeps) and run.folder.checkpoint_steps()
+        return "failed" if "failed" in kinds and not would_resume else None
     if "stale" in kinds and run.stale and not _is_of_a_later_release(run):
         return "stale"
     return "unused" if "unused" in kinds and record.done else None
@@ -90,7 +91,12 @@ def _started_from(runs: Sequence[Kept]) -> set[str]:
     """The folders of the runs whose weights these began with."""
     parents = {run.record.parent.folder for run in runs if run.record.parent}
     trunks = {run.record.trunk.folder for run in runs if run.record.trunk and not run.record.done}
-    return parents | trunks | {Path(run.config["init_from"]).name for run in runs if run.config.get("init_from")}
+    origins = {
+        run.record.init_folder or user_path(name).resolve().name
+        for run in runs
+        if (name := run.config.get("init_from"))
+    }
+    return parents | trunks | origins
 
 
 def carry_out(root: Path, plan: Plan) -> list[Item]:

@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> None:
     if unknown := [name for name in names if name not in USUAL_KINDS]:
         raise UsageError(f"--only has no kind {unknown[0]!r}. {suggest(unknown[0], USUAL_KINDS)}")
     kinds = [kind for kind in _TITLES if kind in names or (kind == "unused" and args.unused)]
-    root = output_folder(args.dir).root
+    root = output_folder(args.dir, allowed="an output folder").root
     plan = plan_cleaning(root, kinds)
     items = carry_out(root, plan) if args.yes else plan.items
     if len(items) < len(plan.items):

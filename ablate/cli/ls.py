@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     if args.sweeps and conditions:
         raise UsageError(f"{conditions[0]} chooses runs, and has no effect with --sweeps.")
     if args.sweeps:
-        _list_sweeps(output_folder(folder).root, as_json=args.json)
+        _list_sweeps(output_folder(folder, allowed="an output folder").root, as_json=args.json)
     else:
         _list_runs(matching(runs_at(folder), conditions), as_json=args.json)
 

@@ -21,6 +21,7 @@ from ablate.jobs.numerics import changes_since
 from ablate.measures.probes import probed_trainer
 from ablate.measures.taking import take_measures, unmeasured
 from ablate.model.cost import cost
+from ablate.paths import user_path
 from ablate.plugins import blame
 from ablate.records.files import slug, write_text
 from ablate.records.numerics import EarlierNumerics
@@ -260,6 +261,7 @@ def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | No
         parent=job.fork.parent if job.fork and not job.fork.is_of_trunk else None,
         trunk=job.fork.parent if job.fork and job.fork.is_of_trunk else earlier.trunk if earlier else None,
         init_hash=job.origin.hash if job.origin else None,
+        init_folder=user_path(job.origin.name).resolve().name if job.origin and job.origin.is_run else None,
         plugins={f"{slug(Path(plugin.path).stem)}-{plugin.hash[:6]}.py": plugin.hash for plugin in job.plugins},
     )
 

@@ -59,7 +59,9 @@ def _resumed_otherwise(record: RunRecord) -> list[str]:
 def _changes_in(parts: list[str], record: RunRecord) -> list[str]:
     if not record.has_known_numerics and not record.earlier_numerics:
         return [f"code {record.code}, which is of no release, made it"]
-    return [reason for part in [*parts, f"kernel={record.kernel}"] for reason in _changes_of(part, record.numerics)]
+    moved = CHANGES.keys() | {part for part, version in record.numerics.items() if version > 1}
+    used = [part for part in [*parts, f"kernel={record.kernel}"] if part in moved]
+    return [reason for part in used for reason in _changes_of(part, record.numerics)]
 
 
 def _changes_of(part: str, stored: Versions) -> list[str]:

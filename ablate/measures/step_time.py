@@ -12,7 +12,7 @@ from ablate.training.runtime import Runtime, choose_runtime
 
 _ENDLESS = 10**9
 _ROUNDS = 9
-_MOST_SECONDS = 10.0  # for each of the two
+_LEAST_SECONDS, _MOST_SECONDS = 0.5, 10.0  # for each of the two
 _SHARE_OF_THE_RUN = 0.1
 
 
@@ -21,7 +21,7 @@ def time_steps(job: Job, rival: Job, runtime: Runtime, run_seconds: float) -> St
     runtimes = [_on_one_device(own, runtime) for own in (job, rival)]
     with runtimes[0].applied(), many_recompiles():
         ours, theirs = map(_contender, (job, rival), runtimes)
-        race([ours, theirs], min(_MOST_SECONDS, _SHARE_OF_THE_RUN * run_seconds), _ROUNDS)
+        race([ours, theirs], max(_LEAST_SECONDS, min(_MOST_SECONDS, _SHARE_OF_THE_RUN * run_seconds)), _ROUNDS)
     return StepTimes(device_name=runtime.device_name, own=ours.samples, rival=theirs.samples)
 
 

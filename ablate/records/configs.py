@@ -39,6 +39,7 @@ _LATER_GROUPS = {
     **{"parametrization": "standard", "parametrization.kind": "standard", "recipe": "standard"},
 }
 _TOP_LEVEL_KEY = re.compile(rb"\n(?=[a-z_]+:)")
+_FIELD = re.compile(rb"\n(?=  [a-z_]+:)")
 
 Columns = dict[str, Any]
 
@@ -57,6 +58,15 @@ def config_columns(folder: RunFolder) -> Columns:
 
 @functools.lru_cache(maxsize=4096)
 def _of_group(text: bytes) -> Columns:
+    """A group that differs from run to run mostly does so in one field."""
+    name, *fields = _FIELD.split(text)
+    if not fields or name == b"stability:" or not name.endswith(b":"):
+        return _parsed(text)
+    return {key: value for field in fields for key, value in _parsed(name + b"\n" + field).items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(text: bytes) -> Columns:
     values = yaml.load(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
     columns: Columns = {}
     if "stability" in values:

@@ -88,6 +88,7 @@ class RunRecord(Stored):
     parent: Parent | None = None
     trunk: Parent | None = None  # the longer run whose first steps it shares
     init_hash: str | None = None
+    init_folder: str | None = None  # the name of the run's folder that `init_from` led to
     plugins: dict[str, str] = Field(default_factory=dict)
     error: str | None = None
     cause: Cause | None = None

@@ -116,6 +116,7 @@ class Final(BaseModel):
     first_seed: int
     val_skip: int
     val_bytes: int
+    caveat: str = ""  # why earlier runs may have been scored on the text that it is judged by
 
 
 class SweepRecord(Stored):
@@ -146,6 +147,7 @@ class SweepRecord(Stored):
     arms: list[Arm]
     budgets: list[Arm] = Field(default_factory=list)  # for `worth`: each baseline, trained for less and for longer
     final: Final | None = None
+    scored_on: str | None = None  # the hash of the task or the text that its metric is a score on
     interactions: list[Interaction] = Field(default_factory=list)
     runs: list[Entry] = Field(default_factory=list)
     earlier_seed_counts: list[int] = Field(default_factory=list)
@@ -320,8 +322,8 @@ def sweep_at(path: Path) -> SweepFolder:
     return sweeps[-1]
 
 
-def output_folder(path: Path) -> Store:
+def output_folder(path: Path, allowed: str = "an output folder, a sweep's folder or a run's folder") -> Store:
     if not (path / "runs").is_dir() and not (path / "sweeps").is_dir():
         missing = "holds no runs" if path.is_dir() else "does not exist"
-        raise UsageError(f"{path} {missing}. Name an output folder, a sweep's folder or a run's folder.")
+        raise UsageError(f"{path} {missing}. Name {allowed}.")
     return Store(path)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ablate.analysis.metrics import split_score
 from ablate.errors import UsageError
 from ablate.jobs.job import Job
 from ablate.records.configs import Columns, config_columns
@@ -17,6 +18,7 @@ _FIRST_SEED, _SEEDS_APART = 2_000_000, 10_000
 _LEAST_BYTES = 1024
 _BETWEEN_STRETCHES = 64  # what rounding may take of the held-out text
 _NAMING_THE_DATA = ("kind", "path", "val_path", "name", "subset")
+_SPLITTING_THE_DATA = ("val_fraction", "max_tokens")
 
 
 def make_final(study: Study) -> None:
@@ -38,10 +40,26 @@ def make_final(study: Study) -> None:
     if left is not None and left < _LEAST_BYTES:
         raise UsageError(
             "--final needs held-out text that no run has been scored on, and none is left. Name new text with "
-            "data.val_path, or hold out more with data.val_fraction, and keep data.val_bytes under half of it."
+            "data.val_path, and keep data.val_bytes under half of it."
         )
     seeds = {record.seed for record, _ in runs} | {final.first_seed for _, final in finals}
-    study.make_final(Final(first_seed=_free_seed(study, seeds), val_skip=skip, val_bytes=min(wanted, left or wanted)))
+    first_seed, size = _free_seed(study, seeds), min(wanted, left or wanted)
+    study.make_final(Final(first_seed=first_seed, val_skip=skip, val_bytes=size, caveat=_caveat(study, jobs, runs)))
+
+
+def _caveat(study: Study, jobs: list[Job], runs: list[tuple[RunRecord, Columns]]) -> str:
+    """Passing over what was scored works only within one held-out text."""
+    if score := split_score(study.file.metric or ""):
+        return f"{score[1]} is the same as before"
+    for job, (_, config) in itertools.product(jobs, runs):
+        for key in _SPLITTING_THE_DATA if _has_same_source(job, config) else ():
+            if config.get(f"data.{key}") != getattr(job.spec.data, key, None):
+                return f"earlier runs held out text by another data.{key}"
+    return ""
+
+
+def _has_same_source(job: Job, config: Columns) -> bool:
+    return all(config.get(f"data.{key}") == getattr(job.spec.data, key, None) for key in _NAMING_THE_DATA)
 
 
 def _stored_runs(store: Store) -> Iterator[tuple[RunRecord, Columns]]:
@@ -57,7 +75,7 @@ def _end_of_scored_text(study: Study, job: Job, runs: list[tuple[RunRecord, Colu
     scored: dict[tuple[int, int], set[str]] = {}
     for record, config in runs:
         skip, size = config.get("data.val_skip", 0), config["data.val_bytes"]
-        if all(config.get(f"data.{key}") == getattr(data, key, None) for key in _NAMING_THE_DATA):
+        if _has_same_source(job, config):
             end = max(end, skip + size)
         scored.setdefault((skip, size), set()).add(record.val_hash)
     # The same text under another path is known by its hash.

@@ -129,9 +129,15 @@ class Study:
                 "arms": [planned.arm for planned in self.arms],
                 "budgets": [planned.arm for planned in self.budgets],
                 "final": self.final,
+                "scored_on": self._scored_on(),
                 "interactions": self.interactions,
             }
         )
+
+    def _scored_on(self) -> str | None:
+        job, name = self.arms[0].job, (self.file.metric or "").rpartition("/")[0]
+        hashes = {name_of(own): own.hash for own in job.val_sets} | {name_of(own): own.hash for own in job.tasks}
+        return None if self.final else hashes.get(name)  # --final moves the part of `stdlib` that is scored
 
     def make_final(self, final: Final) -> None:
         """Judge on other seeds and other text. Tuning and screening stay as they are, so their runs are reused."""
@@ -180,7 +186,7 @@ class Study:
         """Whether a stored sweep is this one, apart from how many seeds and how much budget it has."""
         ours = self.record("")
         settings = {"question", "design", "match", "metric", "margin", "rule", "sequential", "tune_budget", "screen"}
-        settings |= {"final"}
+        settings |= {"final", "scored_on"}
         if stored.model_dump(include=settings) != ours.model_dump(include=settings):
             return False
         theirs, own = (
@@ -228,6 +234,8 @@ class Study:
             alike = [spec in own or differ_only_in_budget([own[0], spec]) for spec in specs]
             self.on_trunk += [place.name for place, is_alike in zip(rungs, alike, strict=True) if is_alike]
         self.notices += sharing.notices
+        if sharing.has_trunk and self.file.tune and self.file.tune.transfers:
+            self.notices.append("With tune: transfer, only the budgets that end up with one learning rate share it.")
         self._added += sharing.overrides
         return sharing.overrides
 

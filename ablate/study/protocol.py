@@ -119,7 +119,7 @@ class Protocol:
     def _carry_rates(self) -> None:
         for cell, carry in self._carries.items():
             fit = self.cells[carry.source].fit
-            self.cells[cell].fit = fit and CarriedFit(fit, carry.unchecked_rungs)
+            self.cells[cell].fit = fit and CarriedFit(fit, carry.drift)
 
     def _tell(self, trials: Sequence[Trial], results: Results) -> None:
         for cell in dict.fromkeys(trial.cell for trial in trials):

@@ -8,6 +8,7 @@ import types
 import pytest
 import torch
 from support import metrics, record, run_folders, shell, tokens
+from synthetic import launch_with, noise
 
 import ablate as library
 from ablate import plugins
@@ -127,6 +128,14 @@ def test_the_final_judgement_has_fresh_seeds_and_unseen_text_and_is_drawn_once(s
     assert (again["name"], again["done"]) == ("other-final", 4)
     too_much = ablate("sweep", home / "other.yaml", *lines, "data.val_bytes=99999", "--final", "--dry-run")
     assert (too_much.code, "none is left" in too_much.text) == (2, True)
+
+
+def test_a_final_judgement_says_where_its_text_may_not_be_new(study, lines, home, monkeypatch, ablate):
+    launch_with(monkeypatch, lambda spec: 2 + noise(spec))
+    sweep = {"arms": {"relu": ["activation=relu"], "elu": ["activation=elu"]}, "tune": "none", "seeds": 2}
+    (home / "resplit.yaml").write_text(json.dumps(sweep))
+    result = ablate("sweep", home / "resplit.yaml", *lines, "data.val_fraction=0.2", "--final", "--json")
+    assert "may not be new, since earlier runs held out text by another data.val_fraction" in result.out
 
 
 def test_reading_needs_no_torch(study, home):

@@ -149,6 +149,16 @@ def test_clean_leaves_what_a_report_or_another_run_rests_on(home, flags, gone, a
         assert [path.name for path in (named(home, "alone") / "checkpoints").iterdir()] == ["final.safetensors"]
 
 
+def test_clean_leaves_the_origin_of_a_run_and_a_failure_that_its_sweep_would_resume(home, micro, ablate, tmp_path):
+    (tmp_path / "best").symlink_to(named(home, "stale"))
+    assert ablate(*micro, "train.steps=2", f"init_from={tmp_path / 'best'}", f"output_dir={home}").code == 0
+    (tmp_path / "best").unlink()
+    edit(named(home, "activation=relu seed=0"), status="failed", cause="crash")
+    before = set(run_folders(home)) - {named(home, "failed")}
+    ablate("clean", home, "--yes")
+    assert set(run_folders(home)) == before
+
+
 def test_clean_leaves_a_live_run_and_the_caches_that_it_reads(home, ablate):
     with Store(home).claim(record(named(home, "stale"))["hash"]):
         assert "something is training" in ablate("clean", home, "--yes", "--unused").out

@@ -136,6 +136,12 @@ def test_a_sweep_is_judged_by_a_task_and_keeps_its_validation_sets(home, micro, 
     assert study.answer.startswith("Loss on the right answers of trivia:")
     assert study.runs["val/prose/loss"].notna().all()
 
+    (home / "other").mkdir()
+    (home / "other" / "trivia.jsonl").write_text(json.dumps(QUESTIONS[0]))
+    for path in study.runs["path"]:
+        assert ablate("eval", path, "--tasks", home / "other" / "trivia.jsonl").code == 0
+    assert json.loads(ablate("report", study.path, "--json").out)["answer"] == study.answer
+
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),

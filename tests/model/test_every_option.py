@@ -146,9 +146,7 @@ def test_no_two_options_train_alike():
 @pytest.mark.parametrize("variant", VARIANTS + every_option(["optimizer", "schedule"]))
 def test_the_loss_falls(variant, quick):
     losses = [row["train/loss"] for row in trainer_for(*quick, "train.batch_size=2", *variant.split()).steps(1)]
-    assert losses[-1] < losses[0] - (
-        0.1 if "preset=cohere" in variant else 0.5
-    )  # their logits are scaled down
+    assert losses[-1] < losses[0] - (0.1 if "preset=cohere" in variant else 0.5)  # their logits are scaled down
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

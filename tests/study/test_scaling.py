@@ -137,6 +137,14 @@ def test_a_rate_that_does_not_hold_is_tuned_afresh():
     assert math.log2(last.lr) == pytest.approx(curve.best["base"] - 0.6 * math.log2(last.flops / 1e12), abs=0.3)
 
 
+@pytest.mark.parametrize(("widths", "drift"), [([64, 80, 512], 0.0), ([64, 128, 256, 1024], -0.2)])
+def test_a_rate_is_not_carried_further_than_its_check_reaches(widths, drift):
+    """Two close rungs agree whatever the drift, and a shift that passes at one step adds up over several."""
+    curve = Scaling(0, noise=0.002, rate_drift=drift)
+    simulate(scaling_sweep(tune="transfer") | WIDTHS | {"ladder": {"model.d_model": widths}}, curve)
+    assert f"model.d_model={widths[-1]}" in tuning_runs(curve)
+
+
 def test_budgets_that_share_a_trunk_share_their_rate_through_refinements():
     curve = Scaling(0, worth=1.03, rate_drift=0.0)
     sweep = scaling_sweep(STEPS[:3], tune="auto", seeds=12)
