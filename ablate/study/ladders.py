@@ -10,7 +10,10 @@ from ablate.errors import UsageError
 from ablate.jobs.run_spec import RunSpec
 from ablate.optim.schedules import Constant, WarmupStableDecay
 from ablate.records.sweep_folder import Arm
-from ablate.spec import key_of, within
+from ablate.spec import key_of, show, within
+from ablate.study.designs import Place
+from ablate.study.file import SweepFile
+from ablate.study.stacking import TOKENS_PER_PARAM
 
 WORTH_BUDGETS = (0.5, 2)  # times the baseline's steps
 _EVALUATIONS = 8  # of a trunk
@@ -19,55 +22,79 @@ _EVALUATIONS = 8  # of a trunk
 @dataclass
 class Sharing:
     overrides: list[str] = field(default_factory=list)  # for every rung
-    has_trunk: bool = False
+    on_trunk: list[str] = field(default_factory=list)  # the rungs that share one
     notices: list[str] = field(default_factory=list)
 
 
-def sharing_for(
-    specs: Sequence[RunSpec], predicted: Sequence[RunSpec], asked: Sequence[str], of_rungs: Sequence[str]
-) -> Sharing:
-    """`specs` are the baseline's at each rung. `asked` are all the user's overrides, and `of_rungs` the rungs' own."""
-    sharing, keys = Sharing(), {key_of(line).removesuffix("*") for line in asked}
-    rung_keys = {key_of(line).removesuffix("*") for line in of_rungs}
+def sharing_for(file: SweepFile, rungs: Sequence[Place], specs: Sequence[RunSpec], below: Sequence[str]) -> Sharing:
+    """For the rungs of one condition. `specs` are the baseline's at each, and `below` its overrides at the first."""
+    sharing, of_ladder = Sharing(), [spec for rung, spec in zip(rungs, specs, strict=True) if not rung.predicted]
+    rung_keys = {key_of(line).removesuffix("*") for rung in rungs for line in rung.overrides}
     # A stream's held-out text follows from how much of it is read.
-    for name, deciding in (("val_bytes", specs), ("max_tokens", [*specs, *predicted])):
-        values = {getattr(spec.data, name, None) for spec in [*specs, *predicted]}
+    if file.worth and getattr(specs[0].data, "max_tokens", None) == specs[0].train.tokens:
+        sharing.overrides.append(f"data.max_tokens={round(specs[0].train.tokens * max(WORTH_BUDGETS))}")
+    for name, deciding in (("val_bytes", of_ladder), ("max_tokens", specs)):
+        values = {getattr(spec.data, name, None) for spec in specs}
         if len(values) > 1 and None not in values and f"data.{name}" not in rung_keys:
             most = max(getattr(spec.data, name) for spec in deciding)
             sharing.overrides.append(f"data.{name}={most}")
             sharing.notices.append(f"Every rung has data.{name}={most}, so that one validation text serves all.")
-    if differ_only_in_budget(specs):
-        _add_trunk(sharing, specs, keys, by_tokens_per_param="train.tokens_per_param" in rung_keys)
+
+    keys = rung_keys | {key_of(line).removesuffix("*") for line in below}
+    if _differ_only_in_budget(of_ladder) and _add_trunk(sharing, of_ladder, keys, TOKENS_PER_PARAM in rung_keys):
+        for rung, spec in zip(rungs, specs, strict=True):
+            if not rung.predicted or _differ_only_in_budget([of_ladder[0], spec]):
+                sharing.on_trunk.append(rung.name)
+        if file.tune and file.tune.transfers:
+            sharing.notices.append("With tune: transfer, only the budgets that end up with one learning rate share it.")
     return sharing
 
 
-def differ_only_in_budget(specs: Sequence[RunSpec]) -> bool:
-    rest = [
-        (spec.identity() | {"train.steps": 0}, spec.data.dump() | {"max_tokens": 0}, spec.tokenizer) for spec in specs
-    ]
+def at_another_budget(spec: RunSpec, factor: float) -> list[str]:
+    """The overrides that change the steps, and keep what would otherwise follow them."""
+    lines = [f"{TOKENS_PER_PARAM}=null", f"train.steps={max(1, round(factor * spec.train.steps))}"]
+    lines.append(f"train.eval_every={show(spec.train.eval_every)}")
+    if streamed := getattr(spec.data, "max_tokens", None):
+        lines.append(f"data.max_tokens={streamed}")
+    return lines
+
+
+def _differ_only_in_budget(specs: Sequence[RunSpec]) -> bool:
+    rest = [(own.identity() | {"train.steps": 0}, own.data.dump() | {"max_tokens": 0}, own.tokenizer) for own in specs]
     return all(own == rest[0] for own in rest) and len({spec.train.steps for spec in specs}) > 1
 
 
-def _add_trunk(sharing: Sharing, specs: Sequence[RunSpec], keys: set[str], *, by_tokens_per_param: bool) -> None:
+def _add_trunk(sharing: Sharing, specs: Sequence[RunSpec], keys: set[str], by_tokens_per_param: bool) -> bool:
+    """Returns whether the schedule allows one. `keys` are those that the user has set."""
     schedule, steps = specs[0].schedule, [spec.train.steps for spec in specs]
     if not isinstance(schedule, WarmupStableDecay | Constant):
         is_chosen = any(within(key, ["schedule"]) and key != "schedule.warmup" for key in keys)
         if is_chosen or schedule.kind != "cosine" or not by_tokens_per_param:
             sharing.notices.append("With schedule=wsd these budgets would share one trunk, and take less time.")
-            return
+            return False
         sharing.overrides.append("schedule=wsd")
     if not schedule.has_fixed_warmup:
         sharing.overrides.append(f"schedule.warmup={schedule.warmup_steps(min(steps))}")
     changes = [line for line in sharing.overrides if within(key_of(line), ["schedule"])]
     if "train.eval_every" not in keys:
         sharing.overrides.append(f"train.eval_every={max(1, max(steps) // _EVALUATIONS)}")
-    sharing.has_trunk = True
     how = f", with {' '.join(changes)}" if changes else ""
     sharing.notices.append(f"The budgets share one trunk for each seed{how}.")
+    return True
 
 
-def link_rates(rungs: Sequence[Arm], on_trunk: Sequence[str], *, transfers: bool) -> None:
-    """Say where each rung of one arm gets its learning rate. `rungs` rise in compute, and all have a search."""
+def link_rates(arms: Sequence[Arm], on_trunk: Sequence[str], *, transfers: bool) -> None:
+    """Say where each rung of each tuned arm gets its learning rate."""
+    compute = {arm.rung: arm.flops for arm in arms if arm.baseline}
+    ladders: dict[tuple[str, str], list[Arm]] = {}
+    for arm in sorted(arms, key=lambda arm: (arm.predicted, compute[arm.rung])):
+        if arm.search:
+            ladders.setdefault((arm.condition, arm.name), []).append(arm)
+    for rungs in ladders.values():
+        _link_rungs(rungs, on_trunk, transfers)
+
+
+def _link_rungs(rungs: Sequence[Arm], on_trunk: Sequence[str], transfers: bool) -> None:
     if transfers:
         for place, (below, arm) in enumerate(itertools.pairwise(rungs)):
             _link(arm, below, "if_held" if place else "never")

@@ -35,7 +35,7 @@ from ablate.spec import key_of, show
 from ablate.study.designs import Place, lay_out, places
 from ablate.study.driver import Wanted
 from ablate.study.file import SweepFile
-from ablate.study.ladders import WORTH_BUDGETS, check_predictable, differ_only_in_budget, link_rates, sharing_for
+from ablate.study.ladders import WORTH_BUDGETS, Sharing, at_another_budget, check_predictable, link_rates, sharing_for
 from ablate.study.matching import match
 from ablate.study.stacking import TOKENS_PER_PARAM, Stack
 from ablate.study.trials import RESERVED_SEEDS, TUNING_SEED, Trial
@@ -89,7 +89,7 @@ class Study:
         for condition in dict.fromkeys(place.condition for place in all_places):
             self._add_condition([place for place in all_places if place.condition == condition], layout.arms)
         self.tune_budget = self._plan_tuning()
-        self._link_rates()
+        link_rates([own.arm for own in self.arms], self.on_trunk, transfers=bool(file.tune and file.tune.transfers))
         self.budgets = [budget for own in self.arms if file.worth and own.arm.baseline for budget in self._budgets(own)]
         self._by_cell = {planned.arm.cell: planned for planned in [*self.arms, *self.budgets]}
         self._refuse_twins()
@@ -211,64 +211,32 @@ class Study:
                 belows.append(self._stack.on_top(self.common, place.overrides))
             with self._blaming(f"{self.file.design}.{labelled(next(iter(arms)), place.name)}"):
                 specs.append(self.planner.spec(self._stack.on_top(belows[-1], of_baseline)))
-        shared = self._shared_by(rungs, specs, [*belows[0], *of_baseline])
+        sharing = (
+            Sharing() if self._is_as_configured else sharing_for(self.file, rungs, specs, [*belows[0], *of_baseline])
+        )
+        self.on_trunk += sharing.on_trunk
+        self.notices += sharing.notices
+        self._added += sharing.overrides
         for place, below, spec in zip(rungs, belows, specs, strict=True):
-            self.arms += self._arms_at(place, [*below, *shared], spec, arms)
+            self.arms += self._arms_at(place, [*below, *sharing.overrides], spec, arms)
         if self.file.predict:
             with self._blaming(""):
                 check_predictable(
                     [own.arm for own in self.arms if own.arm.baseline and own.arm.condition == rungs[0].condition]
                 )
 
-    def _shared_by(self, rungs: Sequence[Place], specs: Sequence[RunSpec], asked: Sequence[str]) -> list[str]:
-        if self.file.worth and (streamed := getattr(specs[0].data, "max_tokens", None)):
-            # The longer budget has to fit into the stream that all runs share.
-            is_usual = streamed == specs[0].train.tokens
-            return [f"data.max_tokens={round(streamed * max(WORTH_BUDGETS))}"] if is_usual else []
-        if len(rungs) == 1 or self._is_as_configured:
-            return []
-        own = [spec for place, spec in zip(rungs, specs, strict=True) if not place.predicted]
-        of_rungs = [line for place in rungs for line in place.overrides]
-        sharing = sharing_for(own, specs[len(own) :], [*asked, *of_rungs], of_rungs)
-        if sharing.has_trunk:
-            alike = [spec in own or differ_only_in_budget([own[0], spec]) for spec in specs]
-            self.on_trunk += [place.name for place, is_alike in zip(rungs, alike, strict=True) if is_alike]
-        self.notices += sharing.notices
-        if sharing.has_trunk and self.file.tune and self.file.tune.transfers:
-            self.notices.append("With tune: transfer, only the budgets that end up with one learning rate share it.")
-        self._added += sharing.overrides
-        return sharing.overrides
-
     def _budgets(self, baseline: PlannedArm) -> Iterator[PlannedArm]:
         """The baseline for fewer steps and for more, at the learning rate that it is tuned to."""
-        train = baseline.job.spec.train
         for factor in WORTH_BUDGETS:
-            own = [f"{TOKENS_PER_PARAM}=null", f"train.steps={max(1, round(factor * train.steps))}"]
-            own.append(f"{_EVAL_EVERY}={show(train.eval_every)}")
-            if streamed := getattr(baseline.job.spec.data, "max_tokens", None):
-                own.append(f"data.max_tokens={streamed}")
+            overrides = [*baseline.overrides, *at_another_budget(baseline.job.spec, factor)]
             with self._blaming("worth"):
-                job = self.planner.job([*baseline.overrides, *own])
-            search = baseline.arm.search and SearchPlan(
-                follows_baseline=True, source=baseline.arm.cell, takes_rate="always"
-            )
-            changes: dict[str, object] = {
-                "name": f"{baseline.arm.name} for {factor:g}x the steps",
-                "search": search,
-                "grid": [],
-            }
-            arm = baseline.arm.model_copy(update=changes | {"hash": job.hash, "idea": job.idea, "flops": _flops(job)})
-            yield PlannedArm(arm, [*baseline.overrides, *own], job)
-
-    def _link_rates(self) -> None:
-        transfers = bool(self.file.tune and self.file.tune.transfers)
-        compute = {own.arm.rung: own.arm.flops for own in self.arms if own.arm.baseline}
-        ladders: dict[tuple[str, str], list[Arm]] = {}
-        for arm in sorted((own.arm for own in self.arms), key=lambda arm: (arm.predicted, compute[arm.rung])):
+                job = self.planner.job(overrides)
+            name = f"{baseline.arm.name} for {factor:g}x the steps"
+            own = {"name": name, "grid": [], "hash": job.hash, "idea": job.idea, "flops": _flops(job)}
+            arm = baseline.arm.model_copy(update=own)
             if arm.search:
-                ladders.setdefault((arm.condition, arm.name), []).append(arm)
-        for rungs in ladders.values():
-            link_rates(rungs, self.on_trunk, transfers=transfers)
+                arm.search = SearchPlan(follows_baseline=True, source=baseline.arm.cell, takes_rate="always")
+            yield PlannedArm(arm, overrides, job)
 
     def _arms_at(self, place: Place, below: list[str], rung: RunSpec, arms: dict[str, list[str]]) -> list[PlannedArm]:
         """`rung` is the baseline there. With `train.tokens_per_param`, its size sets the budget of every arm."""
