@@ -129,6 +129,7 @@ def test_what_is_shared_holds_when_recomputed_and_when_compiled(reaching, quick)
     ],
     ids=["ddp", "fsdp"],
 )
+@pytest.mark.thorough
 def test_two_ranks_train_as_one_process_does(parallel, parts, reaching, quick, out):
     chosen = [*quick, *parts.split(), "train.steps=3", "train.precision=fp32"]
     result = shell("--plugin", REACHING, *chosen, *f"train.parallel={parallel}".split(), command=TORCHRUN)

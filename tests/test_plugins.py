@@ -201,6 +201,7 @@ def test_the_example_goes_from_its_file_to_a_verdict_and_an_edit_retrains_one_ar
     assert sorted(len(record(it)["plugins"]) for it in run_folders(out)) == [0, 0, 1, 1, 1, 1]
 
 
+@pytest.mark.thorough
 def test_plugins_reach_other_launchers_and_their_fields_sweep(quick, out):
     launcher = ["hydra/launcher=submitit_local", "hydra.launcher.timeout_min=5"]
     result = shell("-m", "--plugin", PARTS, *quick, *launcher, "norm=dyt", "norm.alpha=0.5,0.6", "train.steps=1")

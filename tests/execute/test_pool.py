@@ -130,6 +130,7 @@ def test_each_job_sees_only_its_own_gpu(quick, out):
     assert seen == ["GPU-a", "GPU-b"]
 
 
+@pytest.mark.thorough
 def test_a_job_on_two_gpus_is_two_ranks(quick, out):
     result = shell("-m", *quick, "train.device=auto", "hydra.launcher.gpus_per_job=2", command=patched(FAKE_GPUS))
     assert result.code == 0, result.text

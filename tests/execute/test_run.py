@@ -54,6 +54,7 @@ def test_the_task_returns_the_validation_loss(quick, out):
 
 
 @pytest.mark.parametrize("compiled", ["false", "true"])
+@pytest.mark.thorough
 def test_the_same_command_gives_the_same_bits(compiled, quick, tmp_path):
     overrides = [*quick, f"train.compile={compiled}", "model.dropout=0.1", "position=t5_relative"]
     for name in "ab":

@@ -64,6 +64,7 @@ def test_an_answer_lies_at_its_distance(distance):
         assert not np.array_equal(inputs, training_batch(corpus, 1, 1, 200, 32)[0])
 
 
+@pytest.mark.thorough
 def test_windows_fail_beyond_their_reach_and_one_global_layer_repairs_it(ablate, out):
     """Four windows of 4 reach 12 tokens back."""
     task = ["size=micro", "data=copy", "data.distance=13", "pattern.window=4", "train.batch_size=16", "train.steps=150"]

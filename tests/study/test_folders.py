@@ -41,6 +41,7 @@ def reports(out):
     return [strict_json(path.read_text()) for path in sorted(out.glob("sweeps/*/report.json"))]
 
 
+@pytest.mark.thorough
 def test_two_sweeps_that_start_together_each_print_their_own_verdict(quick, out, tmp_path):
     (tmp_path / "gating.yaml").write_text(GATING)
     norms = ["norm=layernorm", "norm=rmsnorm"]
@@ -162,6 +163,7 @@ def on_a_machine(has_bf16):
     )
 
 
+@pytest.mark.thorough
 def test_a_sweep_keeps_its_precision_when_it_moves(quick, out, tmp_path):
     (tmp_path / "gating.yaml").write_text(GATING)
     command = ["sweep", tmp_path / "gating.yaml", *quick, "train.steps=2"]

@@ -31,6 +31,7 @@ def sync(out, *flags, **variables):
     return result.code, json.JSONDecoder().raw_decode(result.text[result.text.index("{") :])[0], result.text
 
 
+@pytest.mark.thorough
 def test_a_resume_sends_what_a_kill_lost_and_sync_fills_any_gap(quick, out, wandb_server):
     overrides = [*quick, "train.steps=20", "train.checkpoint_every=10"]
     assert shell(*overrides, command=patched(KILL_AT_STEP_15)).code == 9
@@ -48,6 +49,7 @@ def test_a_resume_sends_what_a_kill_lost_and_sync_fills_any_gap(quick, out, wand
     assert len(run.history) == rows
 
 
+@pytest.mark.thorough
 def test_what_was_trained_with_wandb_off_goes_up_only_when_asked(quick, out, wandb_server):
     assert shell("-m", *quick, "seed=0,1", "wandb.mode=disabled").code == 0
     assert "--include-disabled" in shell("sync", out).text

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from support import (
     finish,
     metrics,
@@ -79,6 +80,7 @@ def test_disabled_leaves_nothing(ablate, quick, out, wandb_server):
     assert not (only_run(out) / "wandb").exists()
 
 
+@pytest.mark.thorough
 def test_sync_survives_the_logs_of_killed_jobs(quick, out, wandb_server):
     assert shell("-m", *quick, "seed=0,1", "wandb.mode=offline").code == 0
     killed = run_folders(out)[0] / "wandb" / "offline-run-20000101_000000-dead"
