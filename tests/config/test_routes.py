@@ -240,6 +240,9 @@ def test_every_key_is_covered():
 def test_every_option_and_key_means_the_same_by_every_route(choices, key, value, routes):
     lines = [*choices, written(key, value, random.Random(key))] if key else choices
     found = routes(lines, as_file(choices, key, value, primary=False), as_file(choices, key, value, primary=True))
+    if key == "train.tokens_per_param":  # a sweep hands its arms the steps that this comes to, in place of the key
+        assert found["one run"]["train.steps"] == round(value * (196_672 + 2 * 256 * 64) / (8 * 32))
+        found |= {route: spec | {key: value} for route, spec in found.items() if route.startswith("a sweep's")}
     assert_all_agree(found)
     if key:
         assert found["one run"][key] == value
