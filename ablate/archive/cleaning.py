@@ -60,10 +60,10 @@ def _is_free(run: Kept, store: Store, live_sweeps: Collection[str]) -> bool:
 def _of_runs(free: Sequence[Kept], every_run: Sequence[Kept], kinds: Collection[Kind]) -> Iterator[Item]:
     going = {run.folder.path.name: kind for run in free if (kind := _kind_of(run, kinds))}
     staying = [run for run in every_run if run.folder.path.name not in going]
-    while needed := [run for run in free if run.folder.path.name in going.keys() & _started_from(staying)]:
-        for run in needed:
-            del going[run.folder.path.name]
-        staying += needed
+    while needed := going.keys() & _started_from(staying):
+        staying += [run for run in free if run.folder.path.name in needed]
+        for name in needed:
+            del going[name]
     resumed_from = _started_from([run for run in staying if not run.record.done])
     for run in free:
         if kind := going.get(run.folder.path.name):

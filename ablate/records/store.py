@@ -92,7 +92,7 @@ class Store:
     def tidy(self, run_hash: str) -> None:
         """Clear the drafts that a kill left in a run which is not trained again."""
         if any(drafts_under(folder.path) for folder in self._by_hash.get(run_hash, [])):
-            with suppress(OSError), locked(self._lock(run_hash), on_wait=give_up):
+            with suppress(OSError), self.claim_if_free(run_hash):
                 self._remove_drafts(run_hash)
 
     def _remove_drafts(self, run_hash: str) -> None:
@@ -101,7 +101,7 @@ class Store:
 
     def mark_stopped(self, folder: RunFolder, cause: Cause | None, error: str | None) -> None:
         """Record a failure, or with no cause an interruption, for a process that died without doing so."""
-        with suppress(OSError), locked(self._lock(folder.record().hash), on_wait=give_up):
+        with suppress(OSError), self.claim_if_free(folder.record().hash):
             record = folder.record()
             if not record.done:
                 record.status, record.cause, record.error = "failed" if cause else "interrupted", cause, error
