@@ -1,19 +1,32 @@
 # What is run, and what each claim predicts. `publish.py` runs these and writes README.md from their reports.
 # `expects` gives, for an arm or an interaction, the verdicts that agree with the claim.
 scale: [size=tiny, model.d_model=64, train.compile=true]
+# A study with a `budget` also takes these. The others have five fixed seeds, and were tuned by grid point.
+protocol: [recipe=quiet, train.precision=fp32, optimizer.lr=8e-3, seeds=auto]
 corpora:
   English: [data=text, data.path=outputs/gcide.txt, data.encoding=cp1252]
-headlines: [norm_placement, warmup, activation, position_extrapolation, noise_floor]  # repeated in the project's README
+headlines: [norm_placement_depth, warmup, activation, position_extrapolation, noise_floor]  # repeated in the project's README
 studies:
   noise_floor:
     claim: The baseline against itself on other seeds finds no winner.
     published: Seeds differ by about 0.02 nats (Kaplan et al. 2020).
     expects: {copy 1: &no_winner [equivalent, inconclusive], copy 2: *no_winner, copy 3: *no_winner}
-  activation: &activation
+  activation:
+    sweep: activation_optimizers
+    budget: 150m
+    overrides: [worth=true]
+    claim: Gated units beat plain ones at equal parameters under either optimizer, and which gate hardly matters.
+    published: ReLU is 0.053 nats behind SwiGLU and GELU 0.039; GeGLU is 0.002 ahead (Shazeer 2020, second hand).
+    expects: {relu: [worse], gelu: [worse], geglu: [equivalent], reglu: [equivalent]}
+  activation_english:
+    sweep: activation
+    corpus: English
     claim: Gated units beat plain ones at equal parameters, and which gate hardly matters.
     published: ReLU is 0.053 nats behind SwiGLU and GELU 0.039; GeGLU is 0.002 ahead (Shazeer 2020, second hand).
     expects: {relu: [worse], gelu: [worse], geglu: [equivalent], reglu: [equivalent]}
   block:
+    budget: 20m
+    overrides: [worth=true]
     claim: A parallel block costs a little quality.
     published: A small loss at 8B parameters, and none at 62B (Chowdhery et al. 2022).
     expects: {parallel: [worse]}
@@ -26,14 +39,20 @@ studies:
     published: Post-norm reaches 8.45 BLEU with no warmup, and about 34 with it (Xiong et al. 2020).
     expects: {norm_placement=post and schedule.warmup=0: [worse, unstable]}
   norm:
+    budget: 55m
+    overrides: [worth=true, baseline=RMSNorm with no biases]
     claim: RMSNorm and dropping the biases cost nothing.
     published: RMSNorm is 0.015 nats ahead of LayerNorm (Narang et al. 2021, second hand).
-    expects: {LayerNorm with no biases: [equivalent, better], RMSNorm with no biases: [equivalent, better]}
+    expects: {LayerNorm with biases: [equivalent, worse], LayerNorm with no biases: [equivalent, worse]}
   attention:
+    budget: 55m
+    overrides: [worth=true]
     claim: GQA is nearly free, and MQA costs a little. MLA is plotted with them against cache bytes.
     published: MQA is 0.010 nats behind MHA at equal parameters (Shazeer 2019, second hand).
-    expects: {gqa: [equivalent, better], mqa: [worse]}
+    expects: {gqa: [equivalent, better], mqa: [worse], mla: [equivalent, better]}
   position:
+    budget: 40m
+    overrides: [worth=true]
     claim: RoPE is at least as good as the other schemes.
     published: >-
       Learned positions are 0.063 nats behind T5's bias (Narang et al. 2021, second hand). ALiBi ties with sinusoidal
@@ -46,6 +65,7 @@ studies:
       none: [worse, equivalent]
   position_extrapolation:
     sweep: position
+    budget: 5m
     overrides: [metric=long_context_loss]
     claim: Past the training length, ALiBi and T5's bias hold better than RoPE, and sinusoidal positions worse.
     published: Perplexity stays at 18.3 with ALiBi, and rises to 360 with sinusoidal positions (Press et al. 2021).
@@ -64,7 +84,17 @@ studies:
       and takes more FLOPs.
     published: 43K tokens for 32K take ARC-Challenge from 29.1 to 32.0 at equal FLOPs (Tao et al. 2024).
     expects: {bpe 1024: [better], bpe 4096: [better]}
-  norm_placement: &norm_placement
+  norm_placement:
+    sweep: placement
+    budget: 45m
+    overrides: [worth=true]
+    claim: Pre-norm beats post-norm. Double and output norm are as good.
+    published: >-
+      At init, post-norm's last-layer gradient stays level with depth, while pre-norm's falls as its root
+      (Xiong et al. 2020).
+    expects: {post: [worse, unstable], double: [equivalent, better], output: [equivalent, better]}
+  norm_placement_depth: &norm_placement
+    sweep: norm_placement
     claim: >-
       Pre-norm beats post-norm, more so with depth. Double and output norm are as good, and steadier. The verdicts are
       on the loss; the report has spikes and sensitivity to the rate.
@@ -93,7 +123,8 @@ studies:
     expects: {qk_norm: [better], attn_softcap: [better]}
   stability_quality:
     sweep: stability
-    overrides: [stress=false]
+    budget: 50m
+    overrides: [stress=false, optimizer.decay=coupled, worth=true]  # coupled, as in the other axes' baseline
     claim: Soft-capping alone costs quality, and QK-norm does not.
     published: >-
       Perplexity is 11.19 with neither, 11.24 with the cap and 10.84 with QK-norm, each within 0.1
@@ -129,7 +160,6 @@ studies:
       ReLU: [worse]
       sinusoidal: [worse]
       all of 2017: [worse, unstable]
-  activation_english: {<<: *activation, sweep: activation, corpus: English}
   norm_placement_english: {<<: *norm_placement, sweep: norm_placement, corpus: English}
   # Timed on seeds of their own, so that the arms take turns on the machine.
   norm_speed:

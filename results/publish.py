@@ -6,6 +6,7 @@ Stopped, it goes on from where it was.
 
 import gzip
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -34,11 +35,13 @@ class Study(BaseModel):
     expects: dict[str, list[str]]
     sweep: str | None = None
     corpus: str | None = None
+    budget: str | None = None
     overrides: list[str] = []
 
 
 class Claims(BaseModel):
     scale: list[str]
+    protocol: list[str]
     corpora: dict[str, list[str]]
     headlines: list[str]
     studies: dict[str, Study]
@@ -47,7 +50,8 @@ class Claims(BaseModel):
         study = self.studies[name]
         corpus = self.corpora[study.corpus] if study.corpus else []
         named = [f"wandb.group={name}"] if study.sweep else []
-        return ["sweep", study.sweep or name, *self.scale, *corpus, *study.overrides, *named]
+        protocol = [*self.protocol, f"budget={study.budget}"] if study.budget else []
+        return ["sweep", study.sweep or name, *self.scale, *protocol, *corpus, *study.overrides, *named]
 
 
 CLAIMS = Claims(**yaml.safe_load((HERE / "claims.yaml").read_text(encoding="utf-8")))
@@ -60,7 +64,7 @@ def run(name: str) -> None:
     command = ["ablate", *CLAIMS.arguments(name)]
     if code := subprocess.call([sys.executable, "-m", *command], cwd=HERE.parent):
         sys.exit(code)
-    reports = [path for path in OUTPUTS.glob("sweeps/*/report.json") if Findings.read(path).command.split() == command]
+    reports = [path for path in OUTPUTS.glob("sweeps/*/report.json") if shlex.split(Findings.read(path).command) == command]
     made = max(reports, key=lambda path: path.stat().st_mtime).parent
     shutil.rmtree(HERE / name, ignore_errors=True)
     shutil.copytree(made, HERE / name, ignore=shutil.ignore_patterns("*.html", "sweep.json", "wandb*", ".*"))
