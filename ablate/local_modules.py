@@ -131,7 +131,7 @@ def _is_installed(path: Path) -> bool:
 
 
 def _read(spec: importlib.machinery.ModuleSpec, name: str | None = None) -> LocalModule | None:
-    """None for a compiled module, which has no source to keep."""
+    """The module's source, or None for a compiled module, which has no source to keep."""
     if spec.origin is None:
         folder = next(iter(spec.submodule_search_locations or []))
         return LocalModule(name or spec.name, str(Path(folder, "__init__.py").absolute()), "")

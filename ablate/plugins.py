@@ -130,7 +130,7 @@ def offered() -> list[str]:
 
 
 def used_by(parts: Iterable[object]) -> list[Plugin]:
-    """Those that define any of these parts, or a class that one is built on."""
+    """The plug-ins that define any of these parts, or a class that one is built on."""
     classes = {cls for part in parts for cls in type(part).__mro__}
     return [plugin for plugin, options in _loaded.items() if classes.intersection(options)]
 

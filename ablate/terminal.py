@@ -11,7 +11,10 @@ from rich.console import Console
 
 
 def _console(*, stderr: bool) -> Console:
-    """It has no markup, so that users' text stays text. A notebook claims to be a terminal, but gets plain lines."""
+    """The console has no markup, so that users' text stays text.
+
+    A notebook claims to be a terminal, but gets plain lines.
+    """
     is_terminal = False if "ipykernel" in sys.modules else None
     return Console(
         stderr=stderr,
@@ -62,7 +65,10 @@ def byte_progress(what: str, total: int | None = None) -> Iterator[Callable[[int
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
     bar = Progress(what, BarColumn(), DownloadColumn(), TimeRemainingColumn(), console=errors, transient=True)
-    task, done, shown, said = bar.add_task(what, total=total), 0, 0, time.monotonic()
+    task = bar.add_task(what, total=total)
+    done = 0
+    shown = 0
+    said = time.monotonic()
 
     def advance(size: int) -> None:
         nonlocal done, shown, said

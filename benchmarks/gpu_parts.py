@@ -163,7 +163,7 @@ def sweep(bench):
 
     overrides = [*bench.training("sweep"), "seed=0,1,2", "train.steps=2000", *bench.short_runs()]
     bench.ablate("-m", *overrides, while_waiting=sample_the_load)
-    starts = [record["startup_seconds"] for record in sorted(bench.records("sweep"), key=lambda own: own["seed"])]
+    starts = [record["startup_seconds"] for record in sorted(bench.records("sweep"), key=lambda run: run["seed"])]
     bench.figures |= {"startup_seconds": starts, "busy_percent": statistics.mean(busy) if busy else None}
 
 

@@ -45,7 +45,7 @@ def activation(figures):
 
 
 def options(figures):
-    ratios = {option: own["tokens_per_s"] / figures["default"]["tokens_per_s"] for option, own in figures.items()}
+    ratios = {option: figure["tokens_per_s"] / figures["default"]["tokens_per_s"] for option, figure in figures.items()}
     slowest = sorted(set(ratios) - {"default"}, key=ratios.get)
     named = [option for index, option in enumerate(slowest) if index == 0 or ratios[option] < 0.85]
     return f"of {len(slowest)}, the slowest: {'; '.join(f'`{option}` {ratios[option]:.2f}x' for option in named)}"

@@ -65,7 +65,7 @@ def kills(home: Path) -> None:
         while (code := launcher.poll()) is None:
             time.sleep(rng.uniform(0, 1.2))
             with suppress(psutil.NoSuchProcess):
-                workers = [it for it in psutil.Process(launcher.pid).children() if "python" in it.name()]
+                workers = [child for child in psutil.Process(launcher.pid).children() if "python" in child.name()]
                 victims = [rng.choice(workers)] if workers else []
                 if workers and rng.random() < 0.1:
                     victims = workers

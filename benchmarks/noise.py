@@ -105,7 +105,7 @@ class Lab:
 
     def differences(self, recipe, arm, seeds, key="loss", with_extras=False):
         """`seeds` are pairs: one for the weights, and one for the batches or None."""
-        cases = [(f"{recipe} {own} seed={seed}", data, with_extras) for own in ("", arm) for seed, data in seeds]
+        cases = [(f"{recipe} {name} seed={seed}", data, with_extras) for name in ("", arm) for seed, data in seeds]
         baseline, variant = np.reshape([result[key] for result in self.results(cases)], (2, -1))
         return variant - baseline
 
@@ -155,7 +155,9 @@ def ideas(lab):
 
 def more_ideas(lab):
     seeds = [(seed, None) for seed in MORE_CHOOSING_SEEDS]
-    recipes = {"default": ""} | {name: f"schedule=linear {OVERLAP} {own}" for name, own in MORE_IDEAS.items()}
+    recipes = {"default": ""} | {
+        name: f"schedule=linear {OVERLAP} {overrides}" for name, overrides in MORE_IDEAS.items()
+    }
     for name, recipe in recipes.items():
         tuned = lab.tuned(recipe)
         show(name, [lab.differences(tuned, arm, seeds) for arm in MORE_CHOOSING])

@@ -46,7 +46,7 @@ def best_rates(output_dir, axis):
 
 
 def fit_to(by_rate):
-    return RateFit([Observation(0, at_rate(rate), statistics.mean(own)) for rate, own in by_rate.items()])
+    return RateFit([Observation(0, at_rate(rate), statistics.mean(losses)) for rate, losses in by_rate.items()])
 
 
 if __name__ == "__main__":

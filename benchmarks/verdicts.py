@@ -55,14 +55,15 @@ def null():
 def margin():
     for noise in (worlds.NOISE, worlds.NOISE / 4):
         outcomes = [over_seeds(worlds.is_equivalent_at_the_margin, seeds=seeds, noise=noise) for seeds in SEED_COUNTS]
-        shares = [f"{own.mean():.2%}" for own in outcomes]
+        shares = [f"{outcome.mean():.2%}" for outcome in outcomes]
         print(f"equivalent at the margin, with noise {noise}, at {SEED_COUNTS} seeds: {shares}", flush=True)
 
 
 def published():
     repeats = math.ceil(SWEEPS / 500)
     by_sweep = [
-        over_seeds(worlds.of_a_published_sweep, repeats, published=own) for own in worlds.published_sweeps().values()
+        over_seeds(worlds.of_a_published_sweep, repeats, published=sweep)
+        for sweep in worlds.published_sweeps().values()
     ]
     outcomes = np.concatenate(by_sweep, axis=1)
     decided, runs = outcomes.mean((0, 1))

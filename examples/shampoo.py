@@ -19,7 +19,7 @@ class Preconditioned(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:
         for group in self.param_groups:
-            for matrix in (it for it in group["params"] if it.grad is not None):
+            for matrix in (parameter for parameter in group["params"] if parameter.grad is not None):
                 sides = self.state[matrix].setdefault("sides", [{"gram": 0}, {"gram": 0}])
                 update = matrix.grad
                 for side, gradient in zip(sides, (matrix.grad, matrix.grad.mT), strict=True):

@@ -64,7 +64,9 @@ def run(name: str) -> None:
     command = ["ablate", *CLAIMS.arguments(name)]
     if code := subprocess.call([sys.executable, "-m", *command], cwd=HERE.parent):
         sys.exit(code)
-    reports = [path for path in OUTPUTS.glob("sweeps/*/report.json") if shlex.split(Findings.read(path).command) == command]
+    reports = [
+        path for path in OUTPUTS.glob("sweeps/*/report.json") if shlex.split(Findings.read(path).command) == command
+    ]
     made = max(reports, key=lambda path: path.stat().st_mtime).parent
     shutil.rmtree(HERE / name, ignore_errors=True)
     shutil.copytree(made, HERE / name, ignore=shutil.ignore_patterns("*.html", "sweep.json", "wandb*", ".*"))

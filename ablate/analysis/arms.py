@@ -71,13 +71,14 @@ def gather(sweep: SweepRecord, runs: Runs, metric: str) -> list[ArmRuns]:
         by_arm[entry.rung, entry.arm].append((entry, found))
     if not sweep.has_searches:
         return [_of_arm(arm, by_arm[arm.cell], metric) for arm in sweep.arms]
-    arms, gathered = {arm.cell: arm for arm in [*sweep.arms, *sweep.budgets]}, []
+    arms = {arm.cell: arm for arm in [*sweep.arms, *sweep.budgets]}
+    gathered = []
     for cell, arm in arms.items():
-        own = _of_searched_arm(sweep, arm, by_arm[cell], metric)
+        searched = _of_searched_arm(sweep, arm, by_arm[cell], metric)
         if carry := carry_to(cell, arms, lambda other: fit_of(arms[other], by_arm[other], refinements=0)):
             carried = Carried(arms[carry.source], by_arm[carry.source], carry.drift)
-            own = replace(own, tuning=None, carried=carried)
-        gathered.append(own)
+            searched = replace(searched, tuning=None, carried=carried)
+        gathered.append(searched)
     return gathered
 
 
@@ -101,7 +102,7 @@ def setting_of(entry: Entry) -> Setting:
 
 
 def _of_searched_arm(sweep: SweepRecord, arm: Arm, runs: Runs, metric: str) -> ArmRuns:
-    """Its seeds may be at several settings, since the tuning is refined as they are added."""
+    """The arm's seeds may be at several settings, since the tuning is refined as they are added."""
     confirmed = {entry.seed: (entry, found) for entry, found in runs if entry.stage in ("confirm", "worth")}
     is_open_ended = sweep.sequential or arm.name in sweep.screened_out
     seeds = [seed for seed in arm.seeds if seed in confirmed or not is_open_ended]

@@ -7,7 +7,7 @@ from ablate.analysis.metrics import Metric
 from ablate.records.sweep_folder import SweepRecord
 
 SCORED_ANEW = "its runs have since been scored on other text of that name. The same command scores them again"
-ONE_SEED = "its one seed chose the rates, which leaves none to judge them on"
+ONE_SEED = "its one seed chose the learning rates, which leaves none to judge them on"
 
 
 def was_scored_anew(sweep: SweepRecord, arms: Iterable[ArmRuns]) -> bool:

@@ -50,7 +50,7 @@ def contrasts_of(sweep: SweepRecord, screened_out: Collection[str] = (), phase: 
     ]
     pooled = []
     for name in dict.fromkeys(arm.name for arm in variants) if len(baselines) > 1 and not phase else ():
-        own = [contrast for contrast in comparisons if contrast.name == name]
-        weights = {cell: weight / len(own) for contrast in own for cell, weight in contrast.weights.items()}
-        pooled.append(Contrast("pooled", name, "", own[0].baseline, weights))
+        of_arm = [contrast for contrast in comparisons if contrast.name == name]
+        weights = {cell: weight / len(of_arm) for contrast in of_arm for cell, weight in contrast.weights.items()}
+        pooled.append(Contrast("pooled", name, "", of_arm[0].baseline, weights))
     return [*comparisons, *interactions, *pooled]

@@ -45,9 +45,9 @@ class Coordinates:
         return self.slope(sizes) > MOST_SLOPE or (self.slope(sizes) < LEAST_SLOPE and not may_shrink)
 
     def fault(self, quantity: Quantity) -> str | None:
-        off = [own for own in self.sizes if own.quantity == quantity and self.is_off(own)]
+        off = [size for size in self.sizes if size.quantity == quantity and self.is_off(size)]
         if not off:
             return None
-        worst = max(off, key=lambda own: abs(self.slope(own)))
+        worst = max(off, key=lambda line: abs(self.slope(line)))
         others = f", and {len(off) - 1} more are off" if len(off) > 1 else ""
         return f"{worst.name} goes as {self.axis}^{self.slope(worst):.2f}{others}."

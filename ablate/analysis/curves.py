@@ -1,5 +1,6 @@
 """Training curves, reduced to a number of points that a plot can show."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ class Series:
     values: np.ndarray  # NaN from a divergence on
 
     def minus(self, other: "Series") -> "Series":
-        """At the token counts that both have."""
+        """The difference, at the token counts that both have."""
         tokens, ours, theirs = np.intersect1d(self.tokens, other.tokens, return_indices=True)
         return Series(tokens, self.values[ours] - other.values[theirs])
 
@@ -40,21 +41,20 @@ class Curves:
 def read_curves(run: Found, metric: str) -> Curves:
     folder, record = run
     rows = folder.metrics(quiet=True)
-    tokens, loss, norm = (
-        np.array([row[key] for row in rows], dtype=float) for key in ("tokens", "train/loss", "train/grad_norm")
-    )
+    tokens = _column(rows, "tokens")
+    loss = _column(rows, "train/loss")
+    norm = _column(rows, "train/grad_norm")
     # Stretches follow the planned length, so that they line up across runs that have come unequally far.
-    starts = np.arange(0, len(rows), -(-record.steps // _POINTS))
+    starts = np.arange(0, len(rows), math.ceil(record.steps / _POINTS))
     sizes = np.diff(starts, append=len(rows))
     ends, unit = tokens[starts + sizes - 1], record.unit_of(metric)
     has_gradient = np.array([not row.get("train/skipped") for row in rows], dtype=bool)
     with np.errstate(invalid="ignore"):  # fp16's loss scale may have skipped a whole stretch
         mean_norm = np.add.reduceat(np.where(has_gradient, norm, 0), starts) / np.add.reduceat(has_gradient, starts)
     evaluated = [row for row in rows if "val/loss" in row]
-    val_tokens, val = (np.array([row[key] for row in evaluated], dtype=float) for key in ("tokens", "val/loss"))
     return Curves(
         train_loss=Series(ends, np.add.reduceat(loss, starts) / sizes * unit),
-        val_loss=Series(val_tokens, val * unit),
+        val_loss=Series(_column(evaluated, "tokens"), _column(evaluated, "val/loss") * unit),
         grad_norm=Series(ends, mean_norm),
         peak_grad_norm=Series(ends, np.fmax.reduceat(norm, starts)),
         diverged=record.status == "diverged",
@@ -71,6 +71,10 @@ def read_curves(run: Found, metric: str) -> Curves:
 
 
 def _sparse(rows: list[Row], key: str) -> Series:
-    """Of a key that only some steps have."""
+    """The series of a key that only some steps have."""
     having = [row for row in rows if key in row]
-    return Series(*(np.array([row[name] for row in having], dtype=float) for name in ("tokens", key)))
+    return Series(_column(having, "tokens"), _column(having, key))
+
+
+def _column(rows: list[Row], key: str) -> np.ndarray:
+    return np.array([row[key] for row in rows], dtype=float)

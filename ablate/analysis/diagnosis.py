@@ -28,7 +28,7 @@ class Diagnosis:
 
     @property
     def spike(self) -> Event | None:
-        """The first sudden one, whose batch is worth reading."""
+        """The first sudden event, whose batch is worth reading."""
         return next((event for event in self.events if event.sudden), None)
 
     @property
@@ -45,15 +45,19 @@ def diagnose(record: RunRecord, rows: Sequence[Row], against: Sequence[Row] | No
 def _departures(rows: Sequence[Row], against: Sequence[Row]) -> Iterator[Event]:
     """Where a signal leaves the other run's, and mostly stays away."""
     for signal in LAYER_SIGNALS:
-        (steps, layers, ours), (their_steps, their_layers, theirs) = by_layer(rows, signal), by_layer(against, signal)
-        steps, *at = np.intersect1d(steps, their_steps, return_indices=True)
-        shared, *of = np.intersect1d(layers, their_layers, return_indices=True)
+        (steps, layers, ours) = by_layer(rows, signal)
+        (their_steps, their_layers, theirs) = by_layer(against, signal)
+        steps, our_rows, their_rows = np.intersect1d(steps, their_steps, return_indices=True)
+        shared, our_columns, their_columns = np.intersect1d(layers, their_layers, return_indices=True)
         if not (len(steps) and len(shared)):
             continue
-        ratios = (abs(ours[np.ix_(at[0], of[0])]) + 1e-12) / (abs(theirs[np.ix_(at[1], of[1])]) + 1e-12)
+        our_sizes = abs(ours[np.ix_(our_rows, our_columns)]) + 1e-12
+        their_sizes = abs(theirs[np.ix_(their_rows, their_columns)]) + 1e-12
+        ratios = our_sizes / their_sizes
         gaps = np.nan_to_num(abs(np.log(ratios)))
         apart = gaps.max(1) > math.log(_APART)
-        for row in [row for row in np.flatnonzero(apart) if apart[row:].mean() > 0.5][:1]:
+        row = next((row for row in np.flatnonzero(apart) if apart[row:].mean() > 0.5), None)
+        if row is not None:
             column = int(gaps[row].argmax())
             text = f"{signal} was {ratios[row, column]:.2g} times the other run's"
             yield Event(int(steps[row]), signal, int(shared[column]), text, "unknown")

@@ -110,9 +110,9 @@ class Estimate:
     def _noises(self) -> Sequence[float]:
         """Each arm's own noise. What the arms of a seed share cancels in the differences, as it does in tuning."""
         centred = self._values - self._values.mean(1, keepdims=True)
-        own = centred @ (self.differences - self.mean) / (self.pairs - 1) / self._weights
+        variances = centred @ (self.differences - self.mean) / (self.pairs - 1) / self._weights
         even = self.sd**2 / float(self._weights @ self._weights)
-        return [math.sqrt(variance) for variance in own.clip(2 * _LEAST_SHARE_OF_NOISE * even, 2 * even)]
+        return [math.sqrt(variance) for variance in variances.clip(2 * _LEAST_SHARE_OF_NOISE * even, 2 * even)]
 
     def _as_hits(self) -> tuple[float, float, float] | None:
         """For all-or-nothing outcomes: the hits on each side of the contrast, and what a hit is worth."""
@@ -123,6 +123,7 @@ class Estimate:
             return None
         is_hit = self._values > threshold
         gap = 1.0 if self.metric.all_or_nothing else self._values[is_hit].mean() - self._values[~is_hit].mean()
-        ours, theirs = self._weights.clip(min=0), (-self._weights).clip(min=0)
+        ours = self._weights.clip(min=0)
+        theirs = (-self._weights).clip(min=0)
         hits = is_hit.sum(1)
         return float(ours @ hits / ours.sum()), float(theirs @ hits / theirs.sum()), float(gap * ours.sum())

@@ -240,5 +240,5 @@ class Findings(Stored):
     def results(self) -> int:
         """How many runs with a result it rests on."""
         tunings = [arm.tuning for arm in self.arms if arm.tuning]
-        tuning = sum(own.runs or sum(point.runs for point in own.points) for own in tunings)
-        return tuning + sum(run.status in ("finished", "diverged") for arm in self.arms for run in arm.runs)
+        tuning_runs = sum(tuning.runs or sum(point.runs for point in tuning.points) for tuning in tunings)
+        return tuning_runs + sum(run.status in ("finished", "diverged") for arm in self.arms for run in arm.runs)

@@ -29,8 +29,13 @@ def first_verdicts(sweep: SweepRecord, arms: Sequence[ArmRuns], metric: Metric) 
     comparisons = [_against_baseline(runs, baselines[runs.arm.rung], rules) for runs in variants]
     by_name = {(runs.arm.rung, runs.arm.name): runs for runs in arms}
     interactions = [
-        _interaction(own, [by_name[own.rung, name] for name in own.weights], baselines[own.rung], rules)
-        for own in sweep.interactions
+        _interaction(
+            interaction,
+            [by_name[interaction.rung, name] for name in interaction.weights],
+            baselines[interaction.rung],
+            rules,
+        )
+        for interaction in sweep.interactions
     ]
     level = ALPHA / rules.comparisons
     for effect in [*comparisons, *interactions]:
@@ -59,7 +64,7 @@ def _blocker(involved: Sequence[ArmRuns], metric: Metric) -> str | None:
         if runs.tuning and not runs.tuning.complete:
             return f"the tuning of {runs.arm.name} has not finished"
         if runs.tuning and runs.tuning.best is None:
-            return f"{runs.arm.name} diverged at every rate that was tried"
+            return f"{runs.arm.name} diverged at every learning rate that was tried"
     if not all(runs.confirming for runs in involved):
         return ONE_SEED
     for runs in involved:
@@ -74,7 +79,7 @@ def _unless_on_edge(result: Comparison, involved: Sequence[ArmRuns]) -> Comparis
     for runs in involved:
         if runs.tuning and runs.tuning.edge and result.verdict not in ("unstable", "withheld"):
             side = "lowest" if runs.tuning.edge == "low" else "highest"
-            return result.withheld(f"the best rate of {runs.arm.name} is the {side} that was tried")
+            return result.withheld(f"the best learning rate of {runs.arm.name} is the {side} that was tried")
     return result
 
 
@@ -83,7 +88,8 @@ def _against_baseline(runs: ArmRuns, baseline: ArmRuns, rules: _Rules) -> Effect
     if blocker := _blocker([runs, baseline], rules.metric):
         result = Comparison("withheld", reason=blocker)
     else:
-        theirs, ours = baseline.values(rules.metric.name), runs.values(rules.metric.name)
+        theirs = baseline.values(rules.metric.name)
+        ours = runs.values(rules.metric.name)
         result = _unless_on_edge(_compared(theirs, ours, rules), [runs, baseline])
         differences = [_difference(a, b) for a, b in zip(ours, theirs, strict=True)]
         if runs.tuning and baseline.tuning and rules.metric.name in LOSSES:

@@ -30,7 +30,7 @@ class Shortfall(NamedTuple):
 class Fit(Protocol):
     @property
     def best(self) -> Setting | None:
-        """None where every run diverged."""
+        """The best setting, or None where every run diverged."""
 
     @property
     def edge(self) -> Edge | None:
@@ -42,6 +42,13 @@ class Fit(Protocol):
 
     def shortfall(self, used: Sequence[Setting], noise: float) -> Shortfall:
         """The mean shortfall of runs at these settings. `noise` is one run's, apart from what its seed shares."""
+
+
+def edge_of(index: int, points: int) -> Edge | None:
+    """Which end of a grid this point is on, if either."""
+    if index == 0:
+        return "low"
+    return "high" if index == points - 1 else None
 
 
 def at_rate(lr: float) -> Setting:

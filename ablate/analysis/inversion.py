@@ -22,12 +22,12 @@ _EXPONENTS_OF_TWO_RUNGS = (0.0, 0.6)  # which cannot show how the curve bends, s
 
 
 class NoInversion(Exception):
-    """Its message says why."""
+    """The curve cannot be inverted. The message says why."""
 
 
 @dataclass(frozen=True)
 class Inversion:
-    """In the log of FLOPs. An end is None where the interval goes on past the data."""
+    """A compute and its interval, in the log of FLOPs. An end is None where the interval goes on past the data."""
 
     estimate: float
     low: float | None
@@ -49,7 +49,8 @@ def invert(
     seeds = min(len(arm), *map(len, baseline[used]))
     if seeds < 2:
         raise NoInversion("one seed gives no interval")
-    losses_RS, arm_S = np.array([own[:seeds] for own in baseline[used]]), np.array(arm[:seeds])
+    losses_RS = np.array([of_rung[:seeds] for of_rung in baseline[used]])
+    arm_S = np.array(arm[:seeds])
     if not (np.diff(losses_RS.mean(1)) < 0).all():
         raise NoInversion("the baseline's loss does not fall with more compute")
     places_R = np.log(np.array(flops[used], dtype=float))
@@ -64,8 +65,10 @@ def invert(
     if len(places_R) > 2:
         return found
     both = [found, *map(along, _EXPONENTS_OF_TWO_RUNGS)]
-    lows, highs = [own.low for own in both if own.low is not None], [own.high for own in both if own.high is not None]
-    low, high = min(lows) if len(lows) == len(both) else None, max(highs) if len(highs) == len(both) else None
+    lows = [inversion.low for inversion in both if inversion.low is not None]
+    highs = [inversion.high for inversion in both if inversion.high is not None]
+    low = min(lows) if len(lows) == len(both) else None
+    high = max(highs) if len(highs) == len(both) else None
     return Inversion(found.estimate, low, high, found.by_seed)
 
 
@@ -86,7 +89,8 @@ def _along_one_curve(
 
     of_seeds_G = critical_t(level, seeds - 1) * gaps_GS.std(1, ddof=1) / math.sqrt(seeds)
     half_G = np.hypot(of_seeds_G, special.ndtri(level / 2) * tuning_error)
-    estimate, after = float(np.interp(0, gap_G, places_G)), int(np.searchsorted(gap_G, 0))
+    estimate = float(np.interp(0, gap_G, places_G))
+    after = int(np.searchsorted(gap_G, 0))
     slope = (gap_G[after] - gap_G[after - 1]) / (places_G[1] - places_G[0])
     return Inversion(
         estimate,
@@ -97,7 +101,7 @@ def _along_one_curve(
 
 
 def _weights(places_G: np.ndarray, places_R: np.ndarray, exponent: float) -> np.ndarray:
-    """Of the polynomial through the rungs, as (G, R)."""
+    """The weights of the polynomial through the rungs, as (G, R)."""
     x_G, x_R = (special.boxcox(np.exp(places), -exponent) for places in (places_G, places_R))
     weights_GR: np.ndarray = np.vander(x_G, len(x_R)) @ np.linalg.inv(np.vander(x_R))
     return weights_GR

@@ -85,7 +85,8 @@ def _describe(runs: ArmRuns, metric: str, loss: str, screened_out: bool) -> ArmF
     speeds = [record.tokens_per_s for record in records if record.tokens_per_s]
     keys = ("params", "params_non_embedding", "params_active", "flops_per_token", "kv_bytes_per_token")
     costs: dict[str, Any] = {key: getattr(records[0], key) if records else None for key in keys}
-    losses, measured = [value for value in runs.values(loss) if value is not None], defaultdict(list)
+    losses = [value for value in runs.values(loss) if value is not None]
+    measured = defaultdict(list)
     for key, value in (item for record in records for item in record.measures.items()):
         if value is not None:
             measured[key].append(value)

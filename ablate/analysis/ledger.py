@@ -43,7 +43,7 @@ class Ledger:
 
     @property
     def open_cells(self) -> set[Cell]:
-        return {cell for contrast, own in self.standings.items() if own.is_open for cell in contrast.weights}
+        return {cell for contrast, standing in self.standings.items() if standing.is_open for cell in contrast.weights}
 
     def look(self, seeds: int, cells: Mapping[Cell, Evidence]) -> None:
         """Judge each open contrast on its first `seeds` seeds."""
@@ -54,7 +54,9 @@ class Ledger:
                 estimates[contrast] = Estimate(contrast.weights, cells, seeds, self.metric)
         # Holm's steps: each contrast that has a winner hands its share of the error rate to the rest.
         while True:
-            winners = sum(not own.is_open and own.result.verdict in _WINNERS for own in self.standings.values())
+            winners = sum(
+                not standing.is_open and standing.result.verdict in _WINNERS for standing in self.standings.values()
+            )
             alpha = ALPHA / max(1, len(self.standings) - winners)
             for contrast, estimate in estimates.items():
                 self._judge(contrast, estimate, cells, seeds, alpha)
@@ -79,7 +81,8 @@ class Ledger:
                 reason = f"{name} has no {self.metric.name}: {self.metric.absent or 'it has not been measured'}"
             else:
                 continue
-            standing.result, standing.is_open = standing.result.withheld(reason), False
+            standing.result = standing.result.withheld(reason)
+            standing.is_open = False
             return True
         return False
 
@@ -115,7 +118,7 @@ class Ledger:
             fit = cells[cell].fit
             if fit and fit.edge and result.verdict not in ("unstable", "withheld"):
                 side = "lowest" if fit.edge == "low" else "highest"
-                result = result.withheld(f"the best rate of {cell[1]} is the {side} that was tried")
+                result = result.withheld(f"the best learning rate of {cell[1]} is the {side} that was tried")
                 standing.is_open = False
         standing.result = result
 
@@ -127,7 +130,8 @@ class Ledger:
         # Only one end of an interval can make `equivalent` false, so each contrast may spend two shares on it.
         strict_level = self.level(seeds, min(alpha, 2 * ALPHA / len(self.standings)))
         level = self.level(seeds, alpha)
-        strict, usual = estimate.interval(strict_level), estimate.interval(level)
+        strict = estimate.interval(strict_level)
+        usual = estimate.interval(level)
         result = Comparison("inconclusive", estimate.mean, usual, estimate.p_value, seeds)
         if not estimate.is_all_or_nothing and not estimate.differences.any():
             if self.metric.exact:

@@ -40,7 +40,7 @@ def limits(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> list[L
 
 def search_limits(sweep: SweepRecord, ideas_tried: int | None) -> Iterator[Limit]:
     if ideas_tried:
-        covered = "The error rate covers this sweep's alone."
+        covered = "The error rate covers only this sweep."
         if sweep.final:
             covered = "This verdict does not rest on the seeds that chose among them."
         yield Limit("ideas_tried", f"Ideas tried against this baseline in this output folder: {ideas_tried}. {covered}")
@@ -70,12 +70,14 @@ def _tuning(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> Itera
     tuned = [runs for runs in arms if runs.tuning]
     if sweep.metric == "sensitivity":
         yield Limit(
-            "tuning", "Sensitivity holds for this grid of rates alone. Curves and costs are of each arm's best rate."
+            "tuning",
+            "Sensitivity holds only for this grid of learning rates. Curves and costs are those of each arm's best.",
         )
         yield Limit(
             "tuning",
-            "Not a verdict on quality: an arm that is poor at every rate is insensitive too. A stable rate is one at "
-            "which no run stopped being finite or, given 100 steps, ended no better than a unigram model.",
+            "Not a verdict on quality: an arm that is poor at every learning rate is insensitive too. A stable "
+            "learning rate is one at which no run stopped being finite or, given 100 steps, ended no better than a "
+            "unigram model.",
         )
         return
     if not tuned:
@@ -101,7 +103,7 @@ def _tuning(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> Itera
     gains = {runs.arm.label: runs.tuning.finer_grid_gain or 0 for runs in tuned if runs.tuning and sweep.rule == 1}
     if coarse := [label for label, gain in gains.items() if gain > margin / 2]:
         gain = f"{listed(coarse)} up to {max(gains.values()):.3f}"
-        yield Limit("tuning", f"A rate between the grid's points might gain {gain}, by a parabola through the best.")
+        yield Limit("tuning", f"A learning rate between the grid's points might gain {gain}, by a fitted parabola.")
 
 
 def _at_the_end_of_a_range(tuned: Sequence[ArmRuns]) -> Iterator[Limit]:
@@ -198,12 +200,15 @@ def _mixed_code(sweep: SweepRecord, records: Sequence[RunRecord]) -> Iterator[Li
         if record.earlier_numerics:
             reasons.setdefault(record.hash, ["it was resumed under other numerics"])
     if reasons:
-        why = "; ".join(dict.fromkeys(reason for own in reasons.values() for reason in own))
+        why = "; ".join(dict.fromkeys(reason for of_run in reasons.values() for reason in of_run))
         yield Limit("mixed_code", f"Stale runs were used, {len(reasons)} in all, so today's code may differ: {why}.")
 
 
 def _huge_logits(arms: Sequence[ArmRuns]) -> Iterator[Limit]:
-    """Of the runs that the verdicts rest on. A rate that tuning tried and left may well be too high."""
+    """Only the runs that the verdicts rest on count.
+
+    A learning rate that tuning tried and left may well be too high.
+    """
     peaks = {}
     for runs in arms:
         finished = [found[1] for found in runs.confirming if found and found[1].status == "finished"]

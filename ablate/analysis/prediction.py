@@ -24,14 +24,16 @@ Law = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from the rungs, each arm
 
 
 def predict(sweep: SweepRecord, phase: str, losses: Losses) -> list[Prediction]:
-    """For each arm of a predicted rung, from the ladder's own rungs alone."""
+    """A prediction for each arm of a predicted rung, from the ladder's own rungs alone."""
     found = []
     for baseline in (arm for arm in sweep.arms if arm.phase == phase and arm.baseline):
         ladder = [arm for arm in sweep.arms if arm.condition == baseline.condition and not arm.predicted]
         rungs = sorted((arm for arm in ladder if arm.baseline), key=lambda arm: arm.flops)
         names = [arm.name for arm in sweep.arms if arm.rung == baseline.rung and arm.name not in sweep.screened_out]
         by_arm = {name: [losses.get((rung.rung, name), ()) for rung in rungs] for name in names}
-        whole = {name: own for name, own in by_arm.items() if all(len(run) > 1 and None not in run for run in own)}
+        whole = {
+            name: of_arm for name, of_arm in by_arm.items() if all(len(run) > 1 and None not in run for run in of_arm)
+        }
         made = _of_one_ladder(baseline, rungs, whole) if baseline.name in whole else {}
         reason = "runs of the ladder diverged or are missing"
         found += [made.get(name) or Prediction(arm=name, rung=baseline.rung, reason=reason) for name in names]
@@ -42,18 +44,22 @@ def _of_one_ladder(
     target: Arm, rungs: Sequence[Arm], by_arm: Mapping[str, Sequence[Sequence[float | None]]]
 ) -> dict[str, Prediction]:
     """The baseline is the first arm. The intervals are by the jackknife over seeds."""
-    seeds = min(len(run) for own in by_arm.values() for run in own)
-    losses_ARS = np.array([[run[:seeds] for run in own] for own in by_arm.values()], dtype=float)
+    seeds = min(len(run) for of_arm in by_arm.values() for run in of_arm)
+    losses_ARS = np.array([[run[:seeds] for run in of_arm] for of_arm in by_arm.values()], dtype=float)
     compute_R = np.array([rung.flops / target.flops for rung in rungs])
 
     ends = np.array([_interval(law, compute_R, losses_ARS) for law in (_with_one_exponent, _with_one_floor)])
-    centre, low, high, found = ends.mean((0, 1)), ends[:, 0].min(0), ends[:, 1].max(0), {}
+    centre = ends.mean((0, 1))
+    low = ends[:, 0].min(0)
+    high = ends[:, 1].max(0)
+    found = {}
     for index, name in enumerate(by_arm):
-        own = found[name] = Prediction(arm=name, rung=target.rung)
-        own.loss, own.loss_interval = float(centre[0, index]), (float(low[0, index]), float(high[0, index]))
+        prediction = found[name] = Prediction(arm=name, rung=target.rung)
+        prediction.loss = float(centre[0, index])
+        prediction.loss_interval = (float(low[0, index]), float(high[0, index]))
         if index:
-            own.difference = float(centre[1, index])
-            own.difference_interval = float(low[1, index]), float(high[1, index])
+            prediction.difference = float(centre[1, index])
+            prediction.difference_interval = float(low[1, index]), float(high[1, index])
     return found
 
 
@@ -110,16 +116,17 @@ def checked(sweep: SweepRecord, predictions: Sequence[Prediction], losses: Losse
     baselines = {arm.rung: arm.cell for arm in sweep.arms if arm.baseline}
     found = []
     for prediction in predictions:
-        own = CheckedPrediction(**prediction.model_dump())
-        ours, theirs = losses.get((own.rung, own.arm), ()), losses.get(baselines[own.rung], ())
+        result = CheckedPrediction(**prediction.model_dump())
+        ours = losses.get((result.rung, result.arm), ())
+        theirs = losses.get(baselines[result.rung], ())
         values = [loss for loss in ours if loss is not None]
-        if own.loss_interval and len(values) == len(ours) > 1:
-            own.measured_loss, own.loss_held = _against(own.loss_interval, values)
+        if result.loss_interval and len(values) == len(ours) > 1:
+            result.measured_loss, result.loss_held = _against(result.loss_interval, values)
         gaps = [a - b for a, b in zip(ours, theirs, strict=False) if a is not None and b is not None]
-        if own.difference is not None and own.difference_interval and len(gaps) == len(ours) > 1:
-            own.measured_difference, own.difference_held = _against(own.difference_interval, gaps)
-            own.sign_held = (own.difference < 0) == (own.measured_difference < 0)
-        found.append(own)
+        if result.difference is not None and result.difference_interval and len(gaps) == len(ours) > 1:
+            result.measured_difference, result.difference_held = _against(result.difference_interval, gaps)
+            result.sign_held = (result.difference < 0) == (result.measured_difference < 0)
+        found.append(result)
     return found
 
 

@@ -16,7 +16,7 @@ def share_interval(hits: float, runs: int, level: float = 0.05) -> tuple[float, 
 
 
 def difference_interval(ours: float, theirs: float, runs: int, level: float) -> tuple[float, float]:
-    """For one share minus another, given the hits of each: their own intervals, combined (Zou and Donner 2008).
+    """The interval of one share minus another. It combines the intervals of the two (Zou and Donner 2008).
 
     It takes the arms as independent. Sharing seeds makes them more alike, which only makes it safer.
     """
@@ -30,7 +30,7 @@ def difference_interval(ours: float, theirs: float, runs: int, level: float) -> 
 def fisher_p(ours: int, theirs: int, runs: int) -> float:
     """Fisher's exact test, two-sided, for two arms of this many runs each."""
     hits = ours + theirs
-    as_extreme = sum(math.comb(runs, own) * math.comb(runs, hits - own) for own in range(min(ours, theirs) + 1))
+    as_extreme = sum(math.comb(runs, count) * math.comb(runs, hits - count) for count in range(min(ours, theirs) + 1))
     return min(1.0, 2 * as_extreme / math.comb(2 * runs, hits))
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ablate.analysis.fits import MISFIT, USUAL_CURVATURE, USUAL_NOISE, Edge, Observation, Setting, Shortfall, at_rate
+from ablate.analysis.fits import MISFIT, USUAL_CURVATURE, USUAL_NOISE, Observation, Setting, Shortfall, at_rate, edge_of
 
 # The published arms rise by 0.03 to 0.08 nats at an octave from their best. This prior is far wider than that.
 _CURVATURES_C = np.geomspace(0.002, 1.0, 35)
@@ -36,14 +36,18 @@ class RateFit:
         # Of equal losses the middle one is taken. Where all diverged it is the lowest rate, which is the way to go.
         lowest = [index for index, loss in enumerate(losses) if loss == min(losses)]
         index = 0 if math.isinf(min(losses)) else lowest[len(lowest) // 2]
-        self.anchor, self._anchor_loss = self.rates[index], losses[index]
-        self.edge: Edge | None = "low" if index == 0 else "high" if index == len(grid) - 1 else None
+        self.anchor = self.rates[index]
+        self._anchor_loss = losses[index]
+        self.edge = edge_of(index, len(grid))
 
         # A neighbour that has gone over a cliff is on no parabola. It only says how far not to go.
         below, above = max(index - 1, 0), min(index + 1, len(grid) - 1)
-        rise_below, rise_above = losses[below] - losses[index], losses[above] - losses[index]
-        cliff_below, cliff_above = _is_cliff(rise_below, rise_above), _is_cliff(rise_above, rise_below)
-        low, high = self._place(self.rates[below]), self._place(self.rates[above])
+        rise_below = losses[below] - losses[index]
+        rise_above = losses[above] - losses[index]
+        cliff_below = _is_cliff(rise_below, rise_above)
+        cliff_above = _is_cliff(rise_above, rise_below)
+        low = self._place(self.rates[below])
+        high = self._place(self.rates[above])
         self._allowed = 0.0 if cliff_below else low, 0.0 if cliff_above else high
         seen = 0.0 if cliff_below else min(low, -_NEAR), 0.0 if cliff_above else max(high, _NEAR)
         self._runs = [
@@ -124,7 +128,9 @@ class RateFit:
     @functools.cached_property
     def _by_seed(self) -> list[tuple[np.ndarray, np.ndarray]]:
         seeds = dict.fromkeys(seed for seed, _, _ in self._runs)
-        runs = (np.array([(place, loss) for own, place, loss in self._runs if own == seed]).T for seed in seeds)
+        runs = (
+            np.array([(place, loss) for its_seed, place, loss in self._runs if its_seed == seed]).T for seed in seeds
+        )
         return [(losses, self._shapes(places)) for places, losses in runs]
 
     def _shapes(self, places_P: np.ndarray) -> np.ndarray:

@@ -33,7 +33,8 @@ def _of_phase(sweep: SweepRecord, gathered: Sequence[ArmRuns], metric: Metric, p
     is_scored_anew = was_scored_anew(sweep, arms.values())
     for contrast, standing in ledger.standings.items():
         if reason := SCORED_ANEW if is_scored_anew else _incomparable(contrast, arms, metric):
-            standing.result, standing.is_open = Comparison("withheld", reason=reason), False
+            standing.result = Comparison("withheld", reason=reason)
+            standing.is_open = False
     looks = [sweep.seed_count]
     if sweep.sequential:
         reached = max(len(runs.confirming) for runs in arms.values())
@@ -78,7 +79,7 @@ def _evidence(arms: Arms, cells: set[Cell], seeds: int, metric: Metric) -> dict[
             if evidence.fit is None:
                 evidence.obstacle = f"the tuning of {runs.arm.name} has not finished"
             elif evidence.fit.best is None:
-                evidence.obstacle = f"{runs.arm.name} diverged at every rate that was tried"
+                evidence.obstacle = f"{runs.arm.name} diverged at every learning rate that was tried"
     return found
 
 
@@ -105,13 +106,15 @@ def _at_baseline_rate(variant: ArmRuns, baseline: ArmRuns) -> float | None:
     if not points or variant.tuning is None:
         return None
     lowest, lr = min(points)
-    own = variant.tuning.loss_at(lr)
-    return None if own is None else own - lowest
+    variant_loss = variant.tuning.loss_at(lr)
+    return None if variant_loss is None else variant_loss - lowest
 
 
 def _disagreements(ledger: Ledger, arms: Arms) -> Iterator[Disagreement]:
     """Each arm's effect is compared between each two conditions. These tests have a 5% of their own."""
-    judged = [contrast for contrast, own in ledger.standings.items() if contrast.kind == "comparison" and own.looks]
+    judged = [
+        contrast for contrast, standing in ledger.standings.items() if contrast.kind == "comparison" and standing.looks
+    ]
     pairs = [(a, b) for a, b in itertools.combinations(judged, 2) if a.name == b.name]
     clearest: dict[str, tuple[float, Disagreement]] = {}
     for first, second in pairs:

@@ -33,7 +33,7 @@ def scale_of(
         if any(runs.confirming)
     }
     scale.multipliers, scale.trends = multipliers(sweep, trained)
-    scale.predictions = checked(sweep, predictions, {cell: own.losses for cell, own in trained.items()})
+    scale.predictions = checked(sweep, predictions, {cell: of_cell.losses for cell, of_cell in trained.items()})
     scale.points = list(_points(sweep, trained))
     return scale
 
@@ -61,20 +61,22 @@ def _points(sweep: SweepRecord, trained: Mapping[Cell, Trained]) -> Iterator[Com
     """Each arm's time is the baseline's, times the ratio that the two showed side by side."""
     baselines = {arm.rung: arm.name for arm in sweep.arms if arm.baseline}
     for arm in [*sweep.arms, *sweep.budgets]:
-        if (own := trained.get(arm.cell)) is None or not own.whole_losses:
+        if (of_arm := trained.get(arm.cell)) is None or not of_arm.whole_losses:
             continue
         at_rung = [other.step_times for (rung, _), other in trained.items() if rung == arm.rung and other.step_times]
         step = statistics.median(turn for times in at_rung for turn in times.rival) if at_rung else None
-        if step and own.step_times:
-            step *= statistics.geometric_mean(own.step_times.own) / statistics.geometric_mean(own.step_times.rival)
-        is_timed = arm.baseline or own.step_times
+        if step and of_arm.step_times:
+            step *= statistics.geometric_mean(of_arm.step_times.own) / statistics.geometric_mean(
+                of_arm.step_times.rival
+            )
+        is_timed = arm.baseline or of_arm.step_times
         yield ComputePoint(
             arm=baselines[arm.rung] if arm.baseline else arm.name,
             rung=arm.rung,
             condition=arm.condition,
-            flops=own.flops,
-            seconds=step * own.steps if step and is_timed else None,
-            loss=statistics.fmean(own.whole_losses),
+            flops=of_arm.flops,
+            seconds=step * of_arm.steps if step and is_timed else None,
+            loss=statistics.fmean(of_arm.whole_losses),
         )
 
 
@@ -83,7 +85,7 @@ def _transfers(arms: Mapping[Cell, ArmRuns]) -> Iterator[Transfer]:
         search = runs.arm.search
         if search and search.source and search.takes_rate == "never":
             below = arms[search.source]
-            lower, upper = (fit_of(own.arm, own.entries, refinements=0) for own in (below, runs))
+            lower, upper = (fit_of(of_rung.arm, of_rung.entries, refinements=0) for of_rung in (below, runs))
             if lower and upper:
                 yield Transfer(
                     arm=runs.arm.name,
@@ -95,6 +97,8 @@ def _transfers(arms: Mapping[Cell, ArmRuns]) -> Iterator[Transfer]:
 
 
 def _tuned_above(checked: ArmRuns, arms: Mapping[Cell, ArmRuns]) -> list[str]:
-    own = checked.arm.name, checked.arm.condition
-    ladder = [runs for runs in arms.values() if (runs.arm.name, runs.arm.condition) == own and runs.tuning]
+    arm_and_condition = checked.arm.name, checked.arm.condition
+    ladder = [
+        runs for runs in arms.values() if (runs.arm.name, runs.arm.condition) == arm_and_condition and runs.tuning
+    ]
     return [runs.arm.rung for runs in ladder if runs.arm.search and runs.arm.search.takes_rate == "if_held"]

@@ -38,15 +38,15 @@ def scale_limits(sweep: SweepRecord, arms: Sequence[ArmRuns], scale: Scale) -> I
 
 def _of_carried_rates(arms: Sequence[ArmRuns]) -> Iterator[Limit]:
     carried = [(runs.arm.rung, runs.carried) for runs in arms if runs.carried]
-    if sources := list(dict.fromkeys(own.arm.rung for _, own in carried if not own.drift)):
+    if sources := list(dict.fromkeys(carried_rate.arm.rung for _, carried_rate in carried if not carried_rate.drift)):
         yield Limit(
             "carried_rate",
             f"Budgets that share a trunk share a learning rate, which was tuned at {listed(sources)}. The verdicts "
-            "hold for that rate.",
+            "hold for that learning rate.",
         )
-    if rungs := list(dict.fromkeys(rung for rung, own in carried if own.drift)):
+    if rungs := list(dict.fromkeys(rung for rung, carried_rate in carried if carried_rate.drift)):
         yield Limit(
             "carried_rate",
             f"Learning rates were carried up to {listed(rungs)} and not tuned there. The intervals allow for a "
-            "small drift of the best rate.",
+            "small drift of the best learning rate.",
         )

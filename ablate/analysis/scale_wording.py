@@ -17,46 +17,57 @@ def sentences(scale: Scale) -> Iterator[str]:
     trends = {(trend.arm, trend.condition): trend for trend in scale.trends}
     for key, rungs in list(by_arm.items())[:_MOST_ARMS]:
         yield from _of_an_arm(rungs, trends.get(key))
-    if failed := [labelled(own.arm, own.rungs[1]) for own in scale.transfers if not own.held]:
+    if failed := [labelled(transfer.arm, transfer.rungs[1]) for transfer in scale.transfers if not transfer.held]:
         yield f"The learning rate did not transfer for {listed(failed)}, so it was tuned afresh from there up."
-    if too_far := [labelled(own.arm, rung) for own in scale.transfers for rung in own.not_reached]:
+    if too_far := [labelled(transfer.arm, rung) for transfer in scale.transfers for rung in transfer.not_reached]:
         yield f"The check of the learning rate does not reach as far as {listed(too_far)}, so it was tuned there."
     yield from _of_predictions(scale)
 
 
 def _of_an_arm(rungs: Sequence[Multiplier], trend: MultiplierTrend | None) -> Iterator[str]:
-    """Of the largest rung that has a multiplier."""
-    own = next((rung for rung in reversed(rungs) if rung.per_flop), rungs[-1])
-    name = listed([own.arm])
-    if own.per_flop is None or own.per_run is None:
-        yield f"{labelled(name, own.rung)} gets no worth in compute: {own.reason}."
+    """The sentences are about the largest rung that has a multiplier."""
+    largest = next((rung for rung in reversed(rungs) if rung.per_flop), rungs[-1])
+    name = listed([largest.arm])
+    if largest.per_flop is None or largest.per_run is None:
+        yield f"{labelled(name, largest.rung)} gets no worth in compute: {largest.reason}."
         return
-    text = f"{labelled(name, own.rung)} is worth {own.per_flop.value:.2f}x the compute ({between(own.per_flop)})"
-    if abs(own.per_run.value / own.per_flop.value - 1) > _SAME:
-        text += f", or {own.per_run.value:.2f}x run for run"
-    if own.per_second and own.step_time:
-        low, high = own.step_time.interval
-        when = (
-            "after its slower step" if (low or 0) > 1 else "with its faster step" if (high or 1) < 1 else "on the clock"
-        )
-        text += f", and {own.per_second.value:.2f}x {when}"
+    worth = f"{largest.per_flop.value:.2f}x the compute ({between(largest.per_flop)})"
+    text = f"{labelled(name, largest.rung)} is worth {worth}"
+    if abs(largest.per_run.value / largest.per_flop.value - 1) > _SAME:
+        text += f", or {largest.per_run.value:.2f}x run for run"
+    if largest.per_second and largest.step_time:
+        when = _by_side(largest.step_time, "after its slower step", "with its faster step", "on the clock")
+        text += f", and {largest.per_second.value:.2f}x {when}"
     yield f"{text}."
     if trend:
-        low, high = trend.per_tenfold.interval
-        course = "grows" if (low or 0) > 1 else "shrinks" if (high or 1) < 1 else "shows no clear trend"
+        course = _by_side(trend.per_tenfold, "grows", "shrinks", "shows no clear trend")
         amount = f"{trend.per_tenfold.value:.2f}x for each tenfold of compute ({between(trend.per_tenfold)})"
         yield f"That {course} with scale: {amount}."
 
 
+def _by_side(factor: Factor, above: str, below: str, unclear: str) -> str:
+    """The words for an interval that lies above 1, below it, or around it."""
+    low, high = factor.interval
+    if low is not None and low > 1:
+        return above
+    return below if high is not None and high < 1 else unclear
+
+
 def _of_predictions(scale: Scale) -> Iterator[str]:
-    for rung in dict.fromkeys(own.rung for own in scale.predictions):
-        made = [own for own in scale.predictions if own.rung == rung and own.difference is not None]
-        if judged := [own for own in made if own.difference_held is not None]:
-            signs, intervals = (
-                sum(bool(own.sign_held) for own in judged),
-                sum(bool(own.difference_held) for own in judged),
+    for rung in dict.fromkeys(prediction.rung for prediction in scale.predictions):
+        made = [
+            prediction
+            for prediction in scale.predictions
+            if prediction.rung == rung and prediction.difference is not None
+        ]
+        if judged := [prediction for prediction in made if prediction.difference_held is not None]:
+            signs = sum(bool(prediction.sign_held) for prediction in judged)
+            intervals = sum(bool(prediction.difference_held) for prediction in judged)
+            late = (
+                ""
+                if all(prediction.is_blind for prediction in judged)
+                else " They were made after runs of that rung had begun."
             )
-            late = "" if all(own.is_blind for own in judged) else " They were made after runs of that rung had begun."
             yield (
                 f"Of the differences predicted for {rung}, {signs} of {len(judged)} had the right sign, and "
                 f"{intervals} of {len(judged)} intervals held.{late}"

@@ -35,7 +35,8 @@ class Space:
     def __init__(self, keys: Sequence[TunedKey]) -> None:
         self.keys = keys
         ends = np.array([[_scaled(key, key.low), _scaled(key, key.high)] for key in keys])
-        self._middle_K, self._half_K = ends.mean(1), (ends[:, 1] - ends[:, 0]) / 2
+        self._middle_K = ends.mean(1)
+        self._half_K = (ends[:, 1] - ends[:, 0]) / 2
         self.limit_K = np.array([np.inf if key.key == RATE else 1.0 for key in keys])
 
     def point(self, setting: Setting) -> np.ndarray:

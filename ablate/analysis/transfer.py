@@ -41,8 +41,9 @@ class CarriedFit:
 
     def shortfall(self, used: Sequence[Setting], noise: float) -> Shortfall:
         """The mean and the variance of a parabola's rise, where its lowest point has moved by a normal step."""
-        own, rise = self.fit.shortfall(used, noise), USUAL_CURVATURE * self.drift
-        return Shortfall(own.mean + rise, own.variance + 2 * rise**2 + 4 * rise * own.mean)
+        shortfall = self.fit.shortfall(used, noise)
+        rise = USUAL_CURVATURE * self.drift
+        return Shortfall(shortfall.mean + rise, shortfall.variance + 2 * rise**2 + 4 * rise * shortfall.mean)
 
 
 def best_rate(fit: Fit | None) -> float | None:
@@ -69,7 +70,8 @@ def carry_to(cell: Cell, arms: Mapping[Cell, Arm], first_fit: Callable[[Cell], F
         checked = arms[checked.search.source]
     assert checked.search is not None and checked.search.source is not None
     smallest = arms[checked.search.source]
-    lower, upper = first_fit(smallest.cell), first_fit(checked.cell)
+    lower = first_fit(smallest.cell)
+    upper = first_fit(checked.cell)
     if not has_held(lower, upper) or checked.flops <= smallest.flops:
         return None
     # A check over a short step says little about a long one, and a small shift adds up.

@@ -3,11 +3,11 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel
 
+from ablate.analysis.fits import Edge, edge_of
 from ablate.records.run import RunRecord
 
 
@@ -25,7 +25,7 @@ class Tuning(BaseModel):
     grid: list[float]  # the rates that all arms share, which the sensitivity is taken over
     complete: bool
     best: float | None  # the rate that is chosen, which may lie between the points
-    edge: Literal["low", "high"] | None
+    edge: Edge | None
     sensitivity: float | None = None
     finer_grid_gain: float | None = None
     last_stable_rate: float | None = None  # with no divergence at it or below it
@@ -52,7 +52,7 @@ def tune(runs: Mapping[float, Sequence[RunRecord | None]], grid: Sequence[float]
         grid=list(grid),
         complete=len(points) == len(runs),
         best=None if points[index].loss is None else points[index].lr,
-        edge="low" if index == 0 else "high" if index == len(points) - 1 else None,
+        edge=edge_of(index, len(points)),
         sensitivity=sensitivity([point for point in points if point.lr in grid]),
         finer_grid_gain=_parabola_gain(points[index - 1 : index + 2]) if index else None,
         last_stable_rate=max((point.lr for point in points if point.lr < (unstable or math.inf)), default=None),
@@ -61,8 +61,8 @@ def tune(runs: Mapping[float, Sequence[RunRecord | None]], grid: Sequence[float]
 
 
 def sensitivity(points: Sequence[Point]) -> float | None:
-    """The mean over the rates of min(loss, loss at init) less the best loss. Wortsman et al. 2023."""
-    capped = [min(x for x in (p.loss, p.initial_loss, math.inf) if x is not None) for p in points]
+    """The mean over the grid of min(loss, loss at init), minus the best loss. Wortsman et al. 2023."""
+    capped = [min(loss for loss in (point.loss, point.initial_loss, math.inf) if loss is not None) for point in points]
     if len(points) < 2 or math.inf in capped or all(point.loss is None for point in points):
         return None
     return statistics.mean(capped) - min(capped)

@@ -45,7 +45,8 @@ def compare(
 
     `comparisons` is how many were planned together, and `margin` the smallest difference worth acting on.
     """
-    baseline, variant = _losses(baseline_losses), _losses(variant_losses)
+    baseline = _losses(baseline_losses)
+    variant = _losses(variant_losses)
     if len(baseline) != len(variant):
         raise UsageError(f"Losses are paired by seed, but there are {len(baseline)} and {len(variant)} of them.")
     if not (comparisons >= 1 and 0 <= margin < math.inf):
@@ -67,7 +68,9 @@ def judge(differences: np.ndarray, comparisons: int, margin: float) -> Compariso
     if n < 2:
         reason = "one seed gives no verdict" if n else "there are no runs"
         return Comparison("withheld", float(differences[0]) if n else None, seeds=n, reason=reason)
-    mean, sd, alpha = float(differences.mean()), float(differences.std(ddof=1)), ALPHA / comparisons
+    mean = float(differences.mean())
+    sd = float(differences.std(ddof=1))
+    alpha = ALPHA / comparisons
     half = critical_t(alpha, n - 1) * sd / math.sqrt(n)
     low, high = mean - half, mean + half
     p_value = 2 * float(special.stdtr(n - 1, -abs(mean) * math.sqrt(n) / sd)) if sd else float(mean == 0)
@@ -116,7 +119,8 @@ def smallest_effect(level: float, seeds: int) -> float:
 def seeds_to_settle(mean: float, sd: float, margin: float, level: float, seeds: int) -> tuple[int | None, str]:
     """The seeds that would give a verdict four times in five if the difference is what it seems, and that in words."""
     distance = max(abs(mean), margin - abs(mean))  # to zero for a winner, or to the margin for `equivalent`
-    critical, power = -float(special.ndtri(level / 2)), float(special.ndtri(_POWER))
+    critical = -float(special.ndtri(level / 2))
+    power = float(special.ndtri(_POWER))
     # Guenther's approximation to the t test's sample size.
     needed = ((critical + power) * sd / distance) ** 2 + critical**2 / 2 if distance else math.inf
     if needed > _MOST_WORTH_NAMING:

@@ -30,12 +30,13 @@ def answer(findings: Findings) -> str:
 
 def about_the_search(findings: Findings, final: Final | None) -> Iterator[str]:
     """The error rate covers one sweep, so the answer says when others have tried ideas against its baseline."""
-    own, tried = len({effect.arm for effect in findings.comparisons}), findings.ideas_tried or 0
+    tried_here = len({effect.arm for effect in findings.comparisons})
+    tried = findings.ideas_tried or 0
     if final and final.caveat:
         yield f"This is the final judgement, on fresh seeds. Its text may not be new, since {final.caveat}."
     elif final:
         yield "This is the final judgement, on fresh seeds and on text that no earlier run was scored on."
-    if tried > own > 0:
+    if tried > tried_here > 0:
         advice = "" if findings.is_final else ", so confirm a winner with --final"
         yield f"In all, {tried} ideas have been tried against this baseline{advice}."
 
@@ -64,7 +65,7 @@ class _Writer:
 
     def arms(self) -> Iterator[str]:
         pooled = {effect.arm: effect for effect in self.findings.pooled}
-        leading = {arm: pooled.get(arm) or min(own, key=_rank) for arm, own in self._by_arm.items()}
+        leading = {arm: pooled.get(arm) or min(effects, key=_rank) for arm, effects in self._by_arm.items()}
         judged = sorted((arm for arm in leading if self._was_tried(arm)), key=lambda arm: _rank(leading[arm]))
         for arm in judged[:_MOST_SENTENCES]:
             effects = self._by_arm[arm]
@@ -85,10 +86,10 @@ class _Writer:
         moved: dict[tuple[str, str], list[str]] = defaultdict(list)
         conditions = {trend.condition for trend in self.findings.trends}
         for trend in self.findings.trends:
-            own = self._by_arm[trend.arm]
+            effects = self._by_arm[trend.arm]
             # A slope that leaves out the rung at which an arm diverged would flatter it.
-            is_whole = len(trend.rungs) * len(conditions) == len(own)
-            if trend.interval and is_whole and any(effect.verdict in ("better", "worse") for effect in own):
+            is_whole = len(trend.rungs) * len(conditions) == len(effects)
+            if trend.interval and is_whole and any(effect.verdict in ("better", "worse") for effect in effects):
                 low, high = trend.interval
                 if low > 0 or high < 0:
                     verb = "gain" if (low > 0) == self.findings.higher_is_better else "lose"
@@ -98,12 +99,14 @@ class _Writer:
             yield f"With more {growing}, {listed(names)} {verb if len(names) > 1 else f'{verb}s'} ground."
 
     def at_predicted_rungs(self) -> Iterator[str]:
-        effects = [own for own in self.findings.comparisons if own.rung in self._predicted and own.differences]
+        effects = [
+            effect for effect in self.findings.comparisons if effect.rung in self._predicted and effect.differences
+        ]
         for effect in effects[:_MOST_SENTENCES]:
             yield f"At {effect.rung}, {self._clause(effect)}."
 
     def _was_tried(self, arm: str) -> bool:
-        return not any(own.screened_out for own in self.findings.arms if own.name == arm)
+        return not any(found.screened_out for found in self.findings.arms if found.name == arm)
 
     def _clause(self, effect: Effect, *, with_interval: bool = False) -> str:
         name, against = self._name(effect), self._baseline
@@ -122,7 +125,8 @@ class _Writer:
         differences = [value for value in effect.differences if value is not None]
         if len(differences) > 2 and (min(differences) > 0 or max(differences) < 0):
             side = "better" if (differences[0] > 0) == self.findings.higher_is_better else "worse"
-            least, most = min(map(abs, differences)), max(map(abs, differences))
+            least = min(map(abs, differences))
+            most = max(map(abs, differences))
             seeds = f"on {len(differences)} of {len(differences)} seeds"
             return (
                 f"{name} is {side} than {against} {seeds}, by {size(least)} to {self._with_unit(most)}; {effect.reason}"
@@ -132,13 +136,14 @@ class _Writer:
     def _over_conditions(self, pooled: Effect, effects: Sequence[Effect]) -> Iterator[str]:
         kind = "conditions" if any(arm.condition for arm in self.findings.arms) else "rungs"
         yield f"Over the {len(effects)} {kind}, {self._clause(pooled)}."
-        if any(own.arm == pooled.arm for own in self.findings.disagreements):
+        if any(disagreement.arm == pooled.arm for disagreement in self.findings.disagreements):
             yield f"The {kind} disagree: {self._rung_by_rung(effects)}."
         elif pooled.verdict in ("unstable", "withheld"):
             yield f"One by one, {self._rung_by_rung(effects)}."
 
     def _rung_by_rung(self, effects: Sequence[Effect]) -> str:
-        name, verdicts = self._name(effects[0]), {effect.verdict for effect in effects}
+        name = self._name(effects[0])
+        verdicts = {effect.verdict for effect in effects}
         if verdicts in ({"better"}, {"worse"}) and not self.findings.disagreements:
             sizes = [abs(effect.difference or 0) for effect in effects]
             amount = f"{size(min(sizes))} to {self._with_unit(max(sizes))}"
@@ -205,7 +210,9 @@ def listed(names: Sequence[str], most: int = 6) -> str:
 
 
 def signed(value: float | None) -> str:
-    return "" if value is None else f"{value:+,.0f}" if abs(value) >= 100 else f"{value:+.4f}"
+    if value is None:
+        return ""
+    return f"{value:+,.0f}" if abs(value) >= 100 else f"{value:+.4f}"
 
 
 def span(interval: tuple[float, float] | None) -> str:

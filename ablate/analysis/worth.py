@@ -32,7 +32,7 @@ class Trained:
 
     @property
     def whole_losses(self) -> list[float]:
-        """None of them if one is missing, since the survivors would flatter an arm."""
+        """The losses, or none of them if one is missing, since the survivors would flatter an arm."""
         return [] if None in self.losses else [loss for loss in self.losses if loss is not None]
 
 
@@ -47,13 +47,17 @@ def multipliers(sweep: SweepRecord, trained: Mapping[Cell, Trained]) -> tuple[li
         arms = [arm for arm in sweep.arms if arm.condition == condition and arm.cell in trained]
         baselines = {arm.rung: trained[arm.cell] for arm in arms if arm.baseline}
         others = [trained[arm.cell] for arm in sweep.budgets if arm.condition == condition and arm.cell in trained]
-        curve = sorted((own for own in [*baselines.values(), *others] if own.whole_losses), key=lambda own: own.flops)
+        curve = sorted(
+            (point for point in [*baselines.values(), *others] if point.whole_losses), key=lambda point: point.flops
+        )
         for name in dict.fromkeys(arm.name for arm in arms if not arm.baseline and arm.name not in sweep.screened_out):
             rungs = [arm for arm in arms if arm.name == name and arm.rung in baselines]
             rungs.sort(key=lambda arm: baselines[arm.rung].flops)
-            own = [_multiplier(arm, trained[arm.cell], baselines[arm.rung], curve, sweep.sequential) for arm in rungs]
-            found += [multiplier for multiplier, _ in own]
-            trends += _trend(own, sweep.sequential)
+            by_rung = [
+                _multiplier(arm, trained[arm.cell], baselines[arm.rung], curve, sweep.sequential) for arm in rungs
+            ]
+            found += [multiplier for multiplier, _ in by_rung]
+            trends += _trend(by_rung, sweep.sequential)
     return found, trends
 
 
@@ -63,40 +67,40 @@ def _level(seeds: int, sequential: bool) -> float:
 
 
 def _multiplier(
-    arm: Arm, own: Trained, baseline: Trained, curve: Sequence[Trained], sequential: bool
+    arm: Arm, variant: Trained, baseline: Trained, curve: Sequence[Trained], sequential: bool
 ) -> tuple[Multiplier, np.ndarray | None]:
-    """With it comes the log of each seed's own factor."""
+    """The multiplier, and the log of each seed's own factor."""
     found = Multiplier(arm=arm.name, rung=arm.rung, condition=arm.condition, flops=baseline.flops)
     try:
-        _check_invertible(own, curve)
+        _check_invertible(variant, curve)
         inversion = invert(
             [point.flops for point in curve],
             [point.whole_losses for point in curve],
-            own.whole_losses,
+            variant.whole_losses,
             lambda seeds: _level(seeds, sequential),
-            own.tuning_error,
+            variant.tuning_error,
         )
     except NoInversion as obstacle:
         return found.model_copy(update={"reason": str(obstacle)}), None
     found.seeds = len(inversion.by_seed)
     found.is_extrapolated = not curve[0].flops <= math.exp(inversion.estimate) <= curve[-1].flops
     found.per_run = _factor(inversion, math.log(baseline.flops))
-    found.per_flop = _factor(inversion, math.log(own.flops))
-    if own.step_times and len(own.step_times.own) > 1:
-        turns = np.log(np.array(own.step_times.own) / np.array(own.step_times.rival))
+    found.per_flop = _factor(inversion, math.log(variant.flops))
+    if variant.step_times and len(variant.step_times.own) > 1:
+        turns = np.log(np.array(variant.step_times.own) / np.array(variant.step_times.rival))
         half = critical_t(ALPHA, len(turns) - 1) * turns.std(ddof=1) / math.sqrt(len(turns))
         slower = float(turns.mean())
         found.step_time = Factor(value=math.exp(slower), interval=(math.exp(slower - half), math.exp(slower + half)))
-        found.per_second = _factor(inversion, math.log(baseline.flops * own.steps / baseline.steps) + slower, half)
-    return found, inversion.by_seed - math.log(own.flops)
+        found.per_second = _factor(inversion, math.log(baseline.flops * variant.steps / baseline.steps) + slower, half)
+    return found, inversion.by_seed - math.log(variant.flops)
 
 
-def _check_invertible(own: Trained, curve: Sequence[Trained]) -> None:
-    if own.verdict in ("withheld", "unstable") or not own.whole_losses:
+def _check_invertible(variant: Trained, curve: Sequence[Trained]) -> None:
+    if variant.verdict in ("withheld", "unstable") or not variant.whole_losses:
         raise NoInversion("it has no verdict, or some of its runs diverged")
     if len(curve) < 2:
         raise NoInversion("the baseline has whole results at fewer than two budgets")
-    if len({point.val_hash for point in [own, *curve]}) > 1:
+    if len({point.val_hash for point in [variant, *curve]}) > 1:
         raise NoInversion("the rungs were scored on different validation text")
     if min(np.divide([point.flops for point in curve[1:]], [point.flops for point in curve[:-1]])) < _LEAST_GROWTH:
         raise NoInversion("two rungs take about the same compute")
@@ -117,7 +121,8 @@ def _trend(rungs: Sequence[tuple[Multiplier, np.ndarray | None]], sequential: bo
     known = [(multiplier, by_seed) for multiplier, by_seed in rungs if by_seed is not None]
     if len(known) < 2:
         return
-    seeds, first = min(len(by_seed) for _, by_seed in known), known[0][0]
+    seeds = min(len(by_seed) for _, by_seed in known)
+    first = known[0][0]
     decades = np.log10([multiplier.flops for multiplier, _ in known])
     slopes = np.polyfit(decades, [by_seed[:seeds] for _, by_seed in known], 1)[0]
     slope = statistics.fmean(slopes)

@@ -1,4 +1,4 @@
-"""What Python calls, and what the commands call too. Each module is imported only when it is needed."""
+"""The functions that a script or a notebook calls. Each module is imported only when it is needed."""
 
 import importlib
 

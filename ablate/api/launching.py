@@ -1,4 +1,4 @@
-"""Training a run or a sweep. The commands come through here too."""
+"""Training a run or a sweep from Python, through the same functions that the commands call."""
 
 import os
 import shlex

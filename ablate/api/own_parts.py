@@ -38,16 +38,19 @@ def adopt_own_parts() -> dict[type[Option], str]:
 
 
 def _as_plugin(option: type[Option]) -> Plugin:
-    frame, module = option.defined_in, sys.modules.get(option.__module__)
+    frame = option.defined_in
+    module = sys.modules.get(option.__module__)
     assert frame is not None
     try:
-        name, source = f"{option.group}-{option.kind}", _Writer(option, frame).source()
+        name = f"{option.group}-{option.kind}"
+        source = _Writer(option, frame).source()
     except UsageError:
         # A module that can be imported is its own source, whatever it holds.
         is_importable = getattr(module, "__spec__", None) and option.__module__ != "__main__"
         if not is_importable or frame.f_locals is not frame.f_globals:
             raise
-        name, source = option.__module__, f"import {option.__module__}\n"
+        name = option.__module__
+        source = f"import {option.__module__}\n"
     path = Path.cwd() / f"<{name}>"
     return Plugin(str(path), source, local_modules.imported_by(path, source))
 
@@ -91,7 +94,7 @@ class _Writer:
                 self._add(used, self.names[used])
             elif not hasattr(builtins, used) and not used.startswith("__"):
                 raise UsageError(f"{node.name} uses {used}, which is not defined.")
-        for dotted in (ast.unparse(own) for own in ast.walk(node) if isinstance(own, ast.Attribute)):
+        for dotted in (ast.unparse(inner) for inner in ast.walk(node) if isinstance(inner, ast.Attribute)):
             if dotted in sys.modules:  # as after `import scipy.special`
                 self.imports.add(f"import {dotted}")
         self.statements.append(text if name == node.name else f"{text}\n\n\n{name} = {node.name}")
@@ -104,7 +107,8 @@ def _global_names(table: symtable.SymbolTable) -> Iterator[str]:
 
 
 def _importable_from(value: Any) -> tuple[str, str] | None:
-    module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+    module = getattr(value, "__module__", None)
+    name = getattr(value, "__name__", None)
     if isinstance(module, str) and isinstance(name, str):
         # torch's built-in functions name a private home, and are found under these.
         for home in (module, "torch", "torch.nn.functional"):
@@ -125,9 +129,15 @@ def _literal(name: str, value: object) -> str:
 def _definition_of(value: Any) -> Definition:
     """A cell's text is known only to `linecache`, by the file name that its code has."""
     members = vars(value).values() if inspect.isclass(value) else [value]
-    functions = [inspect.unwrap(own) for own in members if inspect.isfunction(own) or hasattr(own, "__wrapped__")]
+    functions = [
+        inspect.unwrap(member) for member in members if inspect.isfunction(member) or hasattr(member, "__wrapped__")
+    ]
     places: list[tuple[str, int | None]] = []
-    places += [(own.__code__.co_filename, own.__code__.co_firstlineno) for own in functions if inspect.isfunction(own)]
+    places += [
+        (function.__code__.co_filename, function.__code__.co_firstlineno)
+        for function in functions
+        if inspect.isfunction(function)
+    ]
     if frame := vars(value).get("defined_in"):
         places.append((frame.f_code.co_filename, None))
     home = sys.modules.get(value.__module__)

@@ -50,7 +50,7 @@ class Run:
         return pd.DataFrame(RunFolder(self.path).metrics())
 
     def model(self) -> "Transformer":
-        """With its final weights, on the CPU and in evaluation mode."""
+        """The model with its final weights, on the CPU and in evaluation mode."""
         from ablate.api.models import load
 
         return load(self.path)
@@ -75,7 +75,9 @@ class Sweep:
         self.ideas_tried: int | None = findings.ideas_tried
         self.comparisons: dict[str, Comparison] = _by_label([*findings.comparisons, *findings.pooled])
         self.interactions: dict[str, Comparison] = _by_label(findings.interactions)
-        self.multipliers: dict[str, Multiplier] = {own.label: own for own in findings.scale.multipliers}
+        self.multipliers: dict[str, Multiplier] = {
+            multiplier.label: multiplier for multiplier in findings.scale.multipliers
+        }
 
     @property
     def runs(self) -> "pd.DataFrame":
@@ -94,10 +96,8 @@ class Sweep:
 
     def _repr_html_(self) -> str:
         """The report goes into a frame that can run nothing, and whose styles stay within it."""
-        page, said = (
-            self.path / "report.html",
-            f"<p><b>{html.escape(self.question)}</b><br>{html.escape(self.answer)}</p>",
-        )
+        page = self.path / "report.html"
+        said = f"<p><b>{html.escape(self.question)}</b><br>{html.escape(self.answer)}</p>"
         if not page.exists():
             return said
         content = html.escape(page.read_text(encoding="utf-8"))
@@ -109,7 +109,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
 
 def open_sweep(path: str | os.PathLike[str]) -> Sweep:
-    """Of a sweep's folder, or the latest of an output folder. An unfinished one is judged as it stands."""
+    """Open a sweep's folder, or the latest of an output folder. An unfinished one is judged as it stands."""
     folder = sweep_at(user_path(path))
     if (stored := stored_report(folder)) and stored.complete:
         return Sweep(folder, stored)

@@ -26,7 +26,8 @@ class _Order(BaseModel):
 def sweep_in_new_process(request: SweepRequest) -> Path:
     """Returns the sweep's folder."""
     with tempfile.TemporaryDirectory(prefix="ablate-") as name:
-        order, outcome = Path(name, "order.json"), Path(name, "outcome.json")
+        order = Path(name, "order.json")
+        outcome = Path(name, "outcome.json")
         order.write_text(_Order(request=request, plugins=plugins.loaded()).model_dump_json(), encoding="utf-8")
         path = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
         environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}

@@ -39,7 +39,7 @@ def plan_cleaning(root: Path, kinds: Collection[Kind]) -> Plan:
     plan.notes += [f"{problem} It stays." for problem in inventory.unreadable]
     live_sweeps = {sweep.path.name for sweep in sweeps_in(root) if is_in_use(sweep.live_mark)}
     if inventory.unreadable_sweeps:
-        plan.notes.append(f"Every run stays, since a sweep's own cannot be told: {inventory.unreadable_sweeps[0]}")
+        plan.notes.append(f"Every run stays, since a sweep's record is unreadable: {inventory.unreadable_sweeps[0]}")
     else:
         plan.items += _of_runs([run for run in runs if _is_free(run, inventory.store, live_sweeps)], runs, kinds)
     if "caches" in kinds and (live_sweeps or inventory.store.has_claims()):

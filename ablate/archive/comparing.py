@@ -32,7 +32,7 @@ class Group:
     runs: list[Kept]  # one for each seed
 
     def results(self, metric: str) -> dict[int, float | None]:
-        """By seed. None is a divergence."""
+        """The results by seed. None is a divergence."""
         return {run.record.seed: getattr(run.record, metric) for run in self.runs if run.record.done}
 
 
@@ -53,7 +53,9 @@ def compare_runs(arguments: Sequence[str], output_dir: Path) -> Compared:
     differences = _differences(groups)
     groups = _named(groups, differences)
     records = [run.record for group in groups for run in group.runs]
-    is_per_byte = len({own.tokenizer_hash for own in records}) > 1 and all(own.val_tokens_per_byte for own in records)
+    is_per_byte = len({record.tokenizer_hash for record in records}) > 1 and all(
+        record.val_tokens_per_byte for record in records
+    )
     metric = "val_bits_per_byte" if is_per_byte else "val_loss"
     comparisons = [_judged(groups[0], group, metric, len(groups) - 1) for group in groups[1:]]
     return Compared(groups, metric, differences, comparisons, [*_notes(groups), NOT_PLANNED])
@@ -71,7 +73,9 @@ class _Finder:
             if RunFolder(path := user_path(argument)).exists():
                 run = self._read(RunFolder(path))
                 group = groups.setdefault(_apart_from_the_seed(run), Group("", []))
-                if run.record.seed in [own.record.seed for own in group.runs]:  # as a stale run and its repeat are
+                if run.record.seed in [
+                    member.record.seed for member in group.runs
+                ]:  # as a stale run and its repeat are
                     group = groups.setdefault(index, Group("", []))
                 group.runs.append(run)
             else:
@@ -97,7 +101,7 @@ class _Finder:
         alike: dict[str, list[Kept]] = {}
         for run in runs:
             alike.setdefault(_apart_from_the_seed(run), []).append(run)
-        return [Group("", _latest_of_each_seed(own)) for own in alike.values()]
+        return [Group("", _latest_of_each_seed(members)) for members in alike.values()]
 
     def _arms_of(self, sweep: SweepFolder) -> dict[str, Group]:
         arms: dict[str, Group] = {}
@@ -128,7 +132,8 @@ def _settings(run: Kept) -> dict[str, Any]:
     """What decides its result, apart from the seed."""
     config = {key: value for key, value in run.config.items() if not within(key, _NO_DIFFERENCE)}
     config = {key: value for key, value in config.items() if not key.endswith(".kind")}
-    plugins, parent = " ".join(run.record.plugins), run.record.parent
+    plugins = " ".join(run.record.plugins)
+    parent = run.record.parent
     return config | {
         "(plug-ins)": plugins or None,
         "(forked at)": parent and parent.step,
@@ -143,13 +148,13 @@ def _apart_from_the_seed(run: Kept) -> str:
 def _differences(groups: Sequence[Group]) -> dict[str, list[str]]:
     settings = [[_settings(run) for run in group.runs] for group in groups]
     found = {}
-    for key in dict.fromkeys(key for of_group in settings for own in of_group for key in own):
-        values = [{show(own[key]) for own in of_group if key in own} for of_group in settings]
-        present = {value for own in values for value in own}
+    for key in dict.fromkeys(key for of_group in settings for run in of_group for key in run):
+        values = [{show(run[key]) for run in of_group if key in run} for of_group in settings]
+        present = {value for of_group in values for value in of_group}
         # A key that only some releases or options have is no difference while it is switched off.
         is_off_where_present = len(present) == 1 and present <= {"null", "false", "0", "1", "1.0", "[]"}
-        if any(own != values[0] for own in values) and not is_off_where_present:
-            found[key] = [" or ".join(sorted(own)) for own in values]
+        if any(of_group != values[0] for of_group in values) and not is_off_where_present:
+            found[key] = [" or ".join(sorted(of_group)) for of_group in values]
     return found
 
 
@@ -174,7 +179,7 @@ def _judged(baseline: Group, group: Group, metric: str, comparisons: int) -> Com
     theirs, ours = baseline.results(metric), group.results(metric)
     if not (seeds := sorted(theirs.keys() & ours.keys())):
         return Comparison("withheld", reason="no seed has a result in both")
-    if any(value is None for own in (theirs, ours) for seed, value in own.items() if seed not in seeds):
+    if any(value is None for side in (theirs, ours) for seed, value in side.items() if seed not in seeds):
         return Comparison("unstable", seeds=len(seeds), reason="a run diverged on a seed that the other lacks")
     margin = METRICS[metric].margin * records[0].unit_of(metric)
     return compare([theirs[seed] for seed in seeds], [ours[seed] for seed in seeds], comparisons, margin)

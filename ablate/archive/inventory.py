@@ -45,7 +45,7 @@ class Kept:
         return why_listed_as_stale(self.config, self.record)
 
     def row(self) -> dict[str, Any]:
-        """Its result and costs, its measures, and its config by dotted key."""
+        """The run's result and costs, its measures, and its config by dotted key."""
         record = self.record
         row = {key: getattr(record, key) for key in _OF_THE_RECORD}
         row |= {
@@ -84,7 +84,8 @@ class Inventory:
         return sorted(found, key=lambda run: run.date)
 
     def read(self, folder: RunFolder) -> Kept:
-        record, config = self.store.read(folder), config_columns(folder)
+        record = self.store.read(folder)
+        config = config_columns(folder)
         date = datetime.fromtimestamp((folder.path / "config.yaml").stat().st_mtime)
         return Kept(folder, record, config, date, tuple(self._users.get(folder.path.name, ())))
 
@@ -105,13 +106,13 @@ class Inventory:
 
 
 def runs_at(path: Path) -> list[Kept]:
-    """Of an output folder, a sweep's folder or a run's folder. It warns of what it cannot read."""
+    """The runs of an output folder, a sweep's folder or a run's folder. It warns of what it cannot read."""
     if RunFolder(path).exists():
         return [Inventory(output_root(path, "runs")).read(RunFolder(path))]
     if SweepFolder(path).exists():
         inventory = Inventory(SweepFolder(path).store.root)
-        own = inventory.used_by.get(path.resolve().name) or inventory.used_by.get(path.name, set())
-        found = inventory.runs(folder for folder in inventory.store.folders() if folder.path.name in own)
+        users = inventory.used_by.get(path.resolve().name) or inventory.used_by.get(path.name, set())
+        found = inventory.runs(folder for folder in inventory.store.folders() if folder.path.name in users)
     else:
         inventory = Inventory(output_folder(path).root)
         found = inventory.runs()
@@ -121,7 +122,7 @@ def runs_at(path: Path) -> list[Kept]:
 
 
 def matching(runs: Sequence[Kept], conditions: Sequence[str]) -> list[Kept]:
-    """Those that meet every KEY=VALUE. Commas separate values of which any will do."""
+    """The runs that meet every KEY=VALUE. Commas separate values of which any will do."""
     rows = [run.row() for run in runs]
     known = {key for row in rows for key in row}
     kept = list(zip(runs, rows, strict=True))
@@ -143,12 +144,12 @@ def _is_one_of(value: object, wanted: str) -> bool:
             return set(map(show, value)) == items
         return any(_is_one_of(item, wanted) for item in value)
     if isinstance(value, datetime):
-        return any(value.isoformat(" ").startswith(own) for own in wanted.split(","))
-    for own in [wanted, *wanted.split(",")]:
+        return any(value.isoformat(" ").startswith(part) for part in wanted.split(","))
+    for alternative in [wanted, *wanted.split(",")]:
         with suppress(ValueError):
-            if isinstance(value, int | float) and not isinstance(value, bool) and float(own) == value:
+            if isinstance(value, int | float) and not isinstance(value, bool) and float(alternative) == value:
                 return True
-        if show(value) == own:
+        if show(value) == alternative:
             return True
     return False
 

@@ -29,14 +29,16 @@ def measure_decoding(
     spec = planner.spec(overrides)
     runtime = runtime_for_inference(spec.train.device, spec.train.precision)
     device, precision = runtime.device, runtime.precision
-    own = any(
+    is_given = any(
         key_of(override).partition(".")[0] in ("attention", "pattern", "preset", "init_from") for override in overrides
     )
     rows, notes = [], []
-    if min(contexts := contexts or [spec.train.seq_len, 4 * spec.train.seq_len]) < 2:
+    contexts = contexts or [spec.train.seq_len, 4 * spec.train.seq_len]
+    variants = [[]] if is_given else [[variant] for variant in _VARIANTS]
+    if min(contexts) < 2:
         raise UsageError("--contexts should each be at least 2.")
     for context in contexts:
-        for variant in [[]] if own else [[variant] for variant in _VARIANTS]:
+        for variant in variants:
             label = " ".join(variant) or "as given"
             try:
                 trained = planner.architecture(planner.spec([*overrides, *variant]), vocab_size)
@@ -45,7 +47,7 @@ def measure_decoding(
                 kernel, notices = checked_kernel(architecture, device, precision)
                 notes += notices
             except UsageError as error:
-                if own:
+                if is_given:
                     raise
                 notes.append(f"{label} is refused: {error}")
                 continue

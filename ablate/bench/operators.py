@@ -54,7 +54,10 @@ def profile_operators(setting: Setting) -> dict[str, Any]:
     for event, kind in _classified(timed.events()):
         micros[kind] += event.self_device_time_total if cuda else event.self_cpu_time_total
     for event, kind in _classified(counted.events()):
-        flops[kind] += event.flops if _name(event) in _PRODUCTS else 0 if kind == "optimizer" else _small_flops(event)
+        if _name(event) in _PRODUCTS:
+            flops[kind] += event.flops
+        elif kind != "optimizer":
+            flops[kind] += _small_flops(event)
     classes = [
         {
             "class": kind,
@@ -76,11 +79,17 @@ def _classified(events: Any) -> Iterator[tuple[Any, str]]:
     for event in operators:
         node = next(filter(_is_backward, _lineage(event)), None)
         whole = _part_of(event) or (by_node.get(node.sequence_nr) if node else None)
-        own = next(
-            (outer for outer in _lineage(event) if _name(outer) in _PRODUCTS or _name(outer) in _PER_ELEMENT), None
-        )
-        alone = "data movement" if own is None else "matrix products" if _name(own) in _PRODUCTS else "element-wise"
-        yield event, whole or alone
+        yield event, whole or _class_by_itself(event)
+
+
+def _class_by_itself(event: Any) -> str:
+    """The class of the nearest operator that computes anything, among this one and its callers."""
+    for outer in _lineage(event):
+        if _name(outer) in _PRODUCTS:
+            return "matrix products"
+        if _name(outer) in _PER_ELEMENT:
+            return "element-wise"
+    return "data movement"
 
 
 def _part_of(event: Any) -> str | None:

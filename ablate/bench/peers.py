@@ -24,7 +24,7 @@ Peer = tuple[nn.Module, Callable[[Tensor], Tensor]]  # a model, and its logits f
 
 
 def missing_peers() -> list[str]:
-    """They are skipped, unless all are missing."""
+    """The peers that are not installed. They are skipped, unless all are missing."""
     missing = [name for name, module in _MODULES.items() if not importlib.util.find_spec(module)]
     if len(missing) == len(PEERS):
         raise UsageError("--peers needs transformers or x-transformers: pip install -e '.[peers]'")
@@ -100,10 +100,10 @@ def against_peers(default: Contender, job: Job, runtime: Runtime, seconds: float
 def _best(name: str, job: Job, runtime: Runtime, seconds: float) -> list[Contender]:
     """Both attention forms in each precision, and then compiled in the precision that won. None may fit."""
     precisions = [False, True] if has_bf16(runtime.device) or runtime.precision == "bf16" else [False]
-    cuda, tried = runtime.device.type == "cuda", dict[tuple[bool, bool, bool], Contender]()
+    cuda = runtime.device.type == "cuda"
+    tried = dict[tuple[bool, bool, bool], Contender]()
 
-    def attempt(*choice: bool) -> None:
-        fused, bf16, compiled = choice
+    def attempt(fused: bool, bf16: bool, compiled: bool) -> None:
         try:
             tried[fused, bf16, compiled] = _contender(name, job, runtime, fused, bf16, compiled)
         except torch.OutOfMemoryError:
@@ -132,7 +132,8 @@ def _contender(name: str, job: Job, runtime: Runtime, fused: bool | None, bf16: 
     ]
     label = f"{name}, {'as it comes' if fused is None else ', '.join(how)}"
     log.info(f"Timing {label}")
-    train, device, (model, logits) = job.spec.train, runtime.device, PEERS[name](job, fused)
+    train, device = job.spec.train, runtime.device
+    model, logits = PEERS[name](job, fused)
     optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-4, fused=None if fused is None else True)
     numbers = itertools.count(1)
 
@@ -153,7 +154,7 @@ def _contender(name: str, job: Job, runtime: Runtime, fused: bool | None, bf16: 
         optimizer.zero_grad()
 
     def as_their_users_would() -> None:
-        """Without the deterministic mode that ablate's own CPU steps pay for."""
+        """Take a step without the deterministic mode that ablate's own CPU steps pay for."""
         deterministic = torch.are_deterministic_algorithms_enabled()
         torch.use_deterministic_algorithms(False)
         try:

@@ -67,25 +67,29 @@ def _random_tokens(planner: Planner, overrides: Sequence[str], vocab_size: int, 
         raise UsageError(f"--vocab-size {vocab_size} should be from 2 to 2^31.")
     if clash := [override for override in overrides if key_of(override).partition(".")[0] in ("data", "tokenizer")]:
         raise UsageError(f"--vocab-size trains on random tokens, so {clash[0]} would have no effect.")
-    train, path = planner.spec(overrides).train, folder / "random.npy"
+    train = planner.spec(overrides).train
+    path = folder / "random.npy"
     np.save(path, np.random.default_rng(0).integers(vocab_size, size=4 * train.batch_size * train.seq_len + 99))
     return ["data=tokens", f"data.path={quoted(str(path))}", f"data.vocab_size={vocab_size}"]
 
 
 @contextmanager
 def ours(name: str, job: Job, runtime: Runtime, scratch: Path) -> Iterator[Contender]:
-    """With a run's logging: metrics.jsonl, and wandb offline unless it is disabled."""
+    """ablate's own step, with a run's logging: metrics.jsonl, and wandb offline unless it is disabled."""
     mode: Any = "disabled" if choose_mode(job.spec.wandb) == "disabled" else "offline"
     changes: dict[str, Any] = {"train": job.spec.train.model_copy(update={"steps": _ENDLESS})}
     job = replace(job, spec=job.spec.model_copy(update=changes | {"wandb": Wandb(mode=mode)}))
-    folder, record = RunFolder(Path(tempfile.mkdtemp(dir=scratch))), new_record(job, runtime, Ranks(), None)
+    folder = RunFolder(Path(tempfile.mkdtemp(dir=scratch)))
+    record = new_record(job, runtime, Ranks(), None)
     with ExitStack() as stack:
-        metrics, mirror = stack.enter_context(folder.metrics_after([])), Mirror.of(job, record, folder.path)
+        metrics = stack.enter_context(folder.metrics_after([]))
+        mirror = Mirror.of(job, record, folder.path)
         stack.callback(mirror.finish, record)
         steps = probed_trainer(job, runtime, Ranks()).steps(1)
 
         def step() -> None:
-            metrics.append(row := next(steps))
+            row = next(steps)
+            metrics.append(row)
             mirror.log(row)
 
         yield Contender(name, step, runtime.device, job.spec.train.batch_size * job.spec.train.seq_len)
@@ -100,7 +104,9 @@ def measure(setting: Setting, seconds: float, *, peers: bool, every_option: bool
     before = 0 if runtime.device.type == "cuda" else psutil.Process().memory_info().rss
     with runtime.applied(), ours("ablate", job, runtime, setting.scratch) as default:
         race([default], seconds)
-        costs, peak, rate = cost(job.architecture), runtime.peak_memory(), matrix_rate(runtime)
+        costs = cost(job.architecture)
+        peak = runtime.peak_memory()
+        rate = matrix_rate(runtime)
         result = {
             **runtime.describe(),
             "micro_batch": runtime.micro_batch,

@@ -56,7 +56,8 @@ def run(arguments: list[str]) -> int:
                 exit_code, error = _outcome(arguments)
             except Exception as unforeseen:
                 traceback.print_exc()
-                exit_code, error = 1, {"code": "internal", "message": f"{type(unforeseen).__name__}: {unforeseen}"}
+                exit_code = 1
+                error = {"code": "internal", "message": f"{type(unforeseen).__name__}: {unforeseen}"}
         if os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ:  # one document from all of torchrun
             print_json(document | ({"error": error} if error else {}))
             sys.stdout.flush()
@@ -76,7 +77,8 @@ def _outcome(arguments: list[str]) -> tuple[int, dict[str, str] | None]:
         errors.print(f"error: {error}", style="red")
         return 2 if isinstance(error, UsageError) else 1, {"code": error.code, "message": str(error)}
     except (Interrupted, KeyboardInterrupt) as stop:
-        errors.print(message := "Interrupted. The same command goes on from where this one stopped.")
+        message = "Interrupted. The same command goes on from where this one stopped."
+        errors.print(message)
         return 128 + getattr(stop, "signum", signal.SIGINT), {"code": "interrupted", "message": message}
     except BrokenPipeError:
         raise
@@ -102,7 +104,10 @@ def _dispatch(arguments: list[str]) -> None:
     name = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
     try:
         module = importlib.import_module(f"ablate.cli.{_MODULES.get(name, name)}")
-        module.main(arguments, command) if name in ("train", "sweep") else module.main(arguments)
+        if name in ("train", "sweep"):
+            module.main(arguments, command)
+        else:
+            module.main(arguments)
     except Exception as error:
         if not isinstance(error, RunFailed) and (blamed := blame(error)):
             raise UsageError(blamed) from None

@@ -23,7 +23,10 @@ def main(arguments: list[str]) -> None:
         from ablate.bench.decoding import measure_decoding
 
         result = measure_decoding(*planned(args), args.vocab_size, args.batches or [1, 16], args.contexts)
-        print_json(result) if args.json else _show_decoding(result)
+        if args.json:
+            print_json(result)
+        else:
+            _show_decoding(result)
         return
     if args.seconds is not None and not 0 < args.seconds < 1e6:
         raise UsageError(f"--seconds {args.seconds} should be above 0.")
@@ -32,7 +35,10 @@ def main(arguments: list[str]) -> None:
 
     with setting(*planned(args), args.vocab_size) as chosen:
         result = measure(chosen, args.seconds or 5.0, peers=args.peers, every_option=args.all)
-    print_json(result) if args.json else _show(result)
+    if args.json:
+        print_json(result)
+    else:
+        _show(result)
 
 
 def _sizes(text: str) -> list[int]:

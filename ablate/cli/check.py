@@ -45,13 +45,20 @@ def _coordinates(planner: "Planner", overrides: list[str]) -> tuple["Report", di
     from ablate.jobs.run_spec import label_of
     from ablate.report.coordinate_plot import coordinate_plot
 
-    measured, spec, label = measure_coordinates(planner, overrides), planner.spec(overrides), label_of(overrides)
+    measured = measure_coordinates(planner, overrides)
+    spec = planner.spec(overrides)
+    label = label_of(overrides)
     plot = spec.root / "checks" / f"{slug(label)}-{digest(label)[:6]}.png"
     with staged(plot) as draft:
         draft.write_bytes(coordinate_plot(measured, label))
     slopes = [
-        {"axis": own.axis, "quantity": sizes.quantity, "name": sizes.name, "slope": finite(own.slope(sizes))}
-        for own in measured
-        for sizes in own.sizes
+        {
+            "axis": coordinates.axis,
+            "quantity": sizes.quantity,
+            "name": sizes.name,
+            "slope": finite(coordinates.slope(sizes)),
+        }
+        for coordinates in measured
+        for sizes in coordinates.sizes
     ]
     return judge_coordinates(measured, spec), {"plot": str(plot), "slopes": slopes}

@@ -41,7 +41,8 @@ def main(arguments: list[str]) -> None:
         for group in compared.groups
     ]
     judged = [
-        {"name": own["name"], **asdict(result)} for own, result in zip(groups[1:], compared.comparisons, strict=True)
+        {"name": group["name"], **asdict(result)}
+        for group, result in zip(groups[1:], compared.comparisons, strict=True)
     ]
     found = {"planned": False, "metric": compared.metric, "groups": groups, "differences": compared.differences}
     print_json(found | {"comparisons": judged, "notes": compared.notes, "plot": str(plot)})
@@ -52,7 +53,8 @@ def _plot(compared: Compared, target: Path | None) -> Path:
     if target and target.suffix.lower() != ".png":
         raise UsageError(f"--plot {target} should end in .png.")
     target = (
-        target or output_root(folders[0], "runs") / "comparisons" / f"{digest([own.name for own in folders])[:12]}.png"
+        target
+        or output_root(folders[0], "runs") / "comparisons" / f"{digest([folder.name for folder in folders])[:12]}.png"
     )
     curves = {
         group.name: [read_curves((run.folder, run.record), compared.metric) for run in group.runs if run.record.step]
@@ -64,7 +66,7 @@ def _plot(compared: Compared, target: Path | None) -> Path:
 
 
 def _mean(group: Group, metric: str) -> float | None:
-    """None after a divergence, since a mean of the survivors would flatter it."""
+    """The mean, or None after a divergence, since a mean of the survivors would flatter it."""
     results = list(group.results(metric).values())
     return statistics.fmean(filter(None, results)) if results and None not in results else None
 

@@ -19,14 +19,16 @@ def main(arguments: list[str]) -> None:
     args = parser.parse_intermixed_args(arguments)
     folder = RunFolder.open(args.run)
     run = ExaminedRun(folder)
-    rows, other = run.rows, RunFolder.open(args.against).metrics() if args.against else None
+    rows = run.rows
+    other = RunFolder.open(args.against).metrics() if args.against else None
     if not rows or other == []:
         raise UsageError(f"{args.against if rows else args.run} has no steps yet.")
     if "probe/log_z" not in rows[0]:
         log.warning("It ran with train.probe_every=null, so only its loss and gradient norm can be looked at.")
     diagnosis = run.diagnosis(other)
     first, spike = diagnosis.first, diagnosis.spike
-    with staged(plot := folder.path / "diagnosis.png") as draft:
+    plot = folder.path / "diagnosis.png"
+    with staged(plot) as draft:
         draft.write_bytes(heat_maps(rows, other, first.step if first else None))
     batch = run.batch_text(spike.step) if spike else []
     if batch:

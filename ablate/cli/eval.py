@@ -39,9 +39,12 @@ def _on_tasks(args: argparse.Namespace) -> None:
     if args.json:
         print_json({"tasks": found})
         return
-    columns = {"task": list(map(printable, found)), "questions": [f"{own['questions']:,}" for own in found.values()]}
+    columns = {
+        "task": list(map(printable, found)),
+        "questions": [f"{score['questions']:,}" for score in found.values()],
+    }
     for title, key in (("accuracy", "accuracy"), ("bits per byte", "bits_per_byte")):
-        columns[title] = ["" if own[key] is None else f"{own[key]:.4f}" for own in found.values()]
+        columns[title] = ["" if score[key] is None else f"{score[key]:.4f}" for score in found.values()]
     console.print(table(columns, numeric=[False, True, True, True]))
 
 

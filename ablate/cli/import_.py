@@ -19,7 +19,8 @@ def main(arguments: list[str]) -> None:
     model = Published(args.model)
     target = args.dir or Path("outputs", "models", slug(model.folder.resolve().name if model.folder else args.model))
     import_model(model, target)
-    family, params = model.config["model_type"], cost(model.architecture).params
+    family = model.config["model_type"]
+    params = cost(model.architecture).params
     if args.json:
         print_json({"path": str(target), "family": family, "params": params, **model.architecture.dump()})
     else:

@@ -62,18 +62,27 @@ def _list_sweeps(root: Path, *, as_json: bool) -> None:
     questions = questions_in(root)[::-1]
     if as_json:
         rows = [
-            {"name": own.folder.path.name, "path": str(own.folder.path), "question": own.question, "answer": own.answer}
-            | {"status": own.status, "date": own.date.astimezone().isoformat(timespec="seconds"), "error": own.error}
-            for own in questions
+            {
+                "name": question.folder.path.name,
+                "path": str(question.folder.path),
+                "question": question.question,
+                "answer": question.answer,
+            }
+            | {
+                "status": question.status,
+                "date": question.date.astimezone().isoformat(timespec="seconds"),
+                "error": question.error,
+            }
+            for question in questions
         ]
         print_json({"sweeps": rows})
         return
-    for own in questions:
-        status = "" if own.status == "answered" else f"  ({own.status})"
+    for question in questions:
+        status = "" if question.status == "answered" else f"  ({question.status})"
         lines = [
-            Text(printable(f"{own.date.strftime(_DATE)}  {own.folder.path.name}{status}"), "dim"),
-            Text(printable(own.question), "bold"),
-            Text(printable(own.answer or own.error or "There is no answer yet.")),
+            Text(printable(f"{question.date.strftime(_DATE)}  {question.folder.path.name}{status}"), "dim"),
+            Text(printable(question.question), "bold"),
+            Text(printable(question.answer or question.error or "There is no answer yet.")),
         ]
         for line in Text("\n").join(lines).wrap(console, line_width()):
             line.rstrip()

@@ -31,7 +31,9 @@ def main(arguments: list[str]) -> None:
     prompt = codec.encode_prompt(args.prompt, as_published=not origin.is_run)
     model = origin.model().to(choose_device(args.device, Ranks()))
     # By default it stays within the context that it was trained at.
-    count = args.tokens or min(200, max(model.architecture.seq_len + 1 - len(prompt), 1 if model.longest else 32))
+    room = model.architecture.seq_len + 1 - len(prompt)
+    least = 1 if model.longest else 32
+    count = args.tokens or min(200, max(room, least))
     drawn = generate(model, prompt, count, args.temperature, args.top_k, args.seed, codec.vocab_size)
     special = origin.special_tokens()
     ends = {codec.separator, *(special.end_ids if special else [])}

@@ -40,4 +40,6 @@ def _cell(row: dict[str, Any], key: str) -> Text:
 
 
 def _text(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)

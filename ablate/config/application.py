@@ -41,11 +41,12 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 class Application:
-    """Its methods are called within `open_application`."""
+    """Hydra, set up for one command. These methods are called within `open_application`."""
 
     def __init__(self, composer: Composer, lines: Sequence[str]) -> None:
         self.composer, self.lines = composer, list(lines)
-        self.loader, self.config_name = Loader(composer), composer.library.config_name
+        self.loader = Loader(composer)
+        self.config_name = composer.library.config_name
         self.hydra = Hydra("ablate", self.loader)
         self._config: DictConfig | None = None
 

@@ -111,7 +111,8 @@ def _field_at(key: str, config: DictConfig) -> "FieldInfo | None":
     for name in key.split("."):
         if spec is None or (field := spec.model_fields.get(name)) is None:
             return None
-        types, node = (field.annotation, *get_args(field.annotation)), node.get(name)
+        types = (field.annotation, *get_args(field.annotation))
+        node = node.get(name)
         spec = next((cls for cls in types if isinstance(cls, type) and issubclass(cls, Spec)), None)
         if node is None:
             node = {}

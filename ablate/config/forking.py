@@ -28,7 +28,8 @@ class NeedsStepZero(UsageError):
 
 
 def forked(planner: Planner, folder: RunFolder, step: int, overrides: Sequence[str]) -> Job:
-    record, before = folder.record(), stored_spec(folder, **relocated(folder))
+    record = folder.record()
+    before = stored_spec(folder, **relocated(folder))
     if step and step not in folder.checkpoint_steps():
         kept = ", ".join(map(str, [0, *folder.checkpoint_steps()]))
         raise UsageError(
@@ -49,7 +50,8 @@ def forked(planner: Planner, folder: RunFolder, step: int, overrides: Sequence[s
         values[group] = layers.options[group] if group in asked else getattr(before, group)
     job = planner.job_from(_checked_names(values, before), [*record.overrides, *overrides])
 
-    now, then = dict(flatten(job.spec.dump())), dict(flatten(before.dump()))
+    now = dict(flatten(job.spec.dump()))
+    then = dict(flatten(before.dump()))
     changed = [key for key in now | then if now.get(key) != then.get(key)]
     if not any(within(key, ("data", "tokenizer")) for key in changed):
         check_same_data(folder, job.corpus)

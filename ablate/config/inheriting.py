@@ -63,7 +63,8 @@ class Inherited:
         if field == "kind":
             return False
         was_set = value != defaults_of(group, before).get(field)
-        of_option, of_kind = defaults_of(group, str(option)), defaults_of(group, layers.values[group]["kind"])
+        of_option = defaults_of(group, str(option))
+        of_kind = defaults_of(group, layers.values[group]["kind"])
         return was_set and of_option.get(field) == of_kind.get(field)
 
 

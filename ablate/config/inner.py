@@ -23,12 +23,12 @@ def with_inner_options(
                 left.remove(edit)
             if given == "???":
                 continue
-            own = given if isinstance(given, dict) else {"kind": given}
-            if show(own.get("kind")) not in (kinds := GROUPS[inner_group]):
+            chosen = given if isinstance(given, dict) else {"kind": given}
+            if show(chosen.get("kind")) not in (kinds := GROUPS[inner_group]):
                 raise UsageError(
-                    f"{key} has no option {show(own.get('kind'))!r}. {suggest(show(own.get('kind')), kinds)}"
+                    f"{key} has no option {show(chosen.get('kind'))!r}. {suggest(show(chosen.get('kind')), kinds)}"
                 )
-            values = values | {group: values[group] | {name: defaults_of(inner_group, own["kind"]) | own}}
+            values = values | {group: values[group] | {name: defaults_of(inner_group, chosen["kind"]) | chosen}}
     return values, left
 
 

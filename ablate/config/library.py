@@ -39,7 +39,8 @@ class Library(ConfigLoaderImpl):
             folder = f"file://{user_path(config_dir).absolute()}"
             search_path.prepend("command-line", folder, SearchPathQuery(provider="schema"))
         super().__init__(search_path)
-        self.repository, self.config_name = Repository(search_path), config_name
+        self.repository = Repository(search_path)
+        self.config_name = config_name
         self._files: dict[tuple[str | None, str | None], ConfigFile] = {}
         self._layers: dict[tuple[object, ...], Layers] = {}
         self._extend_search_path(lines)
@@ -49,7 +50,7 @@ class Library(ConfigLoaderImpl):
         return self.__dict__ | {"_layers": {}}
 
     def _extend_search_path(self, lines: Sequence[str]) -> None:
-        """By `hydra.searchpath`, from the overrides or else from the primary config."""
+        """Add the folders of `hydra.searchpath`, from the overrides or else from the primary config."""
         primary = self.repository.load_config(self.config_name)
         more = OmegaConf.select(primary.config, "hydra.searchpath") if primary else None
         for line in (line for line in lines if key_of(line) == "hydra.searchpath"):
@@ -67,7 +68,8 @@ class Library(ConfigLoaderImpl):
         """The search path is whole from the start."""
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
-        """Only a file's settings for Hydra, and a copy of those, since Hydra's merging changes what it is given."""
+        """Load only a file's settings for Hydra, and a copy of those, since Hydra's merging changes what it is
+        given."""
         if str(default.config_path).startswith("hydra/"):
             return copy.deepcopy(super()._load_single_config(default, repo))
         values = self._file(default).values
@@ -108,7 +110,8 @@ class Library(ConfigLoaderImpl):
         with _quick_defaults_lists():
             listed = hydra_lists.create_defaults_list(self.repository, self.config_name, for_hydra, True, False)
         defaults = [default for default in listed.defaults if not str(default.config_path).startswith("hydra/")]
-        options, files = listed.overrides.known_choices, [self._file(default) for default in defaults]
+        options = listed.overrides.known_choices
+        files = [self._file(default) for default in defaults]
         for file in files:
             check_file(file, options)
         # Adding to the tricks, or taking one away, leaves a preset's fields for the others.
@@ -143,7 +146,8 @@ class Library(ConfigLoaderImpl):
         return overrides.parse(f"{group}=none")
 
     def _file(self, default: ResultDefault) -> ConfigFile:
-        key, path = (default.config_path, default.package), str(default.config_path)
+        key = (default.config_path, default.package)
+        path = str(default.config_path)
         group, _, option = path.partition("/")
         if key not in self._files or option in plugged_in(group):
             loaded = super()._load_single_config(default, self.repository)
@@ -160,7 +164,8 @@ class Library(ConfigLoaderImpl):
 @contextmanager
 def _quick_defaults_lists() -> Iterator[None]:
     """Hydra builds a table of choices for each file's list, which takes most of its time. Only `${...}` needs it."""
-    build_table, no_table = hydra_lists._create_interpolation_map, OmegaConf.create()
+    build_table = hydra_lists._create_interpolation_map
+    no_table = OmegaConf.create()
 
     def build_if_needed(overrides: Any, defaults_list: list[InputDefault], self_added: bool) -> DictConfig:
         is_needed = any(entry.is_interpolation() for entry in defaults_list)

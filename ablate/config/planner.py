@@ -51,7 +51,8 @@ class Planner:
         return RunSpec.parse(self.values(overrides))
 
     def values(self, overrides: Sequence[str], inherited: Inherited | None = None) -> dict[str, Any]:
-        """With the steps that `train.tokens_per_param` comes to, and the keys that follow the steps."""
+        """The config's values, with the steps that `train.tokens_per_param` comes to, and the keys that follow the
+        steps."""
         values = self.composer.values(overrides, inherited)
         if not isinstance(values.get("train"), dict) or values["train"].get("tokens_per_param") is None:
             return values
@@ -71,7 +72,10 @@ class Planner:
         return self._origin(spec.init_from) if spec.init_from else None
 
     def architecture(self, spec: RunSpec, vocab_size: int | None = None) -> Architecture:
-        """Without preparing any data. With a `vocab_size` of the caller's, the last token starts a document."""
+        """The architecture, found without preparing any data.
+
+        With a `vocab_size` of the caller's, the last token starts a document.
+        """
         if origin := self.origin(spec):
             if vocab_size not in (None, origin.architecture.vocab_size):
                 raise UsageError(f"init_from={origin.name} has a vocabulary of {origin.architecture.vocab_size:,}.")

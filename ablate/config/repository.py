@@ -35,7 +35,8 @@ class _Folder(FileConfigSource):
             raise UsageError(f"{file} has {file.stat().st_size:,} bytes, and the limit is {MOST_BYTES:,}.")
         try:
             text = file.read_text(encoding="utf-8-sig")
-            header, config = self._get_header_dict(_header_of(text)), OmegaConf.load(io.StringIO(text))
+            header = self._get_header_dict(_header_of(text))
+            config = OmegaConf.load(io.StringIO(text))
         except UnicodeError as error:
             raise UsageError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from None
         except yaml.MarkedYAMLError as error:

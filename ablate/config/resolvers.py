@@ -82,7 +82,8 @@ def own_globals(hydra_setting: Callable[[str], object] | None = None) -> Iterato
 
     `hydra_setting` answers `${hydra:KEY}` where no Hydra job is running.
     """
-    callers_resolvers, callers_base = dict(BaseContainer._resolvers), version.VersionBase.instance().version_base
+    callers_resolvers = dict(BaseContainer._resolvers)
+    callers_base = version.VersionBase.instance().version_base
     try:
         version.setbase("1.3")
         BaseContainer._resolvers.update(_resolvers())
@@ -99,7 +100,7 @@ def own_globals(hydra_setting: Callable[[str], object] | None = None) -> Iterato
 def _resolvers() -> dict[str, Any]:
     """Hydra's resolvers and ablate's, as OmegaConf holds them once they are registered."""
     setup_globals()
-    own: dict[str, Any] = {resolver.__name__.lstrip("_"): resolver for resolver in _OWN} | {"oc.env": _environment}
-    for name, resolver in own.items():
+    by_name: dict[str, Any] = {resolver.__name__.lstrip("_"): resolver for resolver in _OWN} | {"oc.env": _environment}
+    for name, resolver in by_name.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
-    return {name: BaseContainer._resolvers[name] for name in [*own, "now", "hydra", "python_version"]}
+    return {name: BaseContainer._resolvers[name] for name in [*by_name, "now", "hydra", "python_version"]}

@@ -92,8 +92,10 @@ def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
     codec = tokenizer.build(text, source.cache)
     shard, text_tokens = _tokenized(text, codec, source.cache)
     scored_text = list(passages(text.val, source.val_bytes, skip=source.val_skip))
-    val, val_hash = codec.encode(scored_text), digest(scored_text)[:16]
-    if any(codec.decode(codec.encode([passage[:999]])[1:].tolist()) != passage[:999] for passage in scored_text[:32]):
+    val = codec.encode(scored_text)
+    val_hash = digest(scored_text)[:16]
+    samples = [passage[:999] for passage in scored_text[:32]]
+    if any(codec.decode(codec.encode([sample])[1:].tolist()) != sample for sample in samples):
         log.warning("This tokenizer does not give back the text that it encodes, which flatters its bits per byte.")
     return Corpus(
         label=source.label,
@@ -146,8 +148,11 @@ def _tokenize(text: SplitText, codec: Codec, folder: Path) -> TokensMeta:
                     yield tokens
 
         with (draft / "train.bin").open("wb") as file:
-            meta.train_tokens = sum(file.write(tokens.data) for tokens in encoded(text.train)) // codec.dtype.itemsize
-        sum(map(len, encoded(text.val)))  # only counted: each run encodes the part that it scores
+            for tokens in encoded(text.train):
+                file.write(tokens.data)
+                meta.train_tokens += len(tokens)
+        for _ in encoded(text.val):
+            pass  # these are only counted: each run encodes the part that it scores
         meta.write(draft / "meta.json")
     return meta
 
@@ -164,9 +169,11 @@ def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
         train, held_out = train.split(int(len(train) * (1 - source.held_out)))
     parts = [held_out[span] for span in stretches(len(held_out), source.val_bytes, skip=source.val_skip)]
     masks = [(np.arange(len(part)) > 0) & (part != (codec.separator if codec else -1)) for part in parts]
-    val, scored = np.concatenate(parts).astype(np.int64), np.concatenate(masks)
+    val = np.concatenate(parts).astype(np.int64)
+    scored = np.concatenate(masks)
     held_out.check_unchanged()
-    val_hash, tokenizer_hash = digest(val[scored].tolist())[:16], codec.hash if codec else f"unknown-{vocab_size}"
+    val_hash = digest(val[scored].tolist())[:16]
+    tokenizer_hash = codec.hash if codec else f"unknown-{vocab_size}"
     return Corpus(
         label=source.label,
         codec=codec,

@@ -27,7 +27,8 @@ class Download:
         self.folder = folder
         self.rows = 0  # so far
         self._size = 0  # of those rows in the file
-        self._texts, self._bookmark = folder / "rows.jsonl", folder / "bookmark.json"
+        self._texts = folder / "rows.jsonl"
+        self._bookmark = folder / "bookmark.json"
 
     def replay(self) -> Iterator[str]:
         """The texts that arrived before, up to a line that a kill has torn."""

@@ -90,7 +90,7 @@ def _listing(folder: Path) -> list[Path]:
 
 
 def _is_data(path: Path) -> bool:
-    """Of something that a search came upon. What the user names is always read."""
+    """Whether something that a search came upon is data. What the user names is always read."""
     if not path.is_dir():
         return not is_index(path)
     if path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve()):
@@ -112,5 +112,5 @@ def _is_output(folder: Path) -> bool:
     is_sweep = folder.parent.name == "sweeps" and holds("sweep.json")
     is_cache = holds("lock") and (holds("sources") or holds("tokenizers") or holds("downloads"))
     is_launchers = folder.parent.name == "hydra" and bool(re.fullmatch(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d", folder.name))
-    is_of_plots = folder.name in ("checks", "comparisons") and all(own.suffix == ".png" for own in folder.iterdir())
+    is_of_plots = folder.name in ("checks", "comparisons") and all(entry.suffix == ".png" for entry in folder.iterdir())
     return is_of_plots or is_run or is_sweep or is_cache or is_launchers or holds("model.json", "model.safetensors")

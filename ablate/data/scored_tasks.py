@@ -57,7 +57,9 @@ def _of_questions(path: Path) -> ScoredTask:
     questions = [_question(line, f"{path}, line {number}") for number, line in lines]
     if not questions:
         raise UsageError(f"{path} holds no questions.")
-    return ScoredTask(slug(path.stem), digest([own.model_dump() for own in questions])[:16], questions=questions)
+    return ScoredTask(
+        slug(path.stem), digest([question.model_dump() for question in questions])[:16], questions=questions
+    )
 
 
 def _question(line: str, where: str) -> Question:
@@ -95,7 +97,7 @@ def _of_task_file(path: Path) -> ScoredTask:
 def _located(named: Any, task_file: Path, found: list[Path]) -> Any:
     """`data_files` with whole paths, which are also added to `found`. One beside the task file comes first."""
     if isinstance(named, dict):
-        return {split: _located(own, task_file, found) for split, own in named.items()}
+        return {split: _located(of_name, task_file, found) for split, of_name in named.items()}
     paths = []
     for name in map(str, named if isinstance(named, list) else [named]):
         if "://" in name:

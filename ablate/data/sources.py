@@ -60,7 +60,7 @@ class Source(Option, group="data"):
 
     @abstractmethod
     def files(self) -> tuple[list[Path], list[Path]]:
-        """Those to train on, and those that the user names for validation."""
+        """The files to train on, and those that the user names for validation."""
 
     def _one_validation(self, key: str) -> Self:
         if getattr(self, key) is not None and self.val_fraction is not None:
@@ -73,7 +73,7 @@ class TextSource(Source):
     def documents(self, files: list[Path]) -> Iterator[Document]: ...
 
     def validation_documents(self, files: list[Path]) -> Iterator[Document] | None:
-        """None where they are to be held out from the rest."""
+        """The validation documents, or None where they are to be held out from the rest."""
         return self.documents(files) if files else None
 
     def on_prepared(self) -> None:
@@ -131,7 +131,7 @@ class Text(_AtPath, TextSource, kind="text"):
 
 
 def _text_of(path: Path, encoding: str) -> Iterator[str]:
-    """Without the newlines at its end, which editors add and remove."""
+    """A file's text in pieces, without the newlines at its end, which editors add and remove."""
     held = ""
     with open_text(path, encoding) as file:
         while piece := file.read(1 << 20):
@@ -227,7 +227,8 @@ def document_in(record: object, field: str, where: str) -> list[str]:
         raise UsageError(f"{where}: the field {field!r} is {found}, and should be text.")
     _refuse_large(text, where)
     try:
-        text.isascii() or text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError as error:
         raise UsageError(f"{where} holds {text[error.start]!r}, which is half of a character.") from None
     return [text]

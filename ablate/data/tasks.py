@@ -38,7 +38,7 @@ class Task(Source):
 
     @abstractmethod
     def episode(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Its tokens, and where the answers are among them."""
+        """One episode's tokens, and where the answers are among them."""
 
     @property
     def length(self) -> int:
@@ -47,7 +47,8 @@ class Task(Source):
 
     def batch(self, seed: int, sequences: int, seq_len: int) -> Batch:
         rng = np.random.default_rng(seed)
-        tokens, targets = np.full((sequences, seq_len + 1), _FILLER), np.full((sequences, seq_len + 1), IGNORE)
+        tokens = np.full((sequences, seq_len + 1), _FILLER)
+        targets = np.full((sequences, seq_len + 1), IGNORE)
         for row in range(sequences):
             episode, answers = self.episode(rng)
             start = rng.integers(seq_len + 2 - len(episode))
@@ -99,7 +100,8 @@ class SelectiveCopy(Task, kind="selective_copy"):
         return self
 
     def episode(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        symbols, scattered = rng.choice(_VALUES[: self.symbols], self.span), np.full(self.spread, _FILLER)
+        symbols = rng.choice(_VALUES[: self.symbols], self.span)
+        scattered = np.full(self.spread, _FILLER)
         scattered[np.sort(rng.permutation(self.spread)[: self.span])] = symbols
         tokens = np.concatenate([scattered, np.full(self.distance - self.span, _FILLER), [_CUE], symbols])
         return tokens, np.arange(len(tokens) - self.span, len(tokens))

@@ -87,9 +87,8 @@ def split_text(source: TextSource) -> SplitText:
     cache, files = source.cache, source.files()
     of_scoring = ("val_bytes", "val_skip", "cache_dir")
     fields = {key: value for key, value in source.dump(neutral=False).items() if key not in of_scoring}
-    pointer = (
-        cache / "sources" / digest(TextMeta.latest_format, fields, [list(map(stamp, group)) for group in files])[:24]
-    )
+    stamps = [list(map(stamp, group)) for group in files]
+    pointer = cache / "sources" / digest(TextMeta.latest_format, fields, stamps)[:24]
     if found := _follow(pointer, cache):
         return found
     with preparing(cache):
@@ -132,7 +131,8 @@ def _open(folder: Path) -> SplitText | None:
 
 
 def is_whole(path: Path, size: int) -> bool:
-    if not (whole := path.exists() and path.stat().st_size == size):
+    whole = path.exists() and path.stat().st_size == size
+    if not whole:
         log.warning(f"{path} is missing or cut short, so it is prepared again.")
     return whole
 
@@ -184,7 +184,9 @@ def _hold_out(
     source: TextSource, documents: Iterable[Document], train: BinaryIO, val: BinaryIO, advance: Callable[[int], None]
 ) -> tuple[int, int]:
     """Split by buckets of the documents' hashes, so that copies stay together and no list grows with the text."""
-    sizes, count, folder = [0] * _BUCKETS, 0, Path(train.name).parent
+    sizes = [0] * _BUCKETS
+    count = 0
+    folder = Path(train.name).parent
     with tempfile.TemporaryFile(dir=folder) as spool, tempfile.TemporaryFile(dir=folder) as index:
         for key, size in _write(documents, spool, advance):
             bucket = int.from_bytes(key[:2])

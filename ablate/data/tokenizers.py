@@ -24,7 +24,7 @@ class Tokenizer(Option, group="tokenizer"):
         """`text` is None where the data is tokens already."""
 
     def vocabulary(self, cache: Path) -> tuple[int, int]:
-        """Its size and its separator."""
+        """The vocabulary's size and its separator."""
         codec = self.build(None, cache)
         return codec.vocab_size, codec.separator
 

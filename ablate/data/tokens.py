@@ -41,7 +41,8 @@ class Shard:
             shard = declared or _raw(path, state.size, dtype, vocab_size)
         if declared and dtype and declared.dtype != dtype:
             raise UsageError(f"data.dtype={dtype}, but {path} says that it holds {declared.dtype}.")
-        if state.size != (expected := shard.offset + shard.length * shard.dtype.itemsize):
+        expected = shard.offset + shard.length * shard.dtype.itemsize
+        if state.size != expected:
             how = "is truncated" if state.size < expected else "is longer than its header says"
             sizes = f"it has {state.size:,} bytes, and {shard.length:,} tokens take {expected:,}."
             advice = "" if declared else f" If its ids are not {shard.dtype}, set data.dtype."
@@ -99,7 +100,7 @@ def _npy(path: Path) -> Shard:
 
 def _with_header(path: Path) -> Shard | None:
     magic, version, length = map(int, [*np.fromfile(path, "<i4", 3), 0, 0, 0][:3])
-    if magic not in dict(_HEADERS.keys()):
+    if magic not in {known for known, _ in _HEADERS}:
         return None
     if (magic, version) not in _HEADERS:
         raise UsageError(f"{path} has llm.c's header in version {version}, which ablate does not know.")
@@ -158,7 +159,7 @@ class Tokens:
         return Tokens(before, self.vocab_size), Tokens(after, self.vocab_size)
 
     def fingerprint(self) -> str:
-        """Of the ids, whatever their format. Of a large set, it takes a sample and the files' times instead."""
+        """A hash of the ids, whatever their format. Of a large set, it takes a sample and the files' times."""
         hasher = hashlib.sha256(str(len(self)).encode())
         spans = [slice(start, start + _SAMPLED) for start in range(0, len(self), _SAMPLED)][: _READ_WHOLE // _SAMPLED]
         if 4 * len(self) > _READ_WHOLE:

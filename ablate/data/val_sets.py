@@ -18,7 +18,10 @@ class ValSet:
 
 
 def read_val_set(name: str, path: str, data: Source) -> ValSet:
-    """As much of it as `data.val_bytes` allows. `stdlib` is the part of Python's library that is held out."""
+    """Read as much of the text as `data.val_bytes` allows.
+
+    `stdlib` is the part of Python's library that is held out.
+    """
     key = f"val_sets.{name}"
     if path == "stdlib":
         own_split = data if isinstance(data, Stdlib) else Stdlib(val_bytes=data.val_bytes, cache_dir=data.cache_dir)
@@ -34,7 +37,7 @@ def _of_files(key: str, path: str, data: Source) -> list[str]:
     files = find_files(key, path)
     if trained := {file.resolve() for file in files} & {file.resolve() for file in data.files()[0]}:
         raise UsageError(f"{key}: {min(trained)} is also trained on. Name text that is not.")
-    kind = next((own for own in (JsonLines, Parquet) if format_of(files[0]) in own.suffixes), Text)
+    kind = next((source for source in (JsonLines, Parquet) if format_of(files[0]) in source.suffixes), Text)
     # They are read as the run's own data is.
     shared = {name: getattr(data, name) for name in ("field", "encoding") if hasattr(data, name)}
     fields = {name: value for name, value in shared.items() if name in kind.model_fields}

@@ -24,7 +24,10 @@ _LIVE_EVERY_S, _PLAIN_EVERY_S = 0.5, 60.0
 class Board:
     def __init__(self, runs: Mapping[str, Listed], work: Mapping[str, int], at_a_time: int) -> None:
         """`work` is each run's size, in any unit that its time grows with."""
-        self.runs, self.work, self.at_a_time, self._shown = runs, work, at_a_time, time.monotonic()
+        self.runs = runs
+        self.work = work
+        self.at_a_time = at_a_time
+        self._shown = time.monotonic()
         # It has no thread of its own, since the process forks.
         self._live = Live(
             console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
@@ -69,7 +72,8 @@ class Board:
         A small model's time grows slower than its size, so a size that has not been timed makes this a range.
         """
         left, startups = [], []
-        running, finished = defaultdict[int, list[float]](list), defaultdict[int, list[float]](list)
+        running = defaultdict[int, list[float]](list)
+        finished = defaultdict[int, list[float]](list)
         for key, run in self.runs.items():
             if run.record and run.status == "finished":
                 finished[self.work[key]].append(run.record.seconds - run.record.startup_seconds)

@@ -1,5 +1,6 @@
 """The devices of one machine, and handing them to jobs so that none is oversubscribed."""
 
+import math
 import multiprocessing
 import os
 from collections import Counter
@@ -36,10 +37,12 @@ class Seats:
     def __init__(self, settings: PoolSettings, gpus: Sequence[str], cores: int, jobs: int) -> None:
         self.gpus = _chosen(settings, gpus)
         self._per_gpu, self.ranks = settings.jobs_per_gpu, settings.gpus_per_job
-        fit = len(self.gpus) * self._per_gpu // self.ranks if self.gpus else settings.cpu_jobs or cores
+        fit = settings.cpu_jobs or cores
+        if self.gpus:
+            fit = len(self.gpus) * self._per_gpu // self.ranks
         self.capacity = max(1, min(fit, jobs))
         self.threads = max(1, cores // (self.capacity * self.ranks))
-        self.per_device = -(-self.capacity * self.ranks // len(self.gpus)) if self.gpus else self.capacity
+        self.per_device = math.ceil(self.capacity * self.ranks / len(self.gpus)) if self.gpus else self.capacity
         self._load = Counter[str]()
         self._taken = 0
 
@@ -76,12 +79,16 @@ def _chosen(settings: PoolSettings, gpus: Sequence[str]) -> list[str]:
 
 
 def visible_gpus() -> list[str]:
-    count, listed = _count_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = _count_gpus()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [str(index) for index in range(count)] if listed is None else listed.replace(" ", "").split(",")[:count]
 
 
 def _count_gpus() -> int:
-    """In another process. Under MIG, and wherever NVML fails, counting starts CUDA, which no later fork can use."""
+    """Count them in another process.
+
+    Under MIG, and wherever NVML fails, counting starts CUDA, which no later fork can use.
+    """
     import torch
 
     if not torch.backends.cuda.is_built():

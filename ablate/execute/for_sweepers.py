@@ -23,8 +23,10 @@ def launch(planner: Planner, executor: Executor, job_overrides: Sequence[Sequenc
         found = look_up(job, store).found
         result = JobReturn(overrides=list(overrides), working_dir=str(found[0].path) if found else None)
         if found and job.hash not in failures:
-            result.status, result.return_value = JobStatus.COMPLETED, found[1].objective
+            result.status = JobStatus.COMPLETED
+            result.return_value = found[1].objective
         else:
-            result.status, result.return_value = JobStatus.FAILED, RunFailed(failures.get(job.hash))
+            result.status = JobStatus.FAILED
+            result.return_value = RunFailed(failures.get(job.hash))
         results.append(result)
     return results

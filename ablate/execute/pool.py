@@ -52,7 +52,9 @@ class _Attempt:
 class Pool:
     def __init__(self, jobs: Sequence[Job], seats: Seats, retries: int, environment: Mapping[str, str]) -> None:
         """The jobs are distinct, and share an output folder."""
-        self.seats, self.environment, self.store = seats, environment, Store(jobs[0].spec.root)
+        self.seats = seats
+        self.environment = environment
+        self.store = Store(jobs[0].spec.root)
         self.runs: dict[str, Listed] = {}
         self._done_hashes: set[str] = set()
         for job in jobs:
@@ -196,7 +198,10 @@ class Pool:
         if standing.is_done:
             self._done_hashes.add(job.hash)
         found = standing.found
-        return Listed(job.label, found[1].status, *found, found[1].error) if found else Listed(job.label, "queued")
+        if found is None:
+            return Listed(job.label, "queued")
+        folder, record = found
+        return Listed(job.label, record.status, folder, record, record.error)
 
     def _done(self, job: Job) -> bool:
         return job.hash in self._done_hashes
@@ -229,6 +234,6 @@ def _rough_work(job: Job) -> int:
 
 
 def _import_what_workers_need() -> None:
-    """Once here, and not once in each worker. torch's optimizers import its compiler on first use."""
+    """Import these once here, and not once in each worker. torch's optimizers import its compiler on first use."""
     for module in ("torch._dynamo", "torch._inductor.config", "wandb"):
         importlib.import_module(module)

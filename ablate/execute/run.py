@@ -143,7 +143,8 @@ def _train(
     except Exception as error:
         log.debug(traceback.format_exc())
         failure = error if history else _blaming_plugins(job, error)
-        record.status, (record.cause, record.error) = "failed", explain(failure)
+        record.status = "failed"
+        (record.cause, record.error) = explain(failure)
         if isinstance(failure, UsageError):
             raise failure from None
         raise RunFailed(f"{record.error}\nThe log is {folder.log}") from error
@@ -216,6 +217,9 @@ def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | No
     costs, train = cost(job.architecture), job.spec.train
     wandb_mode = choose_mode(job.spec.wandb)
     project, entity = (None, None) if wandb_mode == "disabled" else destination(job.spec.wandb)
+    trunk = earlier.trunk if earlier else None
+    if job.fork and job.fork.is_of_trunk:
+        trunk = job.fork.parent
     return RunRecord(
         status="running",
         label=earlier.label if earlier else job.label,
@@ -259,7 +263,7 @@ def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | No
         wandb_project=project,
         wandb_entity=entity,
         parent=job.fork.parent if job.fork and not job.fork.is_of_trunk else None,
-        trunk=job.fork.parent if job.fork and job.fork.is_of_trunk else earlier.trunk if earlier else None,
+        trunk=trunk,
         init_hash=job.origin.hash if job.origin else None,
         init_folder=user_path(job.origin.name).resolve().name if job.origin and job.origin.is_run else None,
         plugins={f"{slug(Path(plugin.path).stem)}-{plugin.hash[:6]}.py": plugin.hash for plugin in job.plugins},

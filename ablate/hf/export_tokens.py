@@ -60,15 +60,16 @@ class ExportedTokens:
 
         if self.codec is None:
             return
-        library, own = self._library(self.codec), self.own or SpecialTokens()
+        library = self._library(self.codec)
+        special = self.own or SpecialTokens()
         named: dict[str, Any] = {}
         if self._separator is not None:
             named = dict.fromkeys(["bos_token", "eos_token"], library.id_to_token(self._separator))
         # transformers would give a spelling that the tokenizer lacks a new id, which the model does not know.
-        named |= {name: token for name, token in own.spellings.items() if library.token_to_id(token) is not None}
-        if further := [token for token in own.further if library.token_to_id(token) is not None]:
+        named |= {name: token for name, token in special.spellings.items() if library.token_to_id(token) is not None}
+        if further := [token for token in special.further if library.token_to_id(token) is not None]:
             named["extra_special_tokens"] = further
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=library, chat_template=own.chat_template, **named)
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=library, chat_template=special.chat_template, **named)
         tokenizer.save_pretrained(folder)
 
     def _library(self, codec: Codec) -> Any:
@@ -89,7 +90,8 @@ class ExportedTokens:
 
         if self.codec is None:
             return None
-        loaded, library = AutoTokenizer.from_pretrained(folder, trust_remote_code=False), self._library(self.codec)
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        library = self._library(self.codec)
         for text in _SAMPLES:
             ours = self.codec.encode([text]).tolist() if self.is_trained_here else library.encode(text).ids
             if (theirs := loaded(text).input_ids) != ours:

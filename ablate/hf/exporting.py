@@ -39,7 +39,8 @@ def export(model: Transformer, tokens: ExportedTokens, folder: Path) -> Exported
         _write_model(architecture, config | tokens.config_ids(), model.state_dict(), folder)
         tokens.write_generation_config(folder)
         tokens.write_tokenizer(folder)
-        family, error = str(config["model_type"]), _logit_error(model, folder)
+        family = str(config["model_type"])
+        error = _logit_error(model, folder)
     if not error <= TOLERANCE:
         raise UsageError(
             f"As {family} it would be another model, so nothing is exported: its logits differ by {error:.1e} of "
@@ -96,7 +97,8 @@ def _write_model(architecture: Architecture, config: Config, weights: Mapping[st
         ours = Transformer(architecture, "dense")
         theirs = AutoModelForCausalLM.from_config(parse_config(config))
     added_biases = {name: torch.zeros(blank.shape) for name, blank in ours.state_dict().items() if name not in weights}
-    blanks, weights = theirs.state_dict(), {**weights, **added_biases}
+    blanks = theirs.state_dict()
+    weights = {**weights, **added_biases}
     filled = {link.theirs: link.join(weights) for link in links(family, ours, [*map(bare, blanks)])}
     filled |= {bare(name): torch.ones(1) for name in blanks if name.endswith(".layer_scalar")}
     for name, blank in blanks.items():  # what a family always has, and a model may lack
@@ -110,7 +112,7 @@ def _write_model(architecture: Architecture, config: Config, weights: Mapping[st
 
 @torch.no_grad()
 def _logit_error(model: Transformer, folder: Path) -> float:
-    """On one document of random tokens, in fp32."""
+    """The error on one document of random tokens, in fp32."""
     from transformers import AutoModelForCausalLM
 
     architecture = model.architecture
@@ -122,5 +124,6 @@ def _logit_error(model: Transformer, folder: Path) -> float:
     # take any width.
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **eager)
-    ours, theirs = model(tokens_BT), loaded(tokens_BT, use_cache=False).logits
+    ours = model(tokens_BT)
+    theirs = loaded(tokens_BT, use_cache=False).logits
     return float((ours - theirs).abs().max() / ours.abs().max().clamp(min=1e-6))

@@ -50,17 +50,18 @@ class Fields:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         config = parse_config(values)
-        self._values, self._aliases = config.to_dict(), config.attribute_map
+        self._values = config.to_dict()
+        self._aliases = config.attribute_map
         self._defaults = parse_config({"model_type": values["model_type"]}).to_dict()
         self._read: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
-        """None for a field that the config lacks."""
+        """The field's value, or None for a field that the config lacks."""
         self._read.add(name := self._aliases.get(name, name))
         return self._values.get(name)
 
     def known(self, name: str) -> Any:
-        """None for a field that this family does not have, even if the file does."""
+        """The field's value, or None for a field that this family does not have, even if the file does."""
         return self[name] if self._aliases.get(name, name) in self._defaults else None
 
     def skip(self, *names: str) -> None:

@@ -47,7 +47,10 @@ class Published:
 
     def __init__(self, name: str) -> None:
         path = user_path(name)
-        self.name, self.folder = name, path.parent if path.is_file() else path if path.is_dir() else None
+        self.name = name
+        self.folder = path if path.is_dir() else None
+        if path.is_file():
+            self.folder = path.parent
         if self.folder is None and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", name):
             raise UsageError(f"{name} does not exist, and is no name on the hub.")
         if (config := path if path.is_file() else self.file("config.json")) is None:
@@ -75,7 +78,8 @@ class Published:
     def special_tokens(self) -> SpecialTokens:
         settings = self._optional_json("special_tokens_map.json") | self._optional_json("tokenizer_config.json")
         further = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-        template_file, template = self._optional("chat_template.jinja"), settings.get("chat_template")
+        template_file = self._optional("chat_template.jinja")
+        template = settings.get("chat_template")
         try:
             if template_file:
                 template = template_file.read_text(encoding="utf-8-sig")
@@ -119,7 +123,10 @@ class Published:
         return found
 
     def weights(self) -> dict[str, Tensor]:
-        """In fp32, under ablate's names. One tensor is mapped at a time, so little more is held than the result."""
+        """The weights in fp32, under ablate's names.
+
+        One tensor is mapped at a time, so little more is held than the result.
+        """
         try:
             return self._weights()
         except SafetensorError as error:

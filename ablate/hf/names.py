@@ -57,7 +57,7 @@ BAMBA["ffn_input"] = "pre_ff_layernorm"
 
 
 def mamba(module: str) -> dict[str, str]:
-    own = {"conv": "conv1d.weight", "conv_bias": "conv1d.bias", "log_decay": "A_log", "decay_bias": "dt_bias"}
-    own |= {"skip": "D", "gain": "norm.weight", "out": "out_proj"}
+    renamed = {"conv": "conv1d.weight", "conv_bias": "conv1d.bias", "log_decay": "A_log", "decay_bias": "dt_bias"}
+    renamed |= {"skip": "D", "gain": "norm.weight", "out": "out_proj"}
     fused = _fused(f"{module}.in_proj", "z", "x", "b", "c", "dt")
-    return fused | {f"mixer.{ours}": f"{module}.{theirs}" for ours, theirs in own.items()}
+    return fused | {f"mixer.{ours}": f"{module}.{theirs}" for ours, theirs in renamed.items()}

@@ -17,9 +17,10 @@ GATED |= dict.fromkeys(["silu", "swish"], "swiglu")
 _LETTERS = {"full_attention": "G", "sliding_attention": "L"}
 
 
-def decoder(c: Fields, *, ffn_width: int, activation: Settings, norm: str, eps: float, **shape: Any) -> Settings:
+def decoder(config: Fields, *, ffn_width: int, activation: Settings, norm: str, eps: float, **shape: Any) -> Settings:
     """A pre-norm, serial stack of MHA with no positions, for a family to edit."""
-    width, gated = c["hidden_size"], activation["kind"] in GATED.values()
+    width = config["hidden_size"]
+    gated = activation["kind"] in GATED.values()
     if width < 1:
         refuse("hidden_size", width, "it should be positive")
     return {
@@ -34,58 +35,59 @@ def decoder(c: Fields, *, ffn_width: int, activation: Settings, norm: str, eps: 
         "init": {"kind": "fan_in"},
         "model": {
             "d_model": width,
-            "n_layers": c["num_hidden_layers"],
-            "n_heads": c["num_attention_heads"],
+            "n_layers": config["num_hidden_layers"],
+            "n_heads": config["num_attention_heads"],
             "ffn_ratio": ffn_width / width * (1.5 if gated else 1),
             "ffn_multiple": 1,
-            "tie_embeddings": bool(c["tie_word_embeddings"]),
+            "tie_embeddings": bool(config["tie_word_embeddings"]),
             **shape,
         },
-        "vocab_size": c["vocab_size"],
-        "seq_len": c["max_position_embeddings"] or 2048,  # BLOOM states none
+        "vocab_size": config["vocab_size"],
+        "seq_len": config["max_position_embeddings"] or 2048,  # BLOOM states none
         "separator": None,
     }
 
 
-def activation(c: Fields, field: str, *, gated: bool) -> Settings:
-    name, known = c[field], GATED if gated else PLAIN
+def activation(config: Fields, field: str, *, gated: bool) -> Settings:
+    name, known = config[field], GATED if gated else PLAIN
     if name not in known:
         refuse(field, name, f"only {', '.join(known)} are")
     return {"kind": known[name]} | ({"tanh": True} if gated and name in _TANH else {})
 
 
-def sharing(c: Fields, kv_heads: int | None) -> Settings:
-    if kv_heads in (None, c["num_attention_heads"]):
+def sharing(config: Fields, kv_heads: int | None) -> Settings:
+    if kv_heads in (None, config["num_attention_heads"]):
         return {"kind": "mha"}
     return {"kind": "mqa"} if kv_heads == 1 else {"kind": "gqa", "kv_heads": kv_heads}
 
 
 def llama_like(
-    c: Fields, *, norm: str = "rmsnorm", eps: float | None = None, act: str = "hidden_act", gated: bool = True
+    config: Fields, *, norm: str = "rmsnorm", eps: float | None = None, act: str = "hidden_act", gated: bool = True
 ) -> Settings:
     """Everything but the positions and the pattern."""
-    bias = ["qkv", "attn_out"] if c.known("attention_bias") else []
-    if c.known("mlp_bias"):
+    bias = ["qkv", "attn_out"] if config.known("attention_bias") else []
+    if config.known("mlp_bias"):
         bias.append("ffn")
     settings = decoder(
-        c,
-        ffn_width=c["intermediate_size"],
-        activation=activation(c, act, gated=gated),
+        config,
+        ffn_width=config["intermediate_size"],
+        activation=activation(config, act, gated=gated),
         norm=norm,
-        eps=c["rms_norm_eps"] if eps is None else eps,
-        head_dim=c["head_dim"],
+        eps=config["rms_norm_eps"] if eps is None else eps,
+        head_dim=config["head_dim"],
         bias=bias or False,
     )
-    return settings | {"attention": sharing(c, c["num_key_value_heads"])}
+    return settings | {"attention": sharing(config, config["num_key_value_heads"])}
 
 
-def with_experts(c: Fields, settings: Settings, layers: Sequence[int], ffn: Settings) -> Settings:
+def with_experts(config: Fields, settings: Settings, layers: Sequence[int], ffn: Settings) -> Settings:
     """transformers' balance loss pools the layers and is `active` for even loads. Ours is 1 in each layer."""
-    active, weight = c["num_experts_per_tok"], c.known("router_aux_loss_coef") or 0.0
+    active = config["num_experts_per_tok"]
+    weight = config.known("router_aux_loss_coef") or 0.0
     if not layers:
         return settings
     ffn = {"kind": "moe", "active": active, "balance": weight * active / len(layers), **ffn}
-    dense = c["num_hidden_layers"] - len(layers)
+    dense = config["num_hidden_layers"] - len(layers)
     if layers[0] == dense:
         ffn["dense_layers"] = dense
     else:
@@ -95,14 +97,14 @@ def with_experts(c: Fields, settings: Settings, layers: Sequence[int], ffn: Sett
     return settings | {"ffn": ffn}
 
 
-def layer_letters(c: Fields) -> str:
-    if other := [kind for kind in c["layer_types"] if kind not in _LETTERS]:
+def layer_letters(config: Fields) -> str:
+    if other := [kind for kind in config["layer_types"] if kind not in _LETTERS]:
         refuse("layer_types", other[0], f"only {' and '.join(_LETTERS)} are")
-    return "".join(_LETTERS[kind] for kind in c["layer_types"])
+    return "".join(_LETTERS[kind] for kind in config["layer_types"])
 
 
-def pattern(c: Fields, letters: str) -> Settings:
-    window = c["sliding_window"]
+def pattern(config: Fields, letters: str) -> Settings:
+    window = config["sliding_window"]
     if set(letters) == {"G"}:
         return {"kind": "full"}
     if "L" in letters.upper() and window is None:
@@ -110,15 +112,16 @@ def pattern(c: Fields, letters: str) -> Settings:
     return {"kind": "custom", "layers": shortest_period(letters), "window": window if "L" in letters.upper() else None}
 
 
-def positions(c: Fields, letters: str = "G", *, partial: bool = False, pairing: str = "half") -> Settings:
+def positions(config: Fields, letters: str = "G", *, partial: bool = False, pairing: str = "half") -> Settings:
     """`partial` is whether the family's own code can turn only a part of each head."""
-    stated = c["rope_parameters"]
-    c.skip("rope_theta", "rope_local_base_freq", "rope_scaling", "rotary_pct", "rotary_emb_base")
-    c.skip("partial_rotary_factor")  # transformers has moved each of these into `stated`
+    stated = config["rope_parameters"]
+    config.skip("rope_theta", "rope_local_base_freq", "rope_scaling", "rotary_pct", "rotary_emb_base")
+    config.skip("partial_rotary_factor")  # transformers has moved each of these into `stated`
     if "full_attention" not in stated:
-        return rope(c, stated, partial) | {"pairing": pairing}
-    by_letter = {letter: rope(c, stated[kind], partial) for kind, letter in _LETTERS.items() if letter in letters}
-    main, local = by_letter.get("G") or by_letter["L"], by_letter.get("L")
+        return rope(config, stated, partial) | {"pairing": pairing}
+    by_letter = {letter: rope(config, stated[kind], partial) for kind, letter in _LETTERS.items() if letter in letters}
+    main = by_letter.get("G") or by_letter["L"]
+    local = by_letter.get("L")
     if local is None or local == main:
         return main
     if set(local) != {"kind", "theta"}:
@@ -126,9 +129,10 @@ def positions(c: Fields, letters: str = "G", *, partial: bool = False, pairing: 
     return main | {"local_theta": local["theta"]}
 
 
-def rope(c: Fields, stated: Mapping[str, Any], partial: bool) -> Settings:
+def rope(config: Fields, stated: Mapping[str, Any], partial: bool) -> Settings:
     left = {key: value for key, value in stated.items() if value is not None and key != "type"}
-    method, fraction = left.pop("rope_type", "default"), left.pop("partial_rotary_factor", 1.0)
+    method = left.pop("rope_type", "default")
+    fraction = left.pop("partial_rotary_factor", 1.0)
     found = {"kind": "rope", "theta": float(left.pop("rope_theta"))}
     if fraction != 1 and not partial and method != "proportional":
         refuse("partial_rotary_factor", fraction, "this family turns the whole head")
@@ -136,17 +140,17 @@ def rope(c: Fields, stated: Mapping[str, Any], partial: bool) -> Settings:
         found |= {"kind": "p_rope" if method == "proportional" else "partial_rope", "fraction": fraction}
     if method not in ("default", "proportional", "linear", "yarn", "llama3"):
         refuse("rope_type", method, "only default, proportional, linear, yarn and llama3 are")
-    scaling = {} if method == "default" else _scaling(c, method, left)
+    scaling = {} if method == "default" else _scaling(config, method, left)
     for key, value in left.items():
         if (key, value) != ("truncate", True):
             refuse(f"rope_parameters.{key}", value, f"ablate has no such field for rope_type {method}")
     return found | scaling
 
 
-def _scaling(c: Fields, method: str, left: dict[str, Any]) -> Settings:
+def _scaling(config: Fields, method: str, left: dict[str, Any]) -> Settings:
     """Takes the fields that it reads out of `left`."""
     context = left.pop("original_max_position_embeddings", None)
-    factor = float(left.pop("factor", c["max_position_embeddings"] / context if context else 1))
+    factor = float(left.pop("factor", config["max_position_embeddings"] / context if context else 1))
     found: Settings = {"scaling": "linear", "factor": factor}
     turns: dict[str, Sequence[str]] = {"yarn": ("beta_slow", "beta_fast")}
     turns["llama3"] = ("low_freq_factor", "high_freq_factor")
@@ -154,8 +158,9 @@ def _scaling(c: Fields, method: str, left: dict[str, Any]) -> Settings:
         slow, fast = (left.pop(name, None) for name in turns[method])
         found |= {"scaling": method, "original_context": context, "slow_turns": slow, "fast_turns": fast}
     if method == "yarn":
-        own, everywhere = left.pop("mscale", None), left.pop("mscale_all_dim", None)
-        ratio = yarn_gain(factor, own) / yarn_gain(factor, everywhere) if own and everywhere else None
+        mscale = left.pop("mscale", None)
+        everywhere = left.pop("mscale_all_dim", None)
+        ratio = yarn_gain(factor, mscale) / yarn_gain(factor, everywhere) if mscale and everywhere else None
         found["magnitude"] = left.pop("attention_factor", ratio)
         found["whole_pairs"] = left.pop("truncate", True)
     return found if factor != 1 or found.get("magnitude", 1) not in (None, 1) else {}
@@ -165,6 +170,9 @@ def yarn_gain(factor: float, weight: float) -> float:
     return 1 + 0.1 * weight * math.log(factor)
 
 
-def caps(c: Fields) -> Settings:
-    named = {"attn_softcap": c.known("attn_logit_softcapping"), "logit_softcap": c.known("final_logit_softcapping")}
+def caps(config: Fields) -> Settings:
+    named = {
+        "attn_softcap": config.known("attn_logit_softcapping"),
+        "logit_softcap": config.known("final_logit_softcapping"),
+    }
     return {trick: {"cap": float(cap)} for trick, cap in named.items() if cap is not None}

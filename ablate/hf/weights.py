@@ -24,11 +24,12 @@ class Link:
     ours: dict[str, torch.Size]
     groups: int = 1
     transposed: bool = False
-    offset: float = 0.0  # ours less theirs
+    offset: float = 0.0  # ours minus theirs
     unused_rows: int = 0
 
     def split(self, tensor: Tensor) -> dict[str, Tensor]:
-        rows, rest = [shape[0] for shape in self.ours.values()], next(iter(self.ours.values()))[1:]
+        rows = [shape[0] for shape in self.ours.values()]
+        rest = next(iter(self.ours.values()))[1:]
         wanted = (sum(rows) + self.unused_rows, *rest)
         flat = (tensor.T if self.transposed else tensor).flatten(len(rest))
         if flat.shape != wanted:
@@ -49,10 +50,11 @@ class Link:
 
 @dataclass(frozen=True)
 class StackLink(Link):
-    """Of all experts together, which come first in each shape."""
+    """A link that holds all experts together. They are the first dimension of each shape."""
 
     def split(self, tensor: Tensor) -> dict[str, Tensor]:
-        count, (experts, rows, *rest) = len(self.ours), next(iter(self.ours.values()))
+        count = len(self.ours)
+        (experts, rows, *rest) = next(iter(self.ours.values()))
         rows_first = tensor.mT if self.transposed and tensor.ndim == 3 else tensor
         if rows_first.shape != (experts, count * rows, *rest):
             implied = (experts, *rest, count * rows) if self.transposed else (experts, count * rows, *rest)
@@ -69,7 +71,8 @@ class StackLink(Link):
 
     def one_by_one(self) -> list[list[str]]:
         """For each expert, the names of its matrices in a checkpoint that does not stack them."""
-        (experts, *_), module = next(iter(self.ours.values())), self.theirs.rpartition(".")[0]
+        (experts, *_) = next(iter(self.ours.values()))
+        module = self.theirs.rpartition(".")[0]
         parts = [name.split(".")[-2] for name in self.ours]
         return [[f"{module}.{expert}.{part}_proj.weight" for part in parts] for expert in range(experts)]
 
@@ -89,9 +92,8 @@ def links(family: Family, model: Transformer, present: Collection[str]) -> list[
         for name, parameter in _parameters(model, ours):
             leaf = "" if name == ours else f".{name.rpartition('.')[2]}"
             candidates = [f"{alternative}{leaf}" for alternative in theirs]
-            found[next((candidate for candidate in candidates if candidate in present), candidates[0]), groups][
-                name
-            ] = parameter.shape
+            stored_as = next((candidate for candidate in candidates if candidate in present), candidates[0])
+            found[stored_as, groups][name] = parameter.shape
     return [_link(family, model, theirs, ours, groups) for (theirs, groups), ours in found.items()]
 
 
@@ -100,7 +102,8 @@ def _modules(family: Family, model: Transformer) -> Iterator[tuple[str, list[str
         if ours != "blocks":
             yield ours, [theirs], 1
     for index, layer in enumerate(model.architecture.layers()):
-        mixer, names = model.get_submodule(f"blocks.{index}.mixer"), dict(family.inner)
+        mixer = model.get_submodule(f"blocks.{index}.mixer")
+        names = dict(family.inner)
         head_width = model.architecture.model.head_width
         if not layer.mixer.attends:
             names = {ours: theirs for ours, theirs in names.items() if not ours.startswith("mixer.")}

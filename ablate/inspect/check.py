@@ -61,7 +61,8 @@ def check(overrides: Sequence[str] = ()) -> Report:
 def check_with(planner: Planner, overrides: Sequence[str]) -> Report:
     spec = planner.spec(overrides)
     architecture = spec.sized(MOST_VOCABULARY // 2, spec.train.seq_len, 0)
-    small, shallow = shrunk(architecture), shrunk(architecture, FEW_LAYERS)
+    small = shrunk(architecture)
+    shallow = shrunk(architecture, FEW_LAYERS)
     checks: dict[str, Callable[[], str | None]] = {
         "no future token leaks in": lambda: future_leak(architecture),
         "no other row leaks in": lambda: row_leak(small),
@@ -86,7 +87,8 @@ def judge_coordinates(measured: Sequence[Coordinates], spec: RunSpec) -> Report:
     for coordinates in measured:
         is_excused = coordinates.axis == "depth" and spec.parametrization.kind == "mup"
         for quantity, title in TITLES.items():
-            name, fault = f"{title}, against the {coordinates.axis}", coordinates.fault(quantity)
+            name = f"{title}, against the {coordinates.axis}"
+            fault = coordinates.fault(quantity)
             if fault and is_excused:
                 results.append(Result(name, "warning", f"{fault} parametrization=completep also covers the depth."))
             else:
@@ -140,7 +142,8 @@ def _miscounted(architecture: Architecture) -> str | None:
 
 
 def _bf16_gap(architecture: Architecture) -> str | None:
-    model, tokens = perturbed_model(architecture).eval(), random_tokens(architecture, 1)[:, :32]
+    model = perturbed_model(architecture).eval()
+    tokens = random_tokens(architecture, 1)[:, :32]
     with torch.autocast("cpu", torch.bfloat16):
         half = model(tokens)
     half.sum().backward()
@@ -151,8 +154,11 @@ def _bf16_gap(architecture: Architecture) -> str | None:
 
 @torch.no_grad()
 def _cache_gap(architecture: Architecture) -> str | None:
-    model, tokens = perturbed_model(architecture).eval(), random_tokens(architecture, 2)
-    full, decoder, prompt = model(tokens), Decoder(model, architecture.seq_len), max(1, architecture.seq_len // 8)
+    model = perturbed_model(architecture).eval()
+    tokens = random_tokens(architecture, 2)
+    full = model(tokens)
+    decoder = Decoder(model, architecture.seq_len)
+    prompt = max(1, architecture.seq_len // 8)
     for stop in range(prompt, architecture.seq_len + 1):
         gap = float((decoder.feed(tokens[:, decoder.cache.position : stop]) - full[:, stop - 1]).abs().max())
         if not gap <= 1e-4 * max(1, float(full.abs().max())):
@@ -162,7 +168,8 @@ def _cache_gap(architecture: Architecture) -> str | None:
 
 def _unmoved(architecture: Architecture, spec: RunSpec) -> str | None:
     model = perturbed_model(architecture)
-    built, before = spec.optimizer._built(model), {name: p.detach().clone() for name, p in model.named_parameters()}
+    built = spec.optimizer._built(model)
+    before = {name: p.detach().clone() for name, p in model.named_parameters()}
     for _ in range(2):
         _backward(model)
         for optimizer in built:

@@ -133,7 +133,9 @@ def _activations(model: Transformer, tokens_BT: Tensor) -> dict[str, Tensor]:
 def _of_weights(model: Transformer, before: dict[str, Tensor]) -> Iterator[tuple[tuple[Quantity, str], float]]:
     for name, parameter, role in with_roles(model):
         owner = model.get_submodule(name.rpartition(".")[0])
-        first, update, label = before[name], parameter - before[name], name.removesuffix(".weight")
+        first = before[name]
+        update = parameter - before[name]
+        label = name.removesuffix(".weight")
         if parameter.ndim < 2 or isinstance(owner, nn.Embedding) or (isinstance(owner, Stack) and role is Role.OWN):
             if role is not Role.OWN or first.all():  # a gain. Some biases have no gradient but rounding
                 yield ("update", label), _rms(update)

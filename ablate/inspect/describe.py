@@ -19,7 +19,8 @@ from ablate.training.ranks import Ranks
 
 def describe(planner: Planner, overrides: list[str], vocab_size: int | None) -> dict[str, Any]:
     spec = planner.spec(overrides)
-    architecture, device = planner.architecture(spec, vocab_size), choose_device(spec.train.device, Ranks())
+    architecture = planner.architecture(spec, vocab_size)
+    device = choose_device(spec.train.device, Ranks())
     shape, layers = architecture.model, architecture.layers()
     ffn_width = layers[-1].ffn.active_width(layers[-1])
     hardware = hardware_of(device, choose_precision(spec.train.precision, device))
@@ -44,8 +45,10 @@ def ratios(d_model: int, n_layers: int, heads_width: int, ffn_width: int) -> dic
 
 
 def stack(description: dict[str, Any]) -> list[tuple[str, str]]:
-    """Equal neighbours as one line, and a period only once."""
-    layers, lines, first = description["layers"], [("embedding", description["embedding"])], 0
+    """The lines that show the layers. Equal neighbours share a line, and a period is shown once."""
+    layers = description["layers"]
+    lines = [("embedding", description["embedding"])]
+    first = 0
     period = next(n for n in range(1, len(layers) + 1) if layers[n:] == layers[: len(layers) - n])
     for text, run in itertools.groupby(layers if period == 1 else layers[:period]):
         last = first + len(list(run)) - 1
@@ -62,7 +65,8 @@ def _named(option: Option) -> str:
 
 
 def _embedding(architecture: Architecture) -> str:
-    shape, parts = architecture.model, [f"{architecture.vocab_size:,} x {architecture.model.d_model}"]
+    shape = architecture.model
+    parts = [f"{architecture.vocab_size:,} x {architecture.model.d_model}"]
     if shape.scale_embeddings:
         parts.append("scaled by the root of the width")
     if "embed" in architecture.period()[0].position_hooks:
@@ -78,8 +82,10 @@ def _layer(architecture: Architecture, layer: Layer) -> str:
         mask = layer.mask
         mixer += ["global" if mask == Causal() else f"{type(mask).__name__.lower()} of {getattr(mask, 'size', '')}"]
         mixer += ["no positions" if layer.position_hooks <= {"embed"} else _named(layer.position)]
-        mixer += [f"QK-norm ({tricks.qk_norm.scope})"] if tricks.qk_norm else []
-        mixer += [f"cap {tricks.attn_softcap.cap:g}"] if tricks.attn_softcap else []
+        if tricks.qk_norm:
+            mixer.append(f"QK-norm ({tricks.qk_norm.scope})")
+        if tricks.attn_softcap:
+            mixer.append(f"cap {tricks.attn_softcap.cap:g}")
     ffn = f"{_named(layer.ffn)} of width {layer.ffn.active_width(layer)}, {_named(layer.activation)}"
     wiring = [_named(architecture.block), f"{layer.placement.kind} {layer.norm.kind}"]
     if layer.residual != Plain():

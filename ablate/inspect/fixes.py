@@ -61,7 +61,8 @@ def try_fixes(application: Application, parent: ExaminedRun, step: int | None) -
     for name, job in named:
         if not any(job is kept for kept in jobs):
             continue
-        found, error = look_up(job, store).found, failures.get(job.hash)
+        found = look_up(job, store).found
+        error = failures.get(job.hash)
         if found is None:
             tried.append(TriedFix(Listed(name, "failed", error=error), None))
             continue

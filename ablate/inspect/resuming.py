@@ -18,7 +18,8 @@ _STEPS_BEFORE, _STEPS_AFTER = 3, 2
 class _Training:
     def __init__(self, architecture: Architecture, optimizer: Optimizer) -> None:
         self.model = perturbed_model(architecture)
-        self.loss, self.optimizers = Loss(self.model), optimizer._built(self.model)
+        self.loss = Loss(self.model)
+        self.optimizers = optimizer._built(self.model)
 
     def step(self, number: int) -> None:
         tokens = random_tokens(self.model.architecture, 2, seed=number)
@@ -34,7 +35,8 @@ def resume_gap(architecture: Architecture, optimizer: Optimizer) -> str | None:
     first = _Training(architecture, optimizer)
     for number in range(_STEPS_BEFORE):
         first.step(number)
-    weights, state = _through_bytes(first.model.state_dict()), OptimizerState.of(first.model, first.optimizers)
+    weights = _through_bytes(first.model.state_dict())
+    state = OptimizerState.of(first.model, first.optimizers)
     plain = json.loads(json.dumps([state.numbers, state.nested, state.groups]))
     stored = OptimizerState(_through_bytes(state.tensors), *plain)
     later_steps = range(_STEPS_BEFORE, _STEPS_BEFORE + _STEPS_AFTER)

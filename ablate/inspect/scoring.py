@@ -26,7 +26,7 @@ def score_on_tasks(model: str, names: Sequence[str], device: str, limit: int | N
 
 
 def reader_of(model: str, device: str) -> Reader:
-    """In fp32."""
+    """The model is read in fp32."""
     origin = open_origin(model)
     if (codec := codec_of(origin)) is None:
         raise UsageError(f"{model} has no tokenizer, so there is no way from text to its tokens.")

@@ -80,8 +80,8 @@ _PUBLISHED = {
 
 def survey(planner: Planner, models: Sequence[str]) -> dict[str, Any]:
     added = [_of_model(name, open_origin(name).architecture) for name in models]
-    own = sorted(set(planner.composer.groups()["preset"]) - {"none", *_PUBLISHED})
-    presets = [_of_preset(planner, name) for name in [*_PUBLISHED, *own]]
+    users_presets = sorted(set(planner.composer.groups()["preset"]) - {"none", *_PUBLISHED})
+    presets = [_of_preset(planner, name) for name in [*_PUBLISHED, *users_presets]]
     consensus = {key: _consensus([row[key] for row in presets]) for key in presets[0] if key not in ("name", "model")}
     for row in presets + added:
         row["departs"] = [key for key, usual in consensus.items() if _departs(row[key], usual)]
@@ -93,29 +93,30 @@ def _of_preset(planner: Planner, name: str) -> dict[str, Any]:
     row = {"name": name, "model": "", **_decisions(spec.sized(2, spec.train.seq_len, 0))}
     if (published := _PUBLISHED.get(name)) is None:
         return row | dict.fromkeys(_RATIOS, UNDISCLOSED)
-    figures = ratios(*published[1:5]) | {"vocabulary": published.vocabulary}
+    figures = ratios(published.d_model, published.n_layers, published.heads_width, published.ffn_width)
+    figures["vocabulary"] = published.vocabulary
     return row | {"model": published.model} | figures | (published.unlike_the_preset or {})
 
 
 def _of_model(name: str, architecture: Architecture) -> dict[str, Any]:
-    shape, k = architecture.model, knobs(architecture)
+    shape, knob = architecture.model, knobs(architecture)
     heads_width = shape.n_heads * shape.head_width
-    if k["attention"] == "none" and "mixer.expand" in k:
-        heads_width = k["mixer.expand"] * shape.d_model
-    figures = ratios(shape.d_model, shape.n_layers, heads_width, k.get("ffn.width", k["FFN width"]))
+    if knob["attention"] == "none" and "mixer.expand" in knob:
+        heads_width = knob["mixer.expand"] * shape.d_model
+    figures = ratios(shape.d_model, shape.n_layers, heads_width, knob.get("ffn.width", knob["FFN width"]))
     return {"name": name, "model": "", **_decisions(architecture), **figures, "vocabulary": architecture.vocab_size}
 
 
 def _decisions(architecture: Architecture) -> dict[str, str]:
-    k = knobs(architecture)
-    tricks = [trick for trick in ("qk_norm", "attn_softcap", "logit_softcap") if k[f"stability.{trick}"]]
-    bias = "+".join(k["model.bias"]).replace("qkv+attn_out+ffn", "all")
+    knob = knobs(architecture)
+    tricks = [trick for trick in ("qk_norm", "attn_softcap", "logit_softcap") if knob[f"stability.{trick}"]]
+    bias = "+".join(knob["model.bias"]).replace("qkv+attn_out+ffn", "all")
     return {
-        **{key: k[key] for key in ("norm_placement", "norm", "activation", "position", "block", "attention", "ffn")},
-        "pattern": k["pattern"],
+        **{key: knob[key] for key in ("norm_placement", "norm", "activation", "position", "block", "attention", "ffn")},
+        "pattern": knob["pattern"],
         "stability": "+".join(tricks) or "none",
         "bias": bias or "none",
-        "embeddings": "tied" if k["model.tie_embeddings"] else "untied",
+        "embeddings": "tied" if knob["model.tie_embeddings"] else "untied",
     }
 
 

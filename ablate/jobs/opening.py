@@ -61,7 +61,10 @@ def _of_import(name: str, folder: ModelFolder) -> Origin:
 
 
 def _published_tokenizer(file: Path | None, special_tokens: Callable[[], SpecialTokens | None]) -> Tokenizer | None:
-    """Its weights know no token that ablate might add. So with no usual end-of-text token, its own end token serves."""
+    """A published model knows no token that ablate might add.
+
+    So with no usual end-of-text token, its own end token serves.
+    """
     if file is None or not file.is_file():
         return None
     codec = _usual_codec(stamp(file))
@@ -87,7 +90,8 @@ def codec_of(origin: Origin) -> Codec | None:
 def import_model(model: Published, target: Path) -> None:
     if target.exists() and not ModelFolder(target).exists():
         raise UsageError(f"{target} exists, and is no imported model. Choose another folder.")
-    tokenizer, weights = model.file("tokenizer.json"), model.weights()
+    tokenizer = model.file("tokenizer.json")
+    weights = model.weights()
     with staged(target) as draft:
         draft.mkdir()
         folder = ModelFolder(draft)
@@ -95,7 +99,8 @@ def import_model(model: Published, target: Path) -> None:
         if tokenizer:
             folder.tokenizer.write_bytes(tokenizer.read_bytes())
         model.special_tokens.write_into(draft)
-        family, architecture = model.config["model_type"], model.architecture.dump()
+        family = model.config["model_type"]
+        architecture = model.architecture.dump()
         folder.write_record(ModelRecord(source=model.name, family=family, architecture=architecture))
 
 
@@ -116,7 +121,8 @@ def _check_has_its_part(folder: RunFolder, record: RunRecord, group: str, fields
     """A plug-in's part and one of ablate's own may have one name. The run's numerics list only ablate's."""
     if not isinstance(fields, dict):
         return
-    named, option = f"{group}={fields.get('kind')}", GROUPS[group].get(str(fields.get("kind")))
+    named = f"{group}={fields.get('kind')}"
+    option = GROUPS[group].get(str(fields.get("kind")))
     was_ablates = named in record.numerics
     came_later = option is not None and option.says_replaceable and not plugins.defines(option) and not was_ablates
     if record.plugins and (option is None or came_later):

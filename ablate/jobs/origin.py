@@ -39,7 +39,7 @@ class Origin:
         return digest([_hash_of(file, file.stat().st_mtime_ns) for file in self.files()])[:16]
 
     def model(self, architecture: Architecture | None = None, kernel: str | None = None) -> Transformer:
-        """On the CPU and in evaluation mode."""
+        """The model, on the CPU and in evaluation mode."""
         architecture = architecture or self.architecture
         kernel = kernel or architecture.kernel(Hardware(), wanted="auto")
         # A part that is not static may hold tensors that are not stored, so it cannot be built without values.
@@ -59,7 +59,8 @@ class Origin:
     def differences(self, architecture: Architecture) -> tuple[list[str], list[str]]:
         """The parameters that would start afresh, and those left unused. Refuses what cannot be fitted."""
         with torch.device("meta"):
-            theirs, model = Transformer(self.architecture, "dense").state_dict(), Transformer(architecture, "dense")
+            theirs = Transformer(self.architecture, "dense").state_dict()
+            model = Transformer(architecture, "dense")
         self._fitted(theirs, model)
         ours = model.state_dict()
         unused = [name for name in theirs if name not in ours and not _PER_HEAD_NORM.fullmatch(name)]
@@ -71,11 +72,11 @@ class Origin:
             if (tensor := weights.get(name)) is None:
                 continue
             if match := _PER_HEAD_NORM.fullmatch(name):
-                before, now = (
-                    len(tensors[f"{match[1]}.k.weight"]) // head for tensors in (weights, model.state_dict())
-                )
-                heads = range(int(match[2]) * before // now, (int(match[2]) + 1) * before // now)
-                tensor = torch.stack([weights[f"{match[1]}.k_norm.{n}.{match[3]}"] for n in heads]).mean(0)
+                mixer, index, leaf = match.groups()
+                heads_before = len(weights[f"{mixer}.k.weight"]) // head
+                heads_now = len(model.state_dict()[f"{mixer}.k.weight"]) // head
+                merged = range(int(index) * heads_before // heads_now, (int(index) + 1) * heads_before // heads_now)
+                tensor = torch.stack([weights[f"{mixer}.k_norm.{n}.{leaf}"] for n in merged]).mean(0)
             elif _OF_KV_HEADS.fullmatch(name) and len(tensor) > len(wanted) and not len(tensor) % len(wanted):
                 if model.architecture.model.head_width == head:  # Ainslie et al. 2023: the mean of each group
                     tensor = tensor.unflatten(0, (len(wanted) // head, -1, head)).mean(1).flatten(0, 1)

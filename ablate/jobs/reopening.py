@@ -52,13 +52,15 @@ class Batches:
 
 
 def reopened(folder: RunFolder) -> Job:
-    record, spec = folder.record(), stored_spec(folder, **relocated(folder))
+    record = folder.record()
+    spec = stored_spec(folder, **relocated(folder))
     return Job(spec, reading_of(folder)[1], tuple(record.overrides), record.label, vocab_size=record.vocab_size)
 
 
 def relocated(folder: RunFolder) -> dict[str, object]:
     """The output folder as it is now, wherever the command that made it was run from."""
-    config, root = folder.config(), output_root(folder.path, "runs")
+    config = folder.config()
+    root = output_root(folder.path, "runs")
     if not (root / "runs").is_dir():
         return {}
     data = dict(config.get("data", {}))

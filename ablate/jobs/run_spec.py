@@ -51,7 +51,7 @@ class RunSpec(Design):
         if self.schedule.warmup_steps(self.train.steps) > self.train.steps:
             raise ValueError(
                 f"schedule.warmup={self.schedule.warmup:g} is longer than train.steps={self.train.steps}, "
-                "so the rate would never reach optimizer.lr. A warmup below 1 is a fraction of the run."
+                "so the learning rate would never reach optimizer.lr. A warmup below 1 is a fraction of the run."
             )
         if self.train.parallel == "fsdp" and self.optimizer.kind == "muon":
             raise ValueError(

@@ -32,7 +32,8 @@ class DecodeCost:
 
 def time_decoding(model: Transformer, batch: int, context: int, repeats: int = 3) -> DecodeCost:
     """The last few tokens of the context are decoded, and the rest is the prompt."""
-    device, steps = model.embedding.weight.device, min(_STEPS, context // 2)
+    device = model.embedding.weight.device
+    steps = min(_STEPS, context // 2)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.architecture.vocab_size, (batch, context), generator=generator).to(device)
 
@@ -48,7 +49,8 @@ def time_decoding(model: Transformer, batch: int, context: int, repeats: int = 3
             decodes.append(_seconds(step, device))
     with counting_flops(model) as flops:
         decoder.feed(tokens[:, -1:])
-    costs, (vocabulary, width) = cost(model.architecture), model.embedding.weight.shape
+    costs = cost(model.architecture)
+    (vocabulary, width) = model.embedding.weight.shape
     # Of experts, a batch reads at most those of each of its tokens.
     in_layers = min(costs.params_non_embedding, batch * costs.params_active_non_embedding)
     weights = (in_layers + vocabulary * width) * model.embedding.weight.element_size()

@@ -85,9 +85,9 @@ def score(reader: Reader, task: ScoredTask, limit: int | None) -> dict[str, floa
         samples = evaluate(HarnessModel(reader), loaded, limit=limit, bootstrap_iters=0)["samples"]
         judged = [
             _judged(loaded["tasks"][name], sample)
-            for name, own in samples.items()
-            for sample in own
-            if sample["filter"] == own[0]["filter"]
+            for name, of_task in samples.items()
+            for sample in of_task
+            if sample["filter"] == of_task[0]["filter"]
         ]
     accuracies, bits = ([value for value in column if value is not None] for column in zip(*judged, strict=True))
     return {
@@ -99,7 +99,8 @@ def score(reader: Reader, task: ScoredTask, limit: int | None) -> dict[str, floa
 
 def _judged(task: Any, sample: Sample) -> tuple[float | None, float | None]:
     """Whether the answer was right, and the bits for each byte of the right answer."""
-    responses, arguments = sample["filtered_resps"], sample["arguments"]
+    responses = sample["filtered_resps"]
+    arguments = sample["arguments"]
     if task.OUTPUT_TYPE == "generate_until":
         return sample.get("exact_match"), None
     if task.OUTPUT_TYPE == "loglikelihood_rolling":
@@ -109,7 +110,8 @@ def _judged(task: Any, sample: Sample) -> tuple[float | None, float | None]:
     choices = task.doc_to_choice(sample["doc"])
     gold = task.doc_to_text(sample["doc"]) if task.multiple_input else task.doc_to_target(sample["doc"])
     right = [
-        choices.index(own) if isinstance(own, str) else own for own in (gold if isinstance(gold, list) else [gold])
+        choices.index(right) if isinstance(right, str) else right
+        for right in (gold if isinstance(gold, list) else [gold])
     ]
     likeliest = max(range(len(choices)), key=lambda index: responses[index][0])
     return float(likeliest in right), _bits_per_byte(responses[right[0]][0], arguments[right[0]][1])

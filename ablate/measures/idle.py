@@ -36,7 +36,8 @@ class Setting:
 def idle_settings(
     architecture: Architecture, default: DefaultDesign, *, with_gradient: bool, only: Setting | None = None
 ) -> Iterator[Setting]:
-    values, ours = architecture.dump(), _fingerprint(architecture, with_gradient)
+    values = architecture.dump()
+    ours = _fingerprint(architecture, with_gradient)
     for setting in _settings(architecture, default(architecture.model)):
         if only is None or (setting.group, setting.field) == (only.group, only.field):
             with suppress(UsageError):  # the default does not go with the rest
@@ -67,7 +68,8 @@ def refuse_ignored_settings(architecture: Architecture, default: DefaultDesign) 
 
 
 def _ignored(architecture: Architecture, default: DefaultDesign) -> Iterator[Setting]:
-    small, own_groups = shrunk(architecture), _plugged_in(architecture)
+    small = shrunk(architecture)
+    own_groups = _plugged_in(architecture)
 
     def is_idle_in(other: Architecture, setting: Setting) -> bool:
         return any(idle_settings(other, default, with_gradient=False, only=setting))
@@ -149,8 +151,10 @@ def _are_same(ours: list[Tensor], theirs: list[Tensor]) -> bool:
 
 def _fingerprint(architecture: Architecture, with_gradient: bool) -> list[Tensor]:
     """The logits, the training loss, what a step does to the buffers, and the embedding's gradient."""
-    model, tokens = perturbed_model(architecture), random_tokens(architecture, 2)
-    loss, buffers = Loss(model), [buffer.clone() for buffer in model.buffers()]
+    model = perturbed_model(architecture)
+    tokens = random_tokens(architecture, 2)
+    loss = Loss(model)
+    buffers = [buffer.clone() for buffer in model.buffers()]
     torch.default_generator.manual_seed(0)
     with torch.set_grad_enabled(with_gradient):
         objective = loss(tokens, tokens.roll(-1, 1))[0] / tokens.numel()

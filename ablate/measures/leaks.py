@@ -79,7 +79,8 @@ def perturbed_model(architecture: Architecture) -> Transformer:
 
 
 def random_tokens(architecture: Architecture, rows: int, seed: int = 0) -> Tensor:
-    length, generator = architecture.seq_len, torch.Generator().manual_seed(seed)
+    length = architecture.seq_len
+    generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(1, architecture.vocab_size, (rows, length), generator=generator)
     tokens[:, length // 3] = 0  # a second document
     return tokens
@@ -112,7 +113,8 @@ def future_leak(architecture: Architecture) -> str | None:
 def _leak_across(architecture: Architecture, places: list[int]) -> str | None:
     length = architecture.seq_len
     cuts = sorted({min(max(1, place), length - 1) for place in places})
-    model, before = perturbed_model(architecture), random_tokens(architecture, len(cuts))
+    model = perturbed_model(architecture)
+    before = random_tokens(architecture, len(cuts))
     later = torch.arange(length) >= torch.tensor(cuts)[:, None]
     for mode, moved in _moved(model, before, _changed(before, later, architecture)):
         for row, position in reversed(dict((moved & ~later).nonzero().tolist()).items()):
@@ -124,7 +126,8 @@ def _leak_across(architecture: Architecture, places: list[int]) -> str | None:
 
 
 def row_leak(architecture: Architecture) -> str | None:
-    model, before = perturbed_model(architecture), random_tokens(architecture, 3)
+    model = perturbed_model(architecture)
+    before = random_tokens(architecture, 3)
     others = torch.tensor([[True], [False], [True]]).expand_as(before)
     for mode, moved in _moved(model, before, _changed(before, others, architecture)):
         if moved[1].any() and _happens_again(model, others, watched=~others):
@@ -133,7 +136,10 @@ def row_leak(architecture: Architecture) -> str | None:
 
 
 def _happens_again(model: Transformer, changed: Tensor, watched: Tensor) -> bool:
-    """On other tokens. Once in a while, rounding alone tips a router's choice between two equal experts."""
+    """Whether it happens on other tokens.
+
+    Once in a while, rounding alone tips a router's choice between two equal experts.
+    """
     for seed in range(1, 1 + _TRIES):
         before = random_tokens(model.architecture, len(changed), seed)
         after = _changed(before, changed, model.architecture)

@@ -49,10 +49,13 @@ class Reader:
             rows = max(1, _TOKENS_AT_ONCE // longest)
             batch, windows = windows[:rows], windows[rows:]
             # Padding goes after the text, where a causal model cannot see it.
-            tokens_BT = torch.tensor([own.tokens + [0] * (longest - len(own.tokens)) for own in batch], device=device)
+            tokens_BT = torch.tensor(
+                [request.tokens + [0] * (longest - len(request.tokens)) for request in batch], device=device
+            )
             stream_BTD = self.model.stream(tokens_BT[:, :-1])
             for row, window in enumerate(batch):
-                first, last = len(window.tokens) - 1 - window.scored, len(window.tokens) - 1
+                first = len(window.tokens) - 1 - window.scored
+                last = len(window.tokens) - 1
                 log_p_TV = self.model.logits(stream_BTD[row, first:last]).log_softmax(-1)
                 targets_T = tokens_BT[row, first + 1 : last + 1]
                 totals[window.request] += float(log_p_TV.gather(1, targets_T[:, None]).sum())

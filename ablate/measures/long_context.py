@@ -39,7 +39,8 @@ def reach(architecture: Architecture, times: int) -> int:
 
 def check_enough_text(corpus: Corpus, architecture: Architecture, times: int) -> None:
     """Text that came round again within one context would be copied, and not predicted."""
-    if not corpus.task and len(corpus.val) < (length := reach(architecture, times)) + architecture.seq_len:
+    length = reach(architecture, times)
+    if not corpus.task and len(corpus.val) < length + architecture.seq_len:
         raise UsageError(
             f"The validation text has {len(corpus.val):,} tokens, too few for a context of {length:,}. "
             "It takes a run with a larger data.val_bytes."
@@ -47,7 +48,8 @@ def check_enough_text(corpus: Corpus, architecture: Architecture, times: int) ->
 
 
 def evaluate(model: Transformer, corpus: Corpus, times: int) -> Curve:
-    seq_len, length = model.architecture.seq_len, reach(model.architecture, times)
+    seq_len = model.architecture.seq_len
+    length = reach(model.architecture, times)
     check_enough_text(corpus, model.architecture, times)
     curve = _by_distance(model, corpus.task, length) if corpus.task else _by_position(model, corpus, length)
     if length < seq_len * times:
@@ -61,34 +63,38 @@ def _by_position(model: Transformer, corpus: Corpus, length: int) -> Curve:
     bucket = seq_len // next(n for n in (_BUCKETS, 2, 1) if seq_len % n == 0)
     size = min(len(corpus.val) // seq_len, max(_MOST_LENGTHS, length // seq_len + 1)) * seq_len
     places = (np.arange(0, size, bucket)[:, None] + np.arange(length + 1)) % size
-    tokens, scored = corpus.val.astype(np.int64)[places], corpus.scored[places]
+    tokens = corpus.val.astype(np.int64)[places]
+    scored = corpus.scored[places]
     nats = np.zeros(length)
     for losses, _ in token_losses(model, (tokens[:, :-1], np.where(scored, tokens, IGNORE)[:, 1:])):
         nats += losses.sum(0).cpu().numpy()
     loss = nats.reshape(-1, bucket).sum(1) / scored[:, 1:].sum(0).reshape(-1, bucket).sum(1)
-    ends, inside = list(range(bucket, length + 1, bucket)), seq_len // bucket
+    ends = list(range(bucket, length + 1, bucket))
+    inside = seq_len // bucket
     beyond = float(loss[inside:].mean()) if length > seq_len else None
     return Curve(x_name="position", y_name="loss", x=ends, y=loss.tolist(), trained_to=seq_len, beyond=beyond)
 
 
 def _by_distance(model: Transformer, task: Task, length: int) -> Curve:
-    seq_len, besides = model.architecture.seq_len, task.length - task.distance
+    seq_len = model.architecture.seq_len
+    besides = task.length - task.distance
     least = getattr(task, "span", 1)
     distances = sorted({task.distance, *map(int, np.geomspace(least, length - besides, 12).round())})
     accuracy: list[float | None] = []
     for distance in distances:
         further = task.model_copy(update={"distance": distance})
         batch = further.batch(distance, 128, max(seq_len, further.length))
-        accuracy.append(
-            sum(int(right.sum()) for _, right in token_losses(model, batch)) / int((batch[1] != IGNORE).sum())
-        )
+        right_answers = sum(int(right.sum()) for _, right in token_losses(model, batch))
+        answers = int((batch[1] != IGNORE).sum())
+        accuracy.append(right_answers / answers)
     return Curve(x_name="distance", y_name="accuracy", x=distances, y=accuracy, trained_to=task.distance)
 
 
 @torch.no_grad()
 def token_losses(model: Transformer, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
     """Each position's loss, and whether its target was the likeliest token."""
-    rows, device = max(1, _TOKENS_AT_ONCE // batch[0].shape[1]), model.embedding.weight.device
+    rows = max(1, _TOKENS_AT_ONCE // batch[0].shape[1])
+    device = model.embedding.weight.device
     for tokens, targets in zip(*(torch.tensor(array, device=device).split(rows) for array in batch), strict=True):
         losses, right = [], []
         pieces = model.stream(tokens).flatten(0, 1).split(1024), targets.flatten().split(1024)

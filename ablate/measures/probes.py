@@ -4,6 +4,7 @@ Activations come from an extra forward pass, on the same few sequences each time
 weights do. Shapes: B batch, T queries, S keys, H heads, V vocabulary.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -33,7 +34,7 @@ class Probes:
         self._tokens = torch.tensor(training_batch(job.corpus, 0, 1, sequences, train.seq_len)[0], device=device)
 
     def is_due(self, step: int) -> bool:
-        """They are also due at steps 1, 2, 4 and so on before the first period, since a bad start is over quickly."""
+        """Probes are also due at steps 1, 2, 4 and so on before the first period, since a bad start is soon over."""
         every = self._train.probe_every
         if every is None:
             return False
@@ -63,11 +64,12 @@ def activations(model: Transformer, uncapped_logits: Callable[[Tensor], Tensor],
     def of_scores(layer: int, kernel: Kernel, inputs: tuple[Any, ...]) -> None:
         q, k, _, bias, _ = inputs
         key_S = torch.arange(q.shape[1], device=q.device)
-        query_T = key_S.flip(0)[:: -(-len(key_S) // _MOST_QUERIES)]
+        query_T = key_S.flip(0)[:: math.ceil(len(key_S) / _MOST_QUERIES)]
         scores_BHTS = kernel.scores(q[:, query_T], k)
         offsets = kernel.score_offsets(query_T[:, None], key_S, q.shape[2], bias, documents)
         seen = offsets.isfinite().expand_as(scores_BHTS)
-        key, largest = f"max_logit/layer_{layer}", scores_BHTS.masked_fill(~seen, -torch.inf).max()
+        key = f"max_logit/layer_{layer}"
+        largest = scores_BHTS.masked_fill(~seen, -torch.inf).max()
         found[key] = torch.maximum(found[key], largest) if key in found else largest  # a layer may be looped
         weights_BHTS = kernel.weights(scores_BHTS, offsets)
         found[f"attention_entropy/layer_{layer}"] = -(weights_BHTS * (weights_BHTS + 1e-30).log()).sum(-1).mean()
@@ -91,7 +93,7 @@ def activations(model: Transformer, uncapped_logits: Callable[[Tensor], Tensor],
 
 
 def _bent(x: Tensor, cap: float) -> Tensor:
-    """From half the cap on, it takes more than 7% off a value."""
+    """Where the cap is active. From half its value on, it takes more than 7% off a value."""
     return x.abs() > cap / 2
 
 
@@ -99,7 +101,7 @@ def _bent(x: Tensor, cap: float) -> Tensor:
 def _around_update(model: Transformer, found: Signals) -> Iterator[None]:
     """Each layer's gradient norm before clipping, and the size of its matrices' update relative to them."""
     matrices = [[p.detach() for p in block.parameters() if p.ndim > 1] for block in model.blocks]
-    stride = -(-sum(matrix.numel() for layer in matrices for matrix in layer) // _MOST_COPIED)
+    stride = math.ceil(sum(matrix.numel() for layer in matrices for matrix in layer) / _MOST_COPIED)
     if stride > 1:
         matrices = [[matrix[..., ::stride] for matrix in layer] for layer in matrices]
     before = [[matrix.clone() for matrix in layer] for layer in matrices]

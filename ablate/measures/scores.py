@@ -43,7 +43,7 @@ def score_task(reader: Reader, task: ScoredTask, limit: int | None = None) -> Sc
 
 
 def score_val_set(model: Transformer, codec: Codec, val_set: ValSet) -> Scores:
-    """As the run's own validation text is scored."""
+    """Score a text as the run's own validation text is scored."""
     tokens = codec.encode(val_set.passages)
     scored = tokens != codec.separator
     batch = windows(tokens, scored, model.architecture.seq_len)

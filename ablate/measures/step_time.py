@@ -18,7 +18,7 @@ _SHARE_OF_THE_RUN = 0.1
 
 def time_steps(job: Job, rival: Job, runtime: Runtime, run_seconds: float) -> StepTimes:
     """Both are compiled if the run was, so that the difference is the architecture's alone."""
-    runtimes = [_on_one_device(own, runtime) for own in (job, rival)]
+    runtimes = [_on_one_device(contender, runtime) for contender in (job, rival)]
     with runtimes[0].applied(), many_recompiles():
         ours, theirs = map(_contender, (job, rival), runtimes)
         race([ours, theirs], max(_LEAST_SECONDS, min(_MOST_SECONDS, _SHARE_OF_THE_RUN * run_seconds)), _ROUNDS)

@@ -98,7 +98,7 @@ def unmeasured(job: Job, record: RunRecord) -> list[str]:
 
 def _unscored(job: Job, record: RunRecord) -> list[ScoredTask | ValSet]:
     asked: list[ScoredTask | ValSet] = [*job.val_sets, *job.tasks]
-    return [own for own in asked if record.scored_on.get(scores.name_of(own)) != own.hash]
+    return [measure for measure in asked if record.scored_on.get(scores.name_of(measure)) != measure.hash]
 
 
 def take_measures(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> Curves:
@@ -157,7 +157,7 @@ def curve_name(rope: str, times: int) -> str:
 
 
 def for_decoding(model: Transformer, runtime: Runtime) -> Transformer:
-    """With its weights in the precision, as a model is served. Autocast would convert them for every token."""
+    """The model with its weights in the precision, as it is served. Autocast would convert them for every token."""
     return model.to(runtime.device, runtime.dtype).eval()
 
 

@@ -181,7 +181,8 @@ class Architecture(Design):
     def layers(self, kernel: str = "dense") -> list[Layer]:
         period, layers = self.period(), list[Layer]()
         for index in range(self.model.n_layers):
-            layer, previous = period[index % len(period)], layers[-1] if layers else None
+            layer = period[index % len(period)]
+            previous = layers[-1] if layers else None
             ffn = layer.ffn if self._has_chosen_ffn(index) else Mlp()
             layers.append(replace(layer, kernel=kernel, ffn=ffn, index=index, previous=previous))
         return layers

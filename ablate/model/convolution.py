@@ -26,8 +26,10 @@ def convolve(x: Tensor, taps_CW: Tensor, before: Tensor | None, documents: Tenso
     shifted = [x[:, tap : tap + length] for tap in range(behind + 1)]
     if documents is not None:
         documents = F.pad(documents, (behind, 0))[:, -length - behind :, None]
-        shifted = [own * (documents[:, n : n + length] == documents[:, behind:]) for n, own in enumerate(shifted)]
-    weighted = [own * weight for own, weight in zip(shifted, taps_CW.T.contiguous().type_as(x), strict=True)]
+        shifted = [
+            earlier * (documents[:, n : n + length] == documents[:, behind:]) for n, earlier in enumerate(shifted)
+        ]
+    weighted = [earlier * weight for earlier, weight in zip(shifted, taps_CW.T.contiguous().type_as(x), strict=True)]
     return sum(weighted[1:], weighted[0]), x[:, length:]
 
 

@@ -41,7 +41,7 @@ def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:
 
 
 def counted(architecture: Architecture) -> Cost:
-    """By what the modules say of themselves."""
+    """The cost by what the modules say of themselves."""
     with torch.device("meta"):
         model = Transformer(architecture, "dense")
     seq_len, loops = architecture.seq_len, architecture.model.loops
@@ -66,7 +66,8 @@ def _with_parameters(model: Transformer, layer_flops: float, cache_bytes: float)
 
 
 def measured(architecture: Architecture) -> Cost:
-    """By running it, on tensors with no values unless a part branches on them, as a router does."""
+    """The cost found by running the model, on tensors with no values unless a part branches on them, as a router
+    does."""
     try:
         with torch.device("meta"):
             return _run(Transformer(architecture, "dense"))
@@ -122,7 +123,7 @@ def counting_flops(model: nn.Module) -> Iterator[Callable[[], float]]:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """For computing in a launcher: once it has started torch's threads, its forks hang."""
+    """A launcher computes on one thread: once it has started torch's threads, its forks hang."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

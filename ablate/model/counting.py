@@ -6,7 +6,7 @@ from ablate.model.parameters import Linear
 
 
 def flops_of(module: nn.Module, seq_len: int) -> float:
-    """Of the matrix products in a forward pass, per token."""
+    """The FLOPs of the matrix products in a forward pass, per token."""
     if hasattr(module, "forward_flops"):
         return float(module.forward_flops(seq_len))  # type: ignore[operator]
     return flops_of_children(module, seq_len)
@@ -24,5 +24,5 @@ def own_cache_bytes(module: nn.Module, seq_len: int) -> int:
 
 
 def idle_parameters(model: nn.Module) -> int:
-    """Those that a token does not pass through, such as the experts that it is not routed to."""
+    """The parameters that a token does not pass through, such as the experts that it is not routed to."""
     return sum(getattr(module, "idle_parameters", 0) for module in model.modules())

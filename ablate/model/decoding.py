@@ -49,7 +49,8 @@ def _seeing_all_inputs(mixer: Branch, all_tokens: Callable[[], Tensor]) -> Itera
         nonlocal known
         x, frame = inputs
         assert frame.cache is not None
-        known, x = frame.cache.position, torch.cat([*frame.cache.get(mixer, ()), x], 1)
+        known = frame.cache.position
+        x = torch.cat([*frame.cache.get(mixer, ()), x], 1)
         frame.cache[mixer] = (x,)
         return x, frame._replace(positions=torch.arange(x.shape[1], device=x.device), cache=None, tokens=all_tokens())
 
@@ -64,11 +65,14 @@ def generate(
     model: Transformer, prompt: list[int], count: int, temperature: float, top_k: int | None, seed: int, vocab_size: int
 ) -> Iterator[int]:
     """`count` tokens below `vocab_size`. At temperature 0 each is the likeliest."""
-    decoder, generator = Decoder(model, len(prompt) + count - 1), torch.Generator().manual_seed(seed)
+    decoder = Decoder(model, len(prompt) + count - 1)
+    generator = torch.Generator().manual_seed(seed)
     tokens = prompt
     for _ in range(count):
-        logits_V = decoder.feed(torch.tensor([tokens], device=model.embedding.weight.device))[0, :vocab_size].cpu()
-        best, ids = logits_V.topk(min(top_k or len(logits_V), len(logits_V)) if temperature else 1)
+        tokens_BT = torch.tensor([tokens], device=model.embedding.weight.device)
+        logits_V = decoder.feed(tokens_BT)[0, :vocab_size].cpu()
+        candidates = min(top_k or len(logits_V), len(logits_V)) if temperature else 1
+        best, ids = logits_V.topk(candidates)
         weights = ((best.double() - best[0]) / (temperature or 1)).softmax(0)
         tokens = [int(ids[weights.multinomial(1, generator=generator)])]
         yield tokens[0]

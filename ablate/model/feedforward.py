@@ -51,10 +51,12 @@ class _Nothing(Branch):
 class MlpBranch(ProjectingBranch):
     def __init__(self, layer: Layer, hidden: int) -> None:
         super().__init__()
-        d_model, bias = layer.shape.d_model, layer.shape.has_bias("ffn")
+        d_model = layer.shape.d_model
+        bias = layer.shape.has_bias("ffn")
         self.gate = Linear(d_model, hidden, bias=bias) if layer.activation.gated else None
         self.up = Linear(d_model, hidden, bias=bias)
-        self.activation, self.takes_both = layer.activation.build(), layer.activation.takes_both
+        self.activation = layer.activation.build()
+        self.takes_both = layer.activation.takes_both
         self.down = Linear(hidden, d_model, bias=bias, role=Role.RESIDUAL)
         if layer.shape.has_canon("D"):
             self.add_canons(self.projections())

@@ -19,14 +19,14 @@ class Cache(dict[nn.Module, tuple[Tensor, ...]]):
 
     def of_loop(self, loop: int) -> "Cache":
         """A looped layer sees other inputs on each loop, so it has a state for each."""
-        own = self.later_loops.setdefault(loop, Cache(self.capacity))
-        own.position = self.position
-        return own
+        of_loop = self.later_loops.setdefault(loop, Cache(self.capacity))
+        of_loop.position = self.position
+        return of_loop
 
     def size(self) -> int:
-        """In bytes."""
-        own = sum(tensor.nbytes for state in self.values() for tensor in state)
-        return own + sum(cache.size() for cache in self.later_loops.values())
+        """The cache's size in bytes."""
+        first_loop = sum(tensor.nbytes for state in self.values() for tensor in state)
+        return first_loop + sum(cache.size() for cache in self.later_loops.values())
 
 
 class Notes:

@@ -23,26 +23,26 @@ def weights_of(architecture: Architecture, build: Build) -> dict[str, Weight]:
     shape, ratios = architecture.model, architecture.ratios
     model = _without_values(architecture, build, {})
     twice = {"d_model": 2 * shape.d_model, "head_dim": shape.head_width, "ffn_multiple": None}
-    own = _sides(model)
+    narrow = _sides(model)
     # Rounding moves a side by a little, and growing doubles it.
     with_more_heads = _sides(_without_values(architecture, build, twice | {"n_heads": 2 * shape.n_heads}))
     with_wider_heads = _sides(_without_values(architecture, build, twice | {"head_dim": 2 * shape.head_width}))
 
     def ratio(name: str, side: int) -> float:
         for larger, found in ((with_more_heads, ratios.width), (with_wider_heads, ratios.head)):
-            if larger.get(name, own[name])[side] > 1.4 * own[name][side]:
+            if larger.get(name, narrow[name])[side] > 1.4 * narrow[name][side]:
                 return found
         return 1.0
 
     return {
         name: Weight(
             role=role,
-            rows=own[name][0],
-            columns=own[name][1],
+            rows=narrow[name][0],
+            columns=narrow[name][1],
             row_ratio=ratio(name, 0),
             column_ratio=ratio(name, 1),
             in_layer=name.startswith("blocks."),
-            between_layers=name.startswith("residual.") and own[name][1] == 1,
+            between_layers=name.startswith("residual.") and narrow[name][1] == 1,
         )
         for name, _, role in with_roles(model)
     }

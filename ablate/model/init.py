@@ -56,7 +56,7 @@ class Init(Option, group="init"):
             elif role is Role.RESIDUAL and self.zero_outputs:
                 parameter.zero_()
             elif role not in (Role.OWN, Role.OWN_DECAYED):
-                stacked = {f"{name}.{n}": own for n, own in enumerate(parameter)} if parameter.ndim == 3 else None
+                stacked = {f"{name}.{n}": matrix for n, matrix in enumerate(parameter)} if parameter.ndim == 3 else None
                 for stream, matrix in (stacked or {name: parameter}).items():
                     std = self._scaled_std(matrix, role, shape, ratios, growth.get(own_name))
                     self._fill(matrix, std, (seed, stream), uniform=self.is_uniform)
@@ -64,10 +64,8 @@ class Init(Option, group="init"):
     def _scaled_std(self, matrix: Tensor, role: Role, base: Shape, ratios: Ratios, weight: Weight | None) -> float:
         if weight is None:
             return self.matrix_std(matrix, role, base)
-        rows, columns = (
-            max(1, round(weight.rows / weight.row_ratio)),
-            max(1, round(weight.columns / weight.column_ratio)),
-        )
+        rows = max(1, round(weight.rows / weight.row_ratio))
+        columns = max(1, round(weight.columns / weight.column_ratio))
         as_rounded = replace(weight, column_ratio=weight.columns / columns)
         return (
             self.matrix_std(torch.empty(rows, columns, device="meta"), role, base) * rule_for(as_rounded, ratios).init

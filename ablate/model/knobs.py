@@ -23,8 +23,11 @@ _MIXER_LETTERS: dict[type[Mixer], str] = {DeltaNet: "D", Kda: "K", Mamba2: "M"}
 
 
 def knobs(architecture: Architecture) -> dict[str, Any]:
-    """Without what only training feels: the init, dropout, the losses, the kernel and document masks."""
-    shape, layers, tricks = architecture.model, architecture.layers(), architecture.stability
+    """The architecture's settings, without what only training feels: the init, dropout, the losses, the kernel and
+    document masks."""
+    shape = architecture.model
+    layers = architecture.layers()
+    tricks = architecture.stability
     found: dict[str, Any] = {}
     for group in ("norm_placement", "norm", "activation", "block", "residual"):
         found |= _fields(group, getattr(architecture, group))
@@ -59,7 +62,8 @@ def knobs(architecture: Architecture) -> dict[str, Any]:
 
 
 def letters(architecture: Architecture) -> str:
-    """As `pattern.layers` has them, with S for a stride, D DeltaNet, K KDA, M Mamba-2 and X anything else."""
+    """A letter for each layer, as in `pattern.layers`, with S for a stride, D DeltaNet, K KDA, M Mamba-2 and X anything
+    else."""
     others = _other_mixers(architecture)
 
     def letter(layer: Layer) -> str:
@@ -101,7 +105,7 @@ def _fields(group: str, option: Option) -> dict[str, Any]:
 
 
 def _other_mixers(architecture: Architecture) -> list[Mixer]:
-    """Those of the layers that do not attend, or that the pattern has given another mixer."""
+    """The mixers of the layers that do not attend, or that the pattern has given another mixer."""
     mixers = dict.fromkeys(layer.mixer for layer in architecture.period())
     return [mixer for mixer in mixers if not mixer.attends or mixer != architecture.attention]
 
@@ -149,7 +153,9 @@ def _attention(architecture: Architecture, layers: Sequence[Layer]) -> dict[str,
         widths = {"attention.rope_dim": mixer.shared_width(shape), "attention.value_dim": mixer.widths(shape)[1]}
         return ranks | widths | found
     heads = mixer.count_kv_heads(shape)
-    kind = "mha" if heads == shape.n_heads else "mqa" if heads == 1 else "gqa"
+    kind = "mha"
+    if heads != shape.n_heads:
+        kind = "mqa" if heads == 1 else "gqa"
     for key in ("v_norm", "value_residual", "value_embeddings", "share_kv"):
         found[f"attention.{key}"] = getattr(mixer, key)
     return {"attention": kind, "attention.kv_heads": heads} | found
@@ -167,7 +173,8 @@ def _positions(architecture: Architecture, layers: Sequence[Layer]) -> dict[str,
 def _position(position: Position, head_width: int, seq_len: int) -> dict[str, Any]:
     if not isinstance(position, Rope) or type(position) not in (Rope, PartialRope, PRope):
         return _fields("position", position)
-    (width, turning), scaling = position.span(head_width), position.scaling
+    (width, turning) = position.span(head_width)
+    scaling = position.scaling
     found: dict[str, Any] = {"position": "rope", "position.theta": position.theta, "position.pairing": position.pairing}
     if 2 * turning < head_width:
         found |= {"position": position.kind, "position.fraction": 2 * turning / head_width}

@@ -60,7 +60,8 @@ class _DynamicTanh(nn.Module):
     def __init__(self, width: int, alpha: float) -> None:
         super().__init__()
         self.alpha = nn.Parameter(torch.full((1,), alpha))  # FSDP cannot shard a scalar
-        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addcmul(self.bias, self.weight, (self.alpha * x).tanh()).type_as(x)

@@ -82,7 +82,8 @@ class MultiToken(Objective, kind="multi_token", static=True):
 class _FurtherHeads(nn.Module):
     def __init__(self, spec: MultiToken, width: int, vocab_size: int) -> None:
         super().__init__()
-        self.weight, self.flops_per_head = spec.weight, 2 * width * (width + vocab_size)
+        self.weight = spec.weight
+        self.flops_per_head = 2 * width * (width + vocab_size)
         self.heads = nn.ModuleList(Linear(width, width, role=Role.RESIDUAL) for _ in range(spec.ahead))
 
     def forward(self, outputs: Outputs) -> Tensor:

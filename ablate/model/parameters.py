@@ -39,7 +39,8 @@ class Stack(nn.Module):
 
     def __init__(self, count: int, fan_in: int, fan_out: int, *, bias: bool = False, role: Role = Role.HIDDEN) -> None:
         super().__init__()
-        self.weight, self.role = nn.Parameter(torch.empty(count, fan_out, fan_in)), role
+        self.weight = nn.Parameter(torch.empty(count, fan_out, fan_in))
+        self.role = role
         self.bias = nn.Parameter(torch.zeros(count, fan_out)) if bias else None
 
 
@@ -57,7 +58,7 @@ def with_roles(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, Role]]:
         for leaf, parameter in module.named_parameters(recurse=False):
             role = Role.OWN_DECAYED if parameter.ndim > 1 else Role.OWN
             if isinstance(module, Linear | Stack | Table):
-                role = module.role if leaf == "weight" else Role.OWN if leaf == "bias" else role
+                role = {"weight": module.role, "bias": Role.OWN}.get(leaf, role)
             yield f"{owner}.{leaf}" if owner else leaf, parameter, role
 
 

@@ -29,7 +29,8 @@ class Shortcut(Residual, kind="x0", static=True):
 class _Shortcuts(Carrier):
     def __init__(self, layers: int) -> None:
         super().__init__()
-        self.of_stream, self.of_embedding = nn.Parameter(torch.ones(layers)), nn.Parameter(torch.zeros(layers))
+        self.of_stream = nn.Parameter(torch.ones(layers))
+        self.of_embedding = nn.Parameter(torch.zeros(layers))
 
     def start(self, x: Tensor, frame: Frame) -> Tensor:
         frame.shared["residual/x0"] = x
@@ -54,7 +55,8 @@ class UNet(Residual, kind="unet", static=True):
 class _Skips(Carrier):
     def __init__(self, layers: int) -> None:
         super().__init__()
-        self.layers, self.weights = layers, nn.Parameter(torch.ones(layers // 2))
+        self.layers = layers
+        self.weights = nn.Parameter(torch.ones(layers // 2))
 
     def before(self, index: int, x: Tensor, frame: Frame) -> Tensor:
         mirror = self.layers - 1 - index

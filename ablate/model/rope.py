@@ -118,7 +118,9 @@ class _Rotary(Scheme):
     def __init__(self, spec: Rope, seq_len: int) -> None:
         super().__init__()
         self.span, self.theta, self.gain = spec.span, spec.theta, spec.gain
-        self.scaling, self.factor, self.context = spec.scaling, spec.factor, spec.context_before(seq_len)
+        self.scaling = spec.scaling
+        self.factor = spec.factor
+        self.context = spec.context_before(seq_len)
         self.whole_pairs = spec.whole_pairs
         self.turns = spec.turns if spec.scaling in _TURNS else (0.0, 0.0)
         self.pair_shape, self.pair_dim = ((2, -1), -2) if spec.pairing == "half" else ((-1, 2), -1)

@@ -57,7 +57,9 @@ class Shape(Spec):
 
     def has_bias(self, site: BiasSite) -> bool:
         """`bias=true` means every projection in the layers, and not the output head."""
-        return self.bias and site != "head" if isinstance(self.bias, bool) else site in self.bias
+        if isinstance(self.bias, bool):
+            return self.bias and site != "head"
+        return site in self.bias
 
 
 def nearest_divisor(number: int, near: int) -> int:

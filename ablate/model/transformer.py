@@ -31,7 +31,7 @@ Head = tuple[Tensor, Tensor | None]  # its weight and its bias
 
 
 class Transformer(nn.Module):
-    """Without a seed, its weights are unset until `load_state_dict`."""
+    """The one model class. Without a seed, its weights are unset until `load_state_dict`."""
 
     recompute_blocks = False  # activation checkpointing: keep only each block's input for the backward pass
     stream_dtype: torch.dtype | None = None  # of the residual stream, if not that of the embedding
@@ -40,7 +40,9 @@ class Transformer(nn.Module):
         super().__init__()
         self.architecture, self.kernel = architecture, KERNELS[kernel]
         self.separator = architecture.separator if architecture.model.mask_documents else None
-        shape, vocab_size, layers = architecture.model, architecture.vocab_size, architecture.layers(kernel)
+        shape = architecture.model
+        vocab_size = architecture.vocab_size
+        layers = architecture.layers(kernel)
         self.embedding = Table(vocab_size, shape.d_model, Role.TOKENS)
         multipliers = layers[0].multipliers
         self.embedding_scale = (shape.d_model**0.5 if shape.scale_embeddings else 1.0) * multipliers.embedding
@@ -73,7 +75,8 @@ class Transformer(nn.Module):
             self.head = Linear(shape.d_model, vocab_size, bias=False, role=Role.HEAD)
         self.head_bias = nn.Parameter(torch.zeros(vocab_size)) if shape.has_bias("head") else None
         capped = architecture.stability.logit_softcap
-        self.logit_cap, self.logit_scale = capped.cap if capped else None, shape.logit_scale * multipliers.logits
+        self.logit_cap = capped.cap if capped else None
+        self.logit_scale = shape.logit_scale * multipliers.logits
         self.longest = None if architecture.position.extrapolates else architecture.seq_len
         if seed is not None:
             architecture.init.apply(self, shape, seed, architecture.ratios, self.growth())
@@ -89,7 +92,8 @@ class Transformer(nn.Module):
         self, tokens_BT: Tensor, cache: Cache | None = None, after_block: Callable[[int], None] | None = None
     ) -> Tensor:
         """The residual stream after the last layer. With a cache, only of the tokens that it has not seen."""
-        start, stop = 0 if cache is None else cache.position, tokens_BT.shape[1]
+        start = 0 if cache is None else cache.position
+        stop = tokens_BT.shape[1]
         self.check_length(stop)
         positions_T = torch.arange(start, stop, device=tokens_BT.device)
         documents, notes = self.documents(tokens_BT), Notes({})
@@ -121,7 +125,8 @@ class Transformer(nn.Module):
         return self.residual.end(x_BTD, frames[0])
 
     def _through_layer(self, index: int, x_BTD: Tensor, frame: Frame) -> Tensor:
-        block, x_BTD = self.blocks[index], self.residual.before(index, x_BTD, frame)
+        block = self.blocks[index]
+        x_BTD = self.residual.before(index, x_BTD, frame)
         y_BTD = _recomputed(block, x_BTD, frame) if self.recompute_blocks and self.training else block(x_BTD, frame)
         if self.block_scales[index] != 1:
             y_BTD = x_BTD + (y_BTD - x_BTD) * self.block_scales[index]
@@ -153,7 +158,8 @@ class Transformer(nn.Module):
 
     def padded_head(self) -> Head:
         """A GPU's fast kernels need a round vocabulary. The added rows are no parameters, and never scored."""
-        weight_VD, bias_V = (self.embedding if self.head is None else self.head).weight, self.head_bias
+        weight_VD = (self.embedding if self.head is None else self.head).weight
+        bias_V = self.head_bias
         if not (extra := -len(weight_VD) % _VOCABULARY_MULTIPLE.get(weight_VD.device.type, 1)):
             return weight_VD, bias_V
         return F.pad(weight_VD, (0, 0, 0, extra)), None if bias_V is None else F.pad(bias_V, (0, extra))
@@ -172,7 +178,7 @@ def _recomputed(block: nn.Module, x_BTD: Tensor, frame: Frame) -> Tensor:
 
 
 def _copied(shared: dict[object, object]) -> dict[object, object]:
-    """With new lists and dicts, and the same tensors."""
+    """A copy with new lists and dicts, and the same tensors."""
     return dict(tree_map(lambda leaf: leaf, shared))
 
 

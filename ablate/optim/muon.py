@@ -31,7 +31,8 @@ class MuonOptimizer(torch.optim.Optimizer):
                 updates = orthogonalized(momenta.flatten(0, -3)).reshape(momenta.shape)  # each expert by itself
                 kept: Tensor | float = 1 - group["lr"] * group["weight_decay"]
                 if self.found_inf is not None:
-                    kept, updates = torch.where(self.found_inf > 0, 1.0, kept), updates * (self.found_inf == 0)
+                    kept = torch.where(self.found_inf > 0, 1.0, kept)
+                    updates = updates * (self.found_inf == 0)
                 for parameter, update in zip(parameters, updates, strict=True):
                     parameter.mul_(kept)
                     parameter.add_(update, alpha=-group["lr"] * _ADAMW_RMS * max(shape[-2:]) ** 0.5)
@@ -49,7 +50,8 @@ class MuonOptimizer(torch.optim.Optimizer):
 
 def orthogonalized(matrices: Tensor) -> Tensor:
     """Newton-Schulz steps that bring every singular value near 1, in bf16 on a GPU that has it."""
-    tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], _QUINTIC
+    tall = matrices.shape[1] > matrices.shape[2]
+    a, b, c = _QUINTIC
     has_bf16 = matrices.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     x = (matrices.mT if tall else matrices).to(torch.bfloat16 if has_bf16 else torch.float32)
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)

@@ -29,13 +29,10 @@ class Optimizer(Option, group="optimizer"):
         """One, or several that between them hold each parameter once. The schedule scales every group's `lr`."""
 
     def _built(self, model: nn.Module) -> list[torch.optim.Optimizer]:
-        """As a list, once it is known to follow its rate, without which tuning would compare one run with itself."""
-        made = [spec.build(model) for spec in (self.model_copy(update={"lr": 2 * self.lr}), self)]
-        faster, optimizers = (built if isinstance(built, list) else [built] for built in made)
-        rates = [
-            [group["lr"] for optimizer in each for group in optimizer.param_groups] for each in (faster, optimizers)
-        ]
-        if rates[0] == rates[1]:
+        """The optimizers, as a list. If they ignored the learning rate, tuning would compare one run with itself."""
+        faster = _as_list(self.model_copy(update={"lr": 2 * self.lr}).build(model))
+        optimizers = _as_list(self.build(model))
+        if _learning_rates(faster) == _learning_rates(optimizers):
             raise UsageError(f"optimizer={self.kind} ignores optimizer.lr. Give it self.lr, or self.groups(model).")
         for optimizer in optimizers:
             scale_groups(optimizer, model, self.lr_factors, has_independent_decay=self.decay == "independent")
@@ -53,6 +50,14 @@ class Optimizer(Option, group="optimizer"):
             {"params": [p for p in decays if not decays[p]], "weight_decay": 0.0},
         ]
         return [group | {"lr": self.lr} for group in groups if group["params"]]
+
+
+def _as_list(built: torch.optim.Optimizer | list[torch.optim.Optimizer]) -> list[torch.optim.Optimizer]:
+    return built if isinstance(built, list) else [built]
+
+
+def _learning_rates(optimizers: list[torch.optim.Optimizer]) -> list[float]:
+    return [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
 
 
 class AdamW(Optimizer, kind="adamw", static=True):

@@ -69,7 +69,7 @@ def scale_groups(
         alike = defaultdict(list)
         for index, parameter in enumerate(group["params"]):
             alike[factors[parameter]].append(index)
-        groups += [_part_of(group, indices, own) for own, indices in alike.items()]
+        groups += [_part_of(group, indices, members) for members, indices in alike.items()]
     optimizer.param_groups[:] = groups
 
 

@@ -45,7 +45,7 @@ Columns = dict[str, Any]
 
 
 def config_columns(folder: RunFolder) -> Columns:
-    """By dotted key. A group's own name has its option, as in an override, and lists are tuples."""
+    """The config by dotted key. A group's own name has its option, as in an override, and lists are tuples."""
     path, columns = folder.path / "config.yaml", dict[str, Any]()
     try:
         # Most groups are the same in most runs, so each is parsed only once.
@@ -80,5 +80,5 @@ def _parsed(text: bytes) -> Columns:
 
 
 def deciding(overrides: Iterable[str]) -> frozenset[str]:
-    """Those that decide a run's result."""
+    """The overrides that decide a run's result."""
     return frozenset(line for line in overrides if not within(key_of(line), BOOKKEEPING))

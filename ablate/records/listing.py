@@ -23,7 +23,7 @@ class Listed:
 
 
 def list_runs(path: Path) -> list[Listed]:
-    """Of a run's folder, a sweep's folder or an output folder. Runs that have not started are listed too."""
+    """The runs of a run's folder, a sweep's folder or an output folder, with those that have not started."""
     if RunFolder(path).exists():
         return [_of_folder(Store(output_root(path, "runs")), RunFolder(path))]
     if SweepFolder(path).exists():
@@ -80,4 +80,5 @@ def _of_entry(store: Store, entry: Entry) -> Listed:
         return Listed(
             entry.label, "failed" if entry.error else "queued", error=entry.error, overrides=tuple(entry.overrides)
         )
-    return Listed(entry.label, found[1].status, *found, found[1].error)
+    folder, record = found
+    return Listed(entry.label, record.status, folder, record, record.error)

@@ -23,7 +23,8 @@ def spike_score(values: np.ndarray, window: int) -> float:
     before = np.lib.stride_tricks.sliding_window_view(values[:-1], window)
     spikes = 0
     for start in range(0, len(before), 4096):
-        part, points = before[start : start + 4096], values[window + start : window + start + 4096]
+        part = before[start : start + 4096]
+        points = values[window + start : window + start + 4096]
         distance = abs(points - part.mean(1))
         spikes += int(((distance >= SPIKE_SD * part.std(1)) & (distance > 0)).sum())
     return 100 * spikes / len(before)
@@ -64,10 +65,10 @@ def summarize(rows: Sequence[Row], clip: float | None) -> dict[str, float | None
     found: dict[str, float | None] = {"clip_rate": float((norm > clip).mean()) if clip else None}
     if window := spike_window(int(good.sum())):
         found["spike_window"] = window
-        found["loss_spike_score"], found["grad_spike_score"] = (
-            spike_score(curve[good], window) for curve in (loss, norm)
-        )
-    if (logits := by_layer(rows, "max_logit")[2])[np.isfinite(logits)].size:
+        found["loss_spike_score"] = spike_score(loss[good], window)
+        found["grad_spike_score"] = spike_score(norm[good], window)
+    _, _, logits = by_layer(rows, "max_logit")
+    if np.isfinite(logits).any():
         found["max_attention_logit"] = float(logits[np.isfinite(logits)].max())
     if last := next((row for row in reversed(rows) if "probe/log_z" in row), None):
         found |= {key: last.get(f"probe/{key}") for key in ("log_z", "attn_cap_active", "logit_cap_active")}

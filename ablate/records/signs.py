@@ -112,7 +112,8 @@ class Watch:
             self._last_probe = step
 
     def _leaves_running_mean(self, row: Row) -> bool:
-        step, gradient = row["step"], self._gradient if row.get("train/skipped") else row["train/grad_norm"]
+        step = row["step"]
+        gradient = self._gradient if row.get("train/skipped") else row["train/grad_norm"]
         jumped = gradient > _GRADIENT_JUMP * self._gradient > 0  # there is no mean yet if every step so far was skipped
         weight = max(_SMOOTHING, 1 / step)
         self._loss += weight * (row["train/loss"] - self._loss)
@@ -200,7 +201,8 @@ def _spikes(rows: Sequence[Row], odd_batch: OddBatch) -> Iterator[Event]:
     for at in range(_SETTLING, len(rows)):
         if at < quiet_from:
             continue
-        recent, level = slice(max(0, at - _MEMORY), at), np.median(loss[at - _SETTLING : at])
+        recent = slice(max(0, at - _MEMORY), at)
+        level = np.median(loss[at - _SETTLING : at])
         spread = 1.4826 * np.median(abs(np.diff(loss[recent]))) / math.sqrt(2)
         if (rise := loss[at] - level) > max(_LOSS_RISE, SPIKE_SD * spread):
             # One update that overshoots looks the same in the curves, so the batch itself has to be odd too.

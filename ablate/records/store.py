@@ -104,7 +104,9 @@ class Store:
         with suppress(OSError), self.claim_if_free(folder.record().hash):
             record = folder.record()
             if not record.done:
-                record.status, record.cause, record.error = "failed" if cause else "interrupted", cause, error
+                record.status = "failed" if cause else "interrupted"
+                record.cause = cause
+                record.error = error
                 folder.write_record(record)
 
     def _lock(self, run_hash: str) -> Path:

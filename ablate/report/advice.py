@@ -12,10 +12,10 @@ from ablate.spec import show
 _POINTS_TO = {
     "nothing_unusual": "Nothing unusual.",
     "attention_logits": "Attention logit growth: queries and keys grow until each head attends to one token. "
-    "A rate that is too high drives it.",
+    "A learning rate that is too high drives it.",
     "vanishing_gradient": "The gradient no longer reaches the early layers, so they stop learning.",
     "output_logits": "The output logits drift away from log-probabilities, which costs precision.",
-    "activations": "The weights grow so fast that the residual stream explodes. The rate is too high.",
+    "activations": "The weights grow so fast that the residual stream explodes. The learning rate is too high.",
     "collapsed_router": "A collapsed router: a few experts get nearly all tokens, and the rest do not learn.",
     "bad_batch": "A bad batch: its text is unlike that of the batches around it.",
     "unknown": "Unknown: none of the signals that ablate knows moved first.",

@@ -17,12 +17,12 @@ def coordinate_plot(measured: Sequence[Coordinates], title: str) -> bytes:
         figure.suptitle(short(f"{title}: every line should be level", 150, 1))
         for row, coordinates in zip(figure.subplots(len(measured), len(TITLES), squeeze=False), measured, strict=True):
             for axes, (quantity, name) in zip(row, TITLES.items(), strict=True):
-                lines = [own for own in coordinates.sizes if own.quantity == quantity]
-                lines.sort(key=lambda own: -abs(coordinates.slope(own)))
-                for rank, own in enumerate(lines):
-                    colour, dashes = ("#D55E00", "--") if coordinates.is_off(own) else ("#0072B2", "-")
-                    marker, label = ("osD^v*"[rank], short(own.name, 28, 1)) if rank < _MOST_NAMED else ("", None)
-                    axes.plot(coordinates.x, own.values, dashes, color=colour, marker=marker, lw=1, label=label)
+                lines = [size for size in coordinates.sizes if size.quantity == quantity]
+                lines.sort(key=lambda line: -abs(coordinates.slope(line)))
+                for rank, line in enumerate(lines):
+                    colour, dashes = ("#D55E00", "--") if coordinates.is_off(line) else ("#0072B2", "-")
+                    marker, label = ("osD^v*"[rank], short(line.name, 28, 1)) if rank < _MOST_NAMED else ("", None)
+                    axes.plot(coordinates.x, line.values, dashes, color=colour, marker=marker, lw=1, label=label)
                 axes.set(title=name, xlabel=coordinates.axis, xscale="log")
                 axes.set_xticks(coordinates.x, list(map(str, coordinates.x)))
                 axes.minorticks_off()

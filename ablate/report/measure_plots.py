@@ -31,36 +31,36 @@ from ablate.report.panels import (
 
 
 def measure_figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str, Figure]]:
-    def of(arm: ArmFindings) -> list[Curves]:
+    def runs_of(arm: ArmFindings) -> list[Curves]:
         return list(filter(None, curves[arm.rung, arm.name]))
 
     def over_training(name: str) -> Draw:
         def draw(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
-            draw_seeds(axes, [getattr(run, name) for run in of(arm)], [], style)
+            draw_seeds(axes, [getattr(run, name) for run in runs_of(arm)], [], style)
             if name == "max_logit":
                 log_scale(axes, "y")
 
         return draw
 
     def by_position(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
-        found = [run.evaluated for run in of(arm) if run.evaluated]
+        found = [run.evaluated for run in runs_of(arm) if run.evaluated]
         draw_seeds(axes, [Series(np.array(curve.x), np.array(curve.y, dtype=float)) for curve in found], [], style)
-        for curve in found[:1]:
-            axes.axvline(curve.trained_to, color="#666666", linestyle=":", linewidth=1)
+        if found:
+            axes.axvline(found[0].trained_to, color="#666666", linestyle=":", linewidth=1)
 
-    runs = [run for arm in findings.arms for run in of(arm)]
+    runs = [run for arm in findings.arms for run in runs_of(arm)]
     for name, label in (("max_logit", "largest attention logit"), ("log_z", "mean log Z"), ("accuracy", "accuracy")):
         if any(np.isfinite(getattr(run, name).values).any() for run in runs):
             yield name, panels_of(findings, over_training(name), "tokens", label)
     if any(point.max_attention_logit for arm in findings.arms if arm.tuning for point in arm.tuning.points):
         yield "logit_by_rate", panels_of(findings, _logit_by_rate, "peak learning rate", "largest attention logit")
     # One arm's curve, left by another sweep that shares its runs, compares nothing.
-    evaluated = sum(any(run.evaluated for run in of(arm)) for arm in findings.arms)
+    evaluated = sum(any(run.evaluated for run in runs_of(arm)) for arm in findings.arms)
     curve = next((run.evaluated for run in runs if run.evaluated), None)
     if curve and evaluated >= min(2, len(findings.arms)):
         label = "loss, nats per token" if curve.y_name == "loss" else curve.y_name
         yield "by_position", panels_of(findings, by_position, curve.x_name, label)
-    if reported := [(arm, name, of(arm)) for arm in findings.arms for name in _reported_by(of(arm))]:
+    if reported := [(arm, name, runs_of(arm)) for arm in findings.arms for name in _reported_by(runs_of(arm))]:
         yield "parts", _by_layer(reported[:MOST_PANELS])
     known = [arm for arm in findings.arms if arm.loss is not None and arm.kv_bytes_per_token]
     if len({(arm.rung, arm.kv_bytes_per_token) for arm in known}) > len({arm.rung for arm in known}):
@@ -111,7 +111,9 @@ def _against_cache(arms: list[ArmFindings], unit: str) -> Figure:
     figure = Figure((WIDTH, 3.8))
     axes = figure.subplots()
     for arm in arms:
-        x, y, style = arm.kv_bytes_per_token or 0, arm.loss or 0, BASELINE if arm.baseline else STYLES[0]
+        x = arm.kv_bytes_per_token or 0
+        y = arm.loss or 0
+        style = BASELINE if arm.baseline else STYLES[0]
         axes.plot(x, y, style["marker"], color=style["color"], markersize=7)
         axes.annotate(short(arm.label, 30, 1), (x, y), (6, 4), textcoords="offset points")
     axes.margins(0.15)

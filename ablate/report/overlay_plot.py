@@ -27,6 +27,7 @@ def overlay_plot(groups: Mapping[str, Sequence[Curves]], unit: str) -> bytes:
         for axes, label in ((loss, f"loss, {unit}"), (gradient, "gradient norm before clipping")):
             axes.set(xlabel="tokens", ylabel=label)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        handles, names = [Line2D([], [], **style) for style in styles], [short(name, 60, 1) for name in groups]
+        handles = [Line2D([], [], **style) for style in styles]
+        names = [short(name, 60, 1) for name in groups]
         figure.legend(handles, names, loc="outside upper center", ncols=2, frameon=False)
         return png(figure)

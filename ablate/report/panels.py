@@ -105,13 +105,17 @@ def panels_of(findings: Findings, draw: Draw, xlabel: str, ylabel: str, *, zoom:
             axes.xaxis.set_major_locator(MaxNLocator(8 if len(panels) == 1 else 4))
         for arm, style in zip([panel.baseline, *panel.arms], [BASELINE, *STYLES], strict=False):
             draw(axes, arm, panel.baseline, style)
-    for group in ([cells] if one_rung else [[axes] for axes in cells]) if zoom else []:
-        zoom_in(group)
+    if zoom and one_rung:
+        zoom_in(cells)
+    elif zoom:
+        for axes in cells:
+            zoom_in([axes])
     first = panels[0]
     apart = first.title != first.baseline.rung
     names = [first.baseline.name, *(["the panel's arm"] if apart else (arm.name for arm in first.arms))]
     handles = [Line2D([], [], **style) for style in [BASELINE, *STYLES][: len(names)]]
-    labels, across = [short(name, 40) for name in names], 5 if sum(map(len, names)) < 80 else 2
+    labels = [short(name, 40) for name in names]
+    across = 5 if sum(map(len, names)) < 80 else 2
     figure.legend(handles, labels, loc="outside upper center", ncols=across, frameon=False)
     return figure
 

@@ -44,12 +44,12 @@ def draw_all(findings: Findings, curves: CurvesOf) -> dict[str, bytes]:
 
 
 def _figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str, Figure]]:
-    def of(arm: ArmFindings) -> list[Curves]:
+    def runs_of(arm: ArmFindings) -> list[Curves]:
         return list(filter(None, curves[arm.rung, arm.name]))
 
     def loss(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
-        draw_seeds(axes, [run.train_loss for run in of(arm)], [run.val_loss for run in of(arm)], style)
-        for run in of(arm):
+        draw_seeds(axes, [run.train_loss for run in runs_of(arm)], [run.val_loss for run in runs_of(arm)], style)
+        for run in runs_of(arm):
             if run.diverged:
                 axes.plot(run.train_loss.tokens[-1:], 0.97, "x", color=style["color"], ms=8, **at_top(axes))
 
@@ -63,13 +63,15 @@ def _figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str, Figure
         draw_seeds(axes, train, [ours.val_loss.minus(theirs.val_loss) for ours, theirs in pairs], style)
 
     def gradient(axes: Axes, arm: ArmFindings, baseline: ArmFindings, style: Style) -> None:
-        draw_seeds(axes, [run.grad_norm for run in of(arm)], [], style, [run.peak_grad_norm for run in of(arm)])
+        draw_seeds(
+            axes, [run.grad_norm for run in runs_of(arm)], [], style, [run.peak_grad_norm for run in runs_of(arm)]
+        )
         log_scale(axes, "y")
 
     unit = findings.loss_unit
     if any(effect.differences for effect in findings.comparisons):
         yield "forest", _forest(findings)
-    if any(len(run.train_loss.tokens) for arm in findings.arms for run in of(arm)):
+    if any(len(run.train_loss.tokens) for arm in findings.arms for run in runs_of(arm)):
         yield "loss", panels_of(findings, loss, "tokens", f"loss, {unit}", zoom=True)
         if any(effect.differences for effect in findings.comparisons):
             yield "difference", panels_of(findings, difference, "tokens", f"minus the baseline, {unit}", zoom=True)
@@ -157,7 +159,8 @@ def _rates(axes: Axes, tuning: Tuning, style: Style, view: tuple[float, float] |
 
 
 def _ladder(findings: Findings) -> Figure:
-    trends, effects = findings.trends[:MOST_PANELS], {(e.rung, e.arm): e for e in findings.comparisons}
+    trends = findings.trends[:MOST_PANELS]
+    effects = {(effect.rung, effect.arm): effect for effect in findings.comparisons}
     against = "training tokens" if trends[0].against == "tokens" else "non-embedding parameters"
     figure, cells = grid(len(trends), against, f"minus the baseline, {findings.unit}", shared=True)
     for axes, trend in zip(cells, trends, strict=True):

@@ -81,9 +81,9 @@ def heat_maps(rows: Sequence[Row], against: Sequence[Row] | None, marked_step: i
         cells[1, 0].set_ylabel("gradient norm")
         for line, signal in zip(cells[2:], signals, strict=True):
             _heat_map(figure, line, signal, list(runs.values()))
-        for axes in cells[:, 0] if marked_step else ():
-            axes.axvline(marked_step, color="#D55E00", linestyle="--", linewidth=1.2, label="moved first")
         if marked_step:
+            for axes in cells[:, 0]:
+                axes.axvline(marked_step, color="#D55E00", linestyle="--", linewidth=1.2, label="moved first")
             cells[0, 0].legend(frameon=False, loc="upper right")
         return png(figure, colours=256)
 
@@ -91,7 +91,8 @@ def heat_maps(rows: Sequence[Row], against: Sequence[Row] | None, marked_step: i
 def _heat_map(figure: Figure, line: Sequence[Axes], signal: str, runs: Sequence[Sequence[Row]]) -> None:
     found = [by_layer(run, signal) for run in runs]
     known = np.concatenate([values[np.isfinite(values)] for _, _, values in found])
-    low, high = max(known.min(), known.max() * 1e-8, 1e-12), max(known.max(), 2e-12)
+    low = max(known.min(), known.max() * 1e-8, 1e-12)
+    high = max(known.max(), 2e-12)
     scale = {"vmin": 0, "vmax": high} if signal == "attention_entropy" else {"norm": LogNorm(low, high, clip=True)}
     for axes, (steps, layers, values) in zip(line, found, strict=True):
         if values.size:

@@ -17,7 +17,7 @@ _MOST_CONDITIONS = 6
 def scale_figures(findings: Findings) -> Iterator[tuple[str, Figure]]:
     if findings.scale.points:
         yield "compute", _compute(findings)
-    if any(own.per_flop for own in findings.scale.multipliers):
+    if any(multiplier.per_flop for multiplier in findings.scale.multipliers):
         yield "worth", _worth(findings)
     rungs = {arm.rung for arm in findings.arms if arm.lr and arm.params_non_embedding}
     conditions = {arm.condition for arm in findings.arms}
@@ -26,7 +26,7 @@ def scale_figures(findings: Findings) -> Iterator[tuple[str, Figure]]:
 
 
 def _styles(findings: Findings) -> dict[str, Style]:
-    """For the baseline and as many arms as can be told apart."""
+    """A style for the baseline and as many arms as can be told apart."""
     names = dict.fromkeys(arm.name for arm in findings.arms if not arm.screened_out)
     return dict(zip(names, MANY_STYLES, strict=False))
 
@@ -34,9 +34,12 @@ def _styles(findings: Findings) -> dict[str, Style]:
 def _log_x(axes: Axes) -> None:
     axes.set_xscale("log")
     low, high = axes.xaxis.get_data_interval()
-    axes.xaxis.set_major_locator(
-        LogLocator(subs=(1, 2, 3, 5, 7) if high < 6 * low else (1, 2, 5) if high < 50 * low else (1,))
-    )
+    ticks = [1]
+    if high < 6 * low:
+        ticks = [1, 2, 3, 5, 7]
+    elif high < 50 * low:
+        ticks = [1, 2, 5]
+    axes.xaxis.set_major_locator(LogLocator(subs=ticks))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: count(value)))
     axes.xaxis.set_minor_formatter(NullFormatter())
 
@@ -52,8 +55,8 @@ def _compute(findings: Findings) -> Figure:
     for row, condition in zip(rows, conditions, strict=True):
         for axes, (key, label) in zip(row, costs.items(), strict=True):
             for name, style in styles.items():
-                own = [point for point in points if (point.arm, point.condition) == (name, condition)]
-                known = sorted((getattr(point, key), point.loss) for point in own if getattr(point, key))
+                of_arm = [point for point in points if (point.arm, point.condition) == (name, condition)]
+                known = sorted((getattr(point, key), point.loss) for point in of_arm if getattr(point, key))
                 axes.plot([cost for cost, _ in known], [loss for _, loss in known], **style, label=short(name, 30, 1))
             axes.set(xlabel=label, title=short(condition, 40, 1))
             _log_x(axes)
@@ -67,26 +70,33 @@ def _draw_predictions(axes: Axes, findings: Findings, condition: str) -> None:
     """Each stands a little to the right of what was then measured."""
     styles = _styles(findings)
     flops = {(point.rung, point.arm): point.flops for point in findings.scale.points if point.condition == condition}
-    for own in findings.scale.predictions:
-        if own.loss and own.loss_interval and own.arm in styles and (own.rung, own.arm) in flops:
-            x = flops[own.rung, own.arm] * 1.06 ** (1 + list(styles).index(own.arm))
-            axes.plot([x, x], own.loss_interval, color=styles[own.arm]["color"], linewidth=1, marker="_")
-            axes.plot(x, own.loss, "o", color=styles[own.arm]["color"], markerfacecolor="white", markersize=5)
+    for prediction in findings.scale.predictions:
+        if (
+            prediction.loss
+            and prediction.loss_interval
+            and prediction.arm in styles
+            and (prediction.rung, prediction.arm) in flops
+        ):
+            x = flops[prediction.rung, prediction.arm] * 1.06 ** (1 + list(styles).index(prediction.arm))
+            axes.plot([x, x], prediction.loss_interval, color=styles[prediction.arm]["color"], linewidth=1, marker="_")
+            axes.plot(
+                x, prediction.loss, "o", color=styles[prediction.arm]["color"], markerfacecolor="white", markersize=5
+            )
 
 
 def _worth(findings: Findings) -> Figure:
     by_arm: dict[str, list[Multiplier]] = {}
-    for own in findings.scale.multipliers:
-        if own.per_flop:
-            by_arm.setdefault(labelled(own.arm, own.condition), []).append(own)
+    for multiplier in findings.scale.multipliers:
+        if multiplier.per_flop:
+            by_arm.setdefault(labelled(multiplier.arm, multiplier.condition), []).append(multiplier)
     shown = list(by_arm.items())[:MOST_PANELS]
     figure, cells = grid(len(shown), "the baseline's training FLOPs", "worth, in times the compute", shared=True)
     for axes, (name, rungs) in zip(cells, shown, strict=True):
         axes.axhline(1, color="#222222", linewidth=1)
-        _draw_factors(axes, [(own.flops / 1.03, own.per_flop) for own in rungs], STYLES[0], "in FLOPs")
-        _draw_factors(axes, [(own.flops * 1.03, own.per_second) for own in rungs], STYLES[1], "in seconds")
+        _draw_factors(axes, [(rung.flops / 1.03, rung.per_flop) for rung in rungs], STYLES[0], "in FLOPs")
+        _draw_factors(axes, [(rung.flops * 1.03, rung.per_second) for rung in rungs], STYLES[1], "in seconds")
         axes.set(title=short(name, 30), xscale="log", xlim=(rungs[0].flops / 1.5, rungs[-1].flops * 1.5))
-        axes.set_xticks([own.flops for own in rungs], [count(own.flops) for own in rungs])
+        axes.set_xticks([rung.flops for rung in rungs], [count(rung.flops) for rung in rungs])
         axes.minorticks_off()
     figure.legend(*cells[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     return figure
@@ -104,19 +114,23 @@ def _draw_factors(axes: Axes, factors: Sequence[tuple[float, Factor | None]], st
 
 
 def _best_rate(findings: Findings) -> Figure:
-    arms, styles = [arm for arm in findings.arms if arm.lr and arm.params_non_embedding], _styles(findings)
+    arms = [arm for arm in findings.arms if arm.lr and arm.params_non_embedding]
+    styles = _styles(findings)
     sizes = {arm.rung: float(arm.params_non_embedding or 0) for arm in arms if arm.baseline}
     label = "non-embedding parameters"
     conditions = list(dict.fromkeys(arm.condition for arm in arms))[:_MOST_CONDITIONS]
     if len(set(sizes.values())) <= len(conditions) and findings.scale.points:  # a ladder over budgets
-        sizes, label = {own.rung: own.flops for own in reversed(findings.scale.points)}, "training FLOPs"
+        sizes = {point.rung: point.flops for point in reversed(findings.scale.points)}
+        label = "training FLOPs"
     figure, cells = grid(len(conditions), label, "best learning rate", shared=True)
     for axes, condition in zip(cells, conditions, strict=True):
         for name, style in styles.items():
-            own = [arm for arm in arms if (arm.name, arm.condition) == (name, condition) and arm.rung in sizes]
-            own.sort(key=lambda arm: sizes[arm.rung])
-            axes.plot([sizes[arm.rung] for arm in own], [arm.lr or 0 for arm in own], **style, label=short(name, 30, 1))
-            carried = [arm for arm in own if arm.tuning is None]
+            of_arm = [arm for arm in arms if (arm.name, arm.condition) == (name, condition) and arm.rung in sizes]
+            of_arm.sort(key=lambda arm: sizes[arm.rung])
+            axes.plot(
+                [sizes[arm.rung] for arm in of_arm], [arm.lr or 0 for arm in of_arm], **style, label=short(name, 30, 1)
+            )
+            carried = [arm for arm in of_arm if arm.tuning is None]
             hollow = {**style, "linestyle": "", "markerfacecolor": "white", "markersize": 7}
             axes.plot([sizes[arm.rung] for arm in carried], [arm.lr or 0 for arm in carried], **hollow)
         axes.set_title(short(condition, 40, 1))

@@ -16,7 +16,7 @@ def stored_report(folder: SweepFolder) -> Findings | None:
 
 
 def judged(folder: SweepFolder, sweep: SweepRecord, runs: Runs) -> tuple[Findings, list[ArmRuns], str]:
-    """With the findings come the runs by arm, and the metric that gives losses their unit."""
+    """The findings, the runs by arm, and the metric that gives losses their unit."""
     metric = choose_metric(runs, sweep.metric)
     arms = gather(sweep, runs, metric)
     others = [other for home, other in readable_sweeps(folder.store.root) if home.path.name != folder.path.name]

@@ -10,7 +10,7 @@ from ablate.analysis.wording import INTERACTIONS, signed, size, span
 from ablate.records.sweep_folder import labelled
 from ablate.terminal import count
 
-_TEXT_COLUMNS: tuple[str, ...] = (
+_TEXT_COLUMNS = (
     "arm",
     "factors",
     "verdict",
@@ -20,8 +20,9 @@ _TEXT_COLUMNS: tuple[str, ...] = (
     "set by matching",
     "between",
     "other keys",
+    "figure",
+    "held",
 )
-_TEXT_COLUMNS += ("figure", "held")
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,9 @@ class Table:
 
     @classmethod
     def of(cls, rows: Sequence[dict[str, str]]) -> "Table":
-        """Without the columns that are empty throughout."""
-        columns = [name for name in dict.fromkeys(n for row in rows for n in row) if any(r.get(name) for r in rows)]
+        """A table of these rows, without the columns that are empty throughout."""
+        names = dict.fromkeys(name for row in rows for name in row)
+        columns = [name for name in names if any(row.get(name) for row in rows)]
         return cls(columns, [[row.get(name, "") for name in columns] for row in rows])
 
     def without(self, *names: str) -> "Table":
@@ -49,7 +51,7 @@ def verdicts(findings: Findings) -> Table:
     rows = []
     for arm in findings.arms:
         effect = effects.get((arm.rung, arm.name))
-        row = {"arm": arm.label, "rate": _or_blank(arm.lr, "{:g}".format), "seeds": str(len(arm.runs) or "")}
+        row = {"arm": arm.label, "learning rate": _or_blank(arm.lr, "{:g}".format), "seeds": str(len(arm.runs) or "")}
         row |= {"mean": signed(arm.mean).lstrip("+"), "SD": signed(arm.sd).lstrip("+")}
         blank = {"difference": "", "interval": "", "verdict": "baseline" if effects else "", "note": ""}
         rows.append(row | (_judged(effect) if effect else blank))
@@ -62,7 +64,9 @@ def verdicts(findings: Findings) -> Table:
 def looks(findings: Findings) -> Table:
     """Half the interval's width, at each look."""
     effects = [*findings.comparisons, *findings.interactions]
-    named = [(effect.label, effect) for effect in effects] + [(f"{own.arm}, pooled", own) for own in findings.pooled]
+    named = [(effect.label, effect) for effect in effects] + [
+        (f"{effect.arm}, pooled", effect) for effect in findings.pooled
+    ]
     counts = sorted({seeds for _, effect in named for seeds, _, _ in effect.looks}) if findings.sequential else []
     rows = [
         {"arm": name, **dict.fromkeys((f"{seeds} seeds" for seeds in counts), "")}
@@ -77,12 +81,12 @@ def disagreements(findings: Findings) -> Table:
     return Table.of(
         [
             {
-                "arm": own.arm,
-                "between": " minus ".join(own.rungs),
-                "difference": signed(own.difference),
-                "interval": span(own.interval),
+                "arm": disagreement.arm,
+                "between": " minus ".join(disagreement.rungs),
+                "difference": signed(disagreement.difference),
+                "interval": span(disagreement.interval),
             }
-            for own in findings.disagreements
+            for disagreement in findings.disagreements
         ]
     )
 
@@ -112,13 +116,13 @@ def rates(findings: Findings) -> Table:
             {
                 "arm": arm.label,
                 "runs": str(arm.tuning.runs or ""),
-                "rates tried": f"{len(points)}, from {points[0].lr:g} to {points[-1].lr:g}" if points else "",
-                "best rate": _or_blank(arm.tuning.best, "{:g}".format),
+                "learning rates tried": f"{len(points)}, from {points[0].lr:g} to {points[-1].lr:g}" if points else "",
+                "best learning rate": _or_blank(arm.tuning.best, "{:g}".format),
                 "other keys": " ".join(f"{key}={value:g}" for key, value in arm.tuning.setting.items() if key != RATE),
                 "diverged at": ", ".join(_diverged(point) for point in points if point.loss is None),
                 **_bracket(arm.tuning, stressed=findings.metric == "sensitivity"),
                 "sensitivity": _or_blank(arm.tuning.sensitivity, "{:.4f}".format),
-                "difference at the baseline's rate": signed(untuned.get((arm.rung, arm.name))),
+                "difference at the baseline's learning rate": signed(untuned.get((arm.rung, arm.name))),
             }
             for arm in findings.arms
             if arm.tuning and ((points := arm.tuning.points) or arm.tuning.runs)
@@ -131,7 +135,7 @@ def _diverged(point: Point) -> str:
 
 
 def _bracket(tuning: Tuning, *, stressed: bool) -> dict[str, str]:
-    named = {"last stable rate": tuning.last_stable_rate, "first unstable rate": tuning.first_unstable_rate}
+    named = {"last stable": tuning.last_stable_rate, "first unstable": tuning.first_unstable_rate}
     cells = {name: f"{rate:g}" if rate else "none tried" for name, rate in named.items()}
     return {"loss there": _or_blank(tuning.loss_at(tuning.best), "{:.4f}".format), **cells} if stressed else {}
 
@@ -163,7 +167,8 @@ def _of_measures(findings: Findings, columns: dict[str, tuple[str, str]]) -> Tab
         | {name: _or_blank(arm.measures.get(key), style.format) for name, (key, style) in columns.items()}
         for arm in findings.arms
     ]
-    return table if len((table := Table.of(rows)).columns) > 1 else Table([], [])
+    table = Table.of(rows)
+    return table if len(table.columns) > 1 else Table([], [])
 
 
 def trends(findings: Findings) -> Table:

@@ -43,9 +43,9 @@ def write_report(folder: SweepFolder, sweep: SweepRecord) -> Report:
     runs = folder.runs(sweep)
     findings, arms, metric = judged(folder, sweep, runs)
     curves = {}
-    for own in arms[: len(sweep.arms)]:
-        shown = own.confirming if any(own.confirming) else own.at_chosen_rate
-        curves[own.arm.rung, own.arm.name] = [run and read_curves(run, metric) for run in shown]
+    for arm_runs in arms[: len(sweep.arms)]:
+        shown = arm_runs.confirming if any(arm_runs.confirming) else arm_runs.at_chosen_rate
+        curves[arm_runs.arm.rung, arm_runs.arm.name] = [run and read_curves(run, metric) for run in shown]
     plots = draw_all(findings, curves)
     has_whole_curves = all(run.is_whole for of_arm in curves.values() for run in of_arm if run)
     try:
@@ -167,14 +167,14 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
         ),
         _Section(
             "The best learning rate against size",
-            "A hollow marker is a rate that was taken from another rung. A transfer has held if the best rate moved by "
-            "less than a factor of 1.5.",
+            "A hollow marker is a learning rate that was taken from another rung. A transfer has held if the best "
+            "learning rate moved by less than a factor of 1.5.",
             scale_tables.transfers(findings),
             "best_rate",
         ),
         _Section(
-            "Attention logits against the rate",
-            "The largest in any layer, step and seed, before any cap. A cross marks a rate at which a run diverged.",
+            "Attention logits against the learning rate",
+            "The largest in any layer, step and seed, before any cap. A cross marks where a run diverged.",
             plot="logit_by_rate",
         ),
         _Section(
@@ -211,7 +211,7 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
 
 
 def _about_rates(findings: Findings) -> str:
-    text = "A ring marks the chosen rate, and a cross a run that diverged or learned nothing."
+    text = "A ring marks the chosen learning rate, and a cross a run that diverged or learned nothing."
     if findings.metric != "sensitivity":
         text += " The plot shows the losses near the best, and a caret at the top a run above them."
     tunings = [arm.tuning for arm in findings.arms if arm.tuning]

@@ -67,7 +67,8 @@ def multirun(application: Application, command: str, dry_run: DryRun | None) -> 
     from ablate.study.preview import preview_multirun
 
     with application.multirun():
-        planned, executor = Multirun(Planner(application.composer), grid, command), executor_for(application)
+        planned = Multirun(Planner(application.composer), grid, command)
+        executor = executor_for(application)
         if dry_run:
             preview_multirun(planned, dry_run.devices, as_json=dry_run.as_json)
             return None

@@ -57,7 +57,8 @@ class Place(NamedTuple):
 
 def places(file: SweepFile) -> list[Place]:
     """Each rung of the ladder, under each condition."""
-    ladder, predicted = _steps(file.ladder, "ladder"), file.predict or {}
+    ladder = _steps(file.ladder, "ladder")
+    predicted = file.predict or {}
     if repeated := set(ladder) & set(predicted):
         raise UsageError(f"predict: {min(repeated)!r} is also a rung of the ladder. Give it another name.")
     return [
@@ -88,7 +89,9 @@ def _factors(levels: Mapping[str, Sequence[str]], where: str) -> list[list[str]]
 def _factorial(factors: list[list[str]]) -> Layout:
     """Each factor's first level is its baseline. Every cell that moves several factors has an interaction."""
     check_run_count(math.prod(1 + 2 * (len(levels) - 1) for levels in factors))  # the terms of all interactions
-    firsts, arms, interactions = [levels[0] for levels in factors], {}, {}
+    firsts = [levels[0] for levels in factors]
+    arms = {}
+    interactions = {}
     for cell in itertools.product(*factors):
         arms[" ".join(cell)] = list(cell)
         moved = [level for level in cell if level not in firsts]

@@ -121,7 +121,9 @@ class Driver:
         """Whether a run has begun at the size and the budget of one of these jobs, and on its data."""
         self._store.refresh()
         marks = {(cost(job.architecture).params, job.spec.train.tokens, job.corpus.hash) for job in jobs}
-        return any((own.params, own.tokens, own.data_hash) in marks for own in self._store.readable_records())
+        return any(
+            (record.params, record.tokens, record.data_hash) in marks for record in self._store.readable_records()
+        )
 
     def count_untrained(self, wanted: Sequence[Wanted]) -> int:
         self._store.refresh()

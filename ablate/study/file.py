@@ -72,7 +72,9 @@ def _tune(value: object) -> Tune | None:
             "should be auto, transfer, none, or keys with values, as in {optimizer.lr: [1e-3, 4e-3, 1.6e-2]}."
         )
     shared = {key: values for key, values in value.items() if key != "arms"}
-    return Tune(keys=_key_values(shared) or {RATE: None}, arms={name: _key_values(own) for name, own in arms.items()})
+    return Tune(
+        keys=_key_values(shared) or {RATE: None}, arms={name: _key_values(of_arm) for name, of_arm in arms.items()}
+    )
 
 
 def _key_values(keys: object) -> KeyValues:
@@ -147,15 +149,15 @@ class SweepFile(Spec):
         if self.metric is not None and self.metric not in METRICS and not split_score(self.metric):
             raise ValueError(f"metric: {self.metric!r} is unknown. {suggest(self.metric, [*METRICS, *SCORE_NAMES])}")
         if self.metric == "sensitivity" and not self.stress:
-            raise ValueError("metric: sensitivity takes every rate on every seed, so it needs stress: true.")
+            raise ValueError("metric: sensitivity takes every learning rate on every seed, so add stress: true.")
         if self.stress and self.metric not in (None, "sensitivity"):
-            raise ValueError(f"stress: is judged by sensitivity. To judge {self.metric} at one rate, add stress=false.")
+            raise ValueError(f"stress: is judged by sensitivity. To judge {self.metric} instead, add stress=false.")
         if self.stress and {"tune", "tune_extensions", "tune_budget"} & self.model_fields_set:
             raise ValueError(
-                "stress: trains at every rate, so tune would be ignored. Give the rates as stress: [RATES]."
+                "stress: trains at every learning rate, so tune would be ignored. Give them as stress: [RATES]."
             )
         if self.stress and len(self.stress_rates) < 2:
-            raise ValueError("stress: needs at least two different rates.")
+            raise ValueError("stress: needs at least two different learning rates.")
         if self.stress and (self.seeds == "auto" or self.screen):
             raise ValueError("stress: trains every arm on a fixed number of seeds. Leave out seeds: auto and screen.")
         if self.seeds != "auto" and (idle := {"max_seeds", "budget"} & self.model_fields_set):
@@ -236,7 +238,7 @@ def from_values(values: Mapping[str, Any], settings: Sequence[str] = ()) -> Swee
 
 
 def as_text(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With every scalar as text, and without the keys that are None."""
+    """A copy with every scalar as text, and without the keys that are None."""
     return {str(key): _as_text(value) for key, value in values.items() if value is not None}
 
 
@@ -247,7 +249,7 @@ def _as_text(value: Any) -> Any:
 
 
 def load_plugins(path: Path, file: SweepFile) -> None:
-    """They are named from the sweep file's own folder."""
+    """Plug-ins are named from the sweep file's own folder."""
     for name in file.plugins:
         load_plugin(path.parent / user_path(name))
 

@@ -43,7 +43,8 @@ def make_final(study: Study) -> None:
             "data.val_path, and keep data.val_bytes under half of it."
         )
     seeds = {record.seed for record, _ in runs} | {final.first_seed for _, final in finals}
-    first_seed, size = _free_seed(study, seeds), min(wanted, left or wanted)
+    first_seed = _free_seed(study, seeds)
+    size = min(wanted, left or wanted)
     study.make_final(Final(first_seed=first_seed, val_skip=skip, val_bytes=size, caveat=_caveat(study, jobs, runs)))
 
 
@@ -74,7 +75,8 @@ def _end_of_scored_text(study: Study, job: Job, runs: list[tuple[RunRecord, Colu
     end = data.val_skip + data.val_bytes
     scored: dict[tuple[int, int], set[str]] = {}
     for record, config in runs:
-        skip, size = config.get("data.val_skip", 0), config["data.val_bytes"]
+        skip = config.get("data.val_skip", 0)
+        size = config["data.val_bytes"]
         if _has_same_source(job, config):
             end = max(end, skip + size)
         scored.setdefault((skip, size), set()).add(record.val_hash)

@@ -18,7 +18,7 @@ def stress_round(sweep: SweepRecord) -> Round:
         for index in range(sweep.seed_count)
         for arm, lr in _rate_by_rate(sweep)
     ]
-    return Round("Training at every rate.", trials)
+    return Round("Training at every learning rate.", trials)
 
 
 def rounds(sweep: SweepRecord) -> Rounds[None]:
@@ -27,19 +27,21 @@ def rounds(sweep: SweepRecord) -> Rounds[None]:
     for extension in range((sweep.tune_extensions or 0) + 1):
         trials = [Trial(cell, "tune", TUNING_SEED, at_rate(lr)) for cell, lr in wanted]
         results = yield Round(
-            "Extending the grid where the best rate is on its edge." if extension else "Tuning.", trials
+            "Extending the grid where the best learning rate is on its edge." if extension else "Tuning.", trials
         )
         for (cell, lr), trial in zip(wanted, trials, strict=True):
             outcome = results[trial]
-            losses[cell][lr] = None if outcome is None else math.inf if outcome.loss is None else outcome.loss
-        wanted = [(cell, further) for cell, own in losses.items() if (further := _past_the_edge(own))]
+            losses[cell][lr] = None
+            if outcome is not None:
+                losses[cell][lr] = math.inf if outcome.loss is None else outcome.loss
+        wanted = [(cell, further) for cell, by_rate in losses.items() if (further := _past_the_edge(by_rate))]
 
     settings: dict[str, Setting] = {}
     for arm in sweep.arms:
-        own = losses[arm.rung, arm.name]
-        if not own:
+        by_rate = losses[arm.rung, arm.name]
+        if not by_rate:
             settings[arm.label] = ()
-        elif (best := _best(own)) and own[best] != math.inf:
+        elif (best := _best(by_rate)) and by_rate[best] != math.inf:
             settings[arm.label] = at_rate(best)
     trials = [
         Trial((arm.rung, arm.name), "confirm", arm.seeds[index], settings[arm.label])

@@ -52,12 +52,15 @@ def of_study(study: Study, devices: int | None) -> Forecast:
     record, store = study.record(""), Store(study.base.root)
     rehearsal = _Rehearsal(study, record, store, Pace(study.arms[0].job, store, devices))
     if study.on_trunk:
-        rehearsal.pace.trunk_steps = max(own.job.spec.train.steps for own in study.arms if not own.arm.predicted)
+        rehearsal.pace.trunk_steps = max(
+            planned.job.spec.train.steps for planned in study.arms if not planned.arm.predicted
+        )
     courses = [rehearsal.course(0)]
     noise, noise_basis = rehearsal.noise()
     if courses[0].left:
         courses = [rehearsal.course(seed, noise) for seed in range(_REHEARSALS)]
-    pace, done = rehearsal.pace, min(len(course.done) for course in courses)
+    pace = rehearsal.pace
+    done = min(len(course.done) for course in courses)
     most = [planned.job for planned in [*study.arms, *study.budgets] for _ in range(_most_runs(planned.arm, record))]
     forecast: Forecast = _costs(courses, pace) | {"name": rehearsal.name, "done": done}
     is_certain = all(len(course.left) == len(courses[0].left) for course in courses) and not record.sequential
@@ -80,7 +83,8 @@ def of_multirun(multirun: Multirun, devices: int | None) -> Forecast:
     record, store = multirun.record, Store(multirun.base.root)
     folder, name = find_home(multirun.base.root, record, multirun.is_same_question)
     jobs = [run.within(folder, name).job for run in multirun.wanted]
-    standings, pace = [look_up(job, store) for job in jobs], Pace(jobs[0], store, devices)
+    standings = [look_up(job, store) for job in jobs]
+    pace = Pace(jobs[0], store, devices)
     left = [job for job, standing in zip(jobs, standings, strict=True) if not standing.is_done]
     course = _Course({job.hash for job in jobs} - {job.hash for job in left}, [left])
     forecast = _costs([course], pace) | {"name": name, "done": len(course.done), "most_extra_runs": 0}
@@ -127,7 +131,8 @@ def _after_screening(sweep: SweepRecord, runs: int) -> int:
 
 def _power(sweep: SweepRecord, noise: float | None, basis: str) -> Forecast:
     names = list(dict.fromkeys(arm.name for arm in sweep.arms if not arm.baseline))
-    contrasts, seeds = len(contrasts_of(sweep, names[sweep.screen :] if sweep.screen else ())), sweep.seed_count
+    contrasts = len(contrasts_of(sweep, names[sweep.screen :] if sweep.screen else ()))
+    seeds = sweep.seed_count
     effect = None
     if noise and contrasts and seeds > 1:
         level = level_at(seeds, ALPHA / contrasts) if sweep.sequential else ALPHA / contrasts
@@ -176,7 +181,9 @@ class _Rehearsal:
         return self.pace.paired_sd() if self.metric.name in LOSSES else (None, "")
 
     def course(self, seed: int, noise: float | None = None) -> _Course:
-        course, imagined, made_up = _Course(), set[Cell](), self._made_up(random.Random(seed), noise)
+        course = _Course()
+        imagined = set[Cell]()
+        made_up = self._made_up(random.Random(seed), noise)
         counted_already: set[object] = set()
 
         def results_of(current: Round) -> Results:
@@ -224,9 +231,12 @@ class _Rehearsal:
 
     def _made_up(self, rng: random.Random, noise: float | None) -> Callable[[Trial], Outcome]:
         """Each arm is at the level of its stored runs. Without any, its effect and its best rate are drawn."""
-        metric, levels, best_rates = self.metric, dict[Cell, float](), dict[Cell, float]()
+        metric = self.metric
+        levels = dict[Cell, float]()
+        best_rates = dict[Cell, float]()
         for planned in [*self.study.arms, *self.study.budgets]:
-            cell, baseline = (planned.arm.rung, planned.arm.name), self._baselines[planned.arm.rung]
+            cell = (planned.arm.rung, planned.arm.name)
+            baseline = self._baselines[planned.arm.rung]
             start = levels.get(baseline, 0.5)
             effect = rng.choice([-1, 1]) * metric.margin * rng.lognormvariate(math.log(_USUAL_EFFECT), 1.5)
             drawn = start if cell == baseline or self.record.design == "noise_floor" else start + effect

@@ -27,8 +27,12 @@ class Sharing:
 
 
 def sharing_for(file: SweepFile, rungs: Sequence[Place], specs: Sequence[RunSpec], below: Sequence[str]) -> Sharing:
-    """For the rungs of one condition. `specs` are the baseline's at each, and `below` its overrides at the first."""
-    sharing, of_ladder = Sharing(), [spec for rung, spec in zip(rungs, specs, strict=True) if not rung.predicted]
+    """What the rungs of one condition share.
+
+    `specs` are the baseline's at each, and `below` its overrides at the first.
+    """
+    sharing = Sharing()
+    of_ladder = [spec for rung, spec in zip(rungs, specs, strict=True) if not rung.predicted]
     rung_keys = {key_of(line).removesuffix("*") for rung in rungs for line in rung.overrides}
     # A stream's held-out text follows from how much of it is read.
     if file.worth and getattr(specs[0].data, "max_tokens", None) == specs[0].train.tokens:
@@ -60,13 +64,16 @@ def at_another_budget(spec: RunSpec, factor: float) -> list[str]:
 
 
 def _differ_only_in_budget(specs: Sequence[RunSpec]) -> bool:
-    rest = [(own.identity() | {"train.steps": 0}, own.data.dump() | {"max_tokens": 0}, own.tokenizer) for own in specs]
-    return all(own == rest[0] for own in rest) and len({spec.train.steps for spec in specs}) > 1
+    rest = [
+        (spec.identity() | {"train.steps": 0}, spec.data.dump() | {"max_tokens": 0}, spec.tokenizer) for spec in specs
+    ]
+    return all(spec == rest[0] for spec in rest) and len({spec.train.steps for spec in specs}) > 1
 
 
 def _add_trunk(sharing: Sharing, specs: Sequence[RunSpec], keys: set[str], by_tokens_per_param: bool) -> bool:
     """Returns whether the schedule allows one. `keys` are those that the user has set."""
-    schedule, steps = specs[0].schedule, [spec.train.steps for spec in specs]
+    schedule = specs[0].schedule
+    steps = [spec.train.steps for spec in specs]
     if not isinstance(schedule, WarmupStableDecay | Constant):
         is_chosen = any(within(key, ["schedule"]) and key != "schedule.warmup" for key in keys)
         if is_chosen or schedule.kind != "cosine" or not by_tokens_per_param:
@@ -99,8 +106,8 @@ def _link_rungs(rungs: Sequence[Arm], on_trunk: Sequence[str], transfers: bool) 
         for place, (below, arm) in enumerate(itertools.pairwise(rungs)):
             _link(arm, below, "if_held" if place else "never")
     elif sharers := [arm for arm in rungs if arm.rung in on_trunk]:
-        own = [arm for arm in sharers if not arm.predicted]
-        middle = own[(len(own) - 1) // 2]
+        on_ladder = [arm for arm in sharers if not arm.predicted]
+        middle = on_ladder[(len(on_ladder) - 1) // 2]
         for arm in sharers:
             if arm is not middle:
                 _link(arm, middle, "always")
@@ -114,7 +121,7 @@ def _link(arm: Arm, source: Arm, takes_rate: Literal["never", "if_held", "always
 
 
 def check_predictable(baselines: Sequence[Arm]) -> None:
-    """Of one condition."""
+    """Refuse the rungs of one condition if nothing can be predicted from them."""
     ladder = {arm.flops for arm in baselines if not arm.predicted}
     if len(ladder) < LEAST_RUNGS:
         raise UsageError(f"predict: needs a ladder of at least {LEAST_RUNGS} rungs that differ in compute.")

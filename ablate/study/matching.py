@@ -47,11 +47,14 @@ class _Matcher:
         self.is_for_gpu = baseline.model.d_model >= _GPU_WIDTH
         self.tolerance = _GPU_TOLERANCE if self.is_for_gpu else TOLERANCE
         self.most_change = _MOST_FFN_CHANGE
-        if what == "params" and any(cost(it).params_active < cost(it).params for it in (arm, baseline)):
+        if what == "params" and any(
+            cost(compared).params_active < cost(compared).params for compared in (arm, baseline)
+        ):
             self.most_change, self.tolerance = _MOST_EXPERT_CHANGE, _EXPERT_TOLERANCE
 
     def remainder(self, changes: Changes) -> float:
-        shape, measure = self.arm.model.model_copy(update=changes), _MEASURES[self.what]
+        shape = self.arm.model.model_copy(update=changes)
+        measure = _MEASURES[self.what]
         ours = getattr(cost(self.arm.model_copy(update={"model": shape})), measure)
         return float(ours / getattr(cost(self.baseline), measure) - 1)
 
@@ -60,7 +63,8 @@ class _Matcher:
         if abs(unmatched) <= TOLERANCE:
             return [], unmatched
         ours, theirs = self.arm.model, self.baseline.model
-        wider, deeper = ours.d_model - theirs.d_model, ours.n_layers - theirs.n_layers
+        wider = ours.d_model - theirs.d_model
+        deeper = ours.n_layers - theirs.n_layers
         other_ratio = ours.ffn_ratio != theirs.ffn_ratio
         gap = f"it differs from the baseline by {unmatched:+.1%} in {self.what}"
         if (wider or deeper) and (wider * deeper >= 0 or other_ratio):
@@ -74,7 +78,8 @@ class _Matcher:
         raise UsageError(f"{gap}, and no {knob} brings that within {self.tolerance:.1%}")
 
     def _as_overrides(self, changes: Changes) -> list[str]:
-        """With the fields that would otherwise follow the new shape, and so move what has just been solved."""
+        """The overrides include the fields that would otherwise follow the new shape, and so move what has just been
+        solved."""
         lines = [f"model.{key}={value}" for key, value in changes.items()]
         following = [name for name in ("kv_heads", "kv_rank", "q_rank") if getattr(self.arm.attention, name, None)]
         if "d_model" in changes:
@@ -83,7 +88,8 @@ class _Matcher:
 
     def _by_ffn_width(self, other: Changes) -> list[Changes]:
         """The two nearest FFN widths, on top of `other` changes."""
-        shape, gated = self.arm.model.model_copy(update=other), self.arm.activation.gated
+        shape = self.arm.model.model_copy(update=other)
+        gated = self.arm.activation.gated
         multiple = shape.ffn_multiple or 1
         if self.is_for_gpu and not shape.ffn_multiple:
             multiple = _GPU_MULTIPLE if shape.d_model >= 2 * _GPU_WIDTH else _GPU_MULTIPLE // 2
@@ -120,4 +126,7 @@ class _Matcher:
     def _around_zero(self, candidates: range, changes: Callable[[int], Changes]) -> list[Changes]:
         """The two candidates between which the rising remainder changes sign, the nearer first."""
         index = bisect.bisect_left(candidates, 0.0, key=lambda value: self.remainder(changes(value)))
-        return sorted(map(changes, candidates[max(0, index - 1) : index + 1]), key=lambda own: abs(self.remainder(own)))
+        return sorted(
+            map(changes, candidates[max(0, index - 1) : index + 1]),
+            key=lambda candidate: abs(self.remainder(candidate)),
+        )

@@ -52,9 +52,9 @@ class Multirun:
         return has_same_arms and all((entry.hash, entry.arm, entry.stage) in ours for entry in stored.runs)
 
     def _plan(self, overrides: Sequence[str]) -> Wanted:
-        own = _of(overrides, self._factors)
+        of_factors = _of(overrides, self._factors)
         fixed = [axis[0] for axis in self.axes if len(axis) == 1]
-        name = label_of(own or fixed)
+        name = label_of(of_factors or fixed)
         label = label_of(_of(overrides, self._varying) or overrides)
         try:
             job = self.planner.job(overrides)
@@ -63,7 +63,7 @@ class Multirun:
         except UsageError as error:
             raise UsageError(f"{error}\n(in the run {label})") from None
         if name not in self._arms:
-            self._arms[name] = Arm(name=name, baseline=not self._arms, overrides=own, seeds=[], idea=job.idea)
+            self._arms[name] = Arm(name=name, baseline=not self._arms, overrides=of_factors, seeds=[], idea=job.idea)
         arm = self._arms[name]
         # Choosing a rate and judging it on the same seed would flatter it, so the first seed only chooses.
         is_first_seed = _of(overrides, ["seed"]) == _of(self._first, ["seed"])

@@ -67,7 +67,10 @@ class Study:
         This study then takes its rungs and its first rates as they are configured, as that release did. Under the
         first rule it also keeps that rule, and the stored matching.
         """
-        self.planner, self.path, self.file, self.arguments = planner, path, file, list(arguments)
+        self.planner = planner
+        self.path = path
+        self.file = file
+        self.arguments = list(arguments)
         self._begun = {arm.cell: arm for arm in begun.arms} if begun and begun.rule == 1 else None
         self._is_as_configured = begun is not None
         self._stack = Stack(planner.composer, self.arguments)
@@ -82,15 +85,19 @@ class Study:
             self.base = planner.spec(self.common)
             self.common += _measuring(file.metric or "", self.base)
         with self._blaming(""):
-            layout, all_places = lay_out(file, self._changes_base, self.base.seed), places(file)
+            layout = lay_out(file, self._changes_base, self.base.seed)
+            all_places = places(file)
             check_run_count(len(all_places) * len(layout.arms) * file.seed_count * max(1, len(file.stress_rates)))
             if file.screen and file.screen >= len(layout.arms) - 1:
                 raise UsageError(f"screen: {file.screen} would keep all {len(layout.arms) - 1} arms. Leave it out.")
         for condition in dict.fromkeys(place.condition for place in all_places):
             self._add_condition([place for place in all_places if place.condition == condition], layout.arms)
         self.tune_budget = self._plan_tuning()
-        link_rates([own.arm for own in self.arms], self.on_trunk, transfers=bool(file.tune and file.tune.transfers))
-        self.budgets = [budget for own in self.arms if file.worth and own.arm.baseline for budget in self._budgets(own)]
+        transfers = bool(file.tune and file.tune.transfers)
+        link_rates([planned.arm for planned in self.arms], self.on_trunk, transfers=transfers)
+        self.budgets = [
+            budget for planned in self.arms if file.worth and planned.arm.baseline for budget in self._budgets(planned)
+        ]
         self._by_cell = {planned.arm.cell: planned for planned in [*self.arms, *self.budgets]}
         self._refuse_twins()
         self.interactions = [
@@ -103,10 +110,11 @@ class Study:
     def record(self, command: str) -> SweepRecord:
         file, rule = self.file, 2 if self._begun is None else 1
         name = self.base.wandb.group or self.path.stem
-        carries_rates = any(own.arm.search and own.arm.search.source for own in self.arms)
+        carries_rates = any(planned.arm.search and planned.arm.search.source for planned in self.arms)
         needs_format_3 = carries_rates or self.budgets or self.final or file.predict or split_score(file.metric or "")
         corpora = [planned.job.corpus for planned in self.arms]
-        is_per_byte = len({corpus.tokenizer_hash for corpus in corpora}) > 1 and all(own.val_bytes for own in corpora)
+        tokenizers = {corpus.tokenizer_hash for corpus in corpora}
+        is_per_byte = len(tokenizers) > 1 and all(corpus.val_bytes for corpus in corpora)
         return SweepRecord.model_validate(
             {
                 "format": 3 if needs_format_3 else rule,
@@ -135,8 +143,10 @@ class Study:
         )
 
     def _scored_on(self) -> str | None:
-        job, name = self.arms[0].job, (self.file.metric or "").rpartition("/")[0]
-        hashes = {name_of(own): own.hash for own in job.val_sets} | {name_of(own): own.hash for own in job.tasks}
+        job = self.arms[0].job
+        name = (self.file.metric or "").rpartition("/")[0]
+        hashes = {name_of(val_set): val_set.hash for val_set in job.val_sets}
+        hashes |= {name_of(task): task.hash for task in job.tasks}
         return None if self.final else hashes.get(name)  # --final moves the part of `stdlib` that is scored
 
     def make_final(self, final: Final) -> None:
@@ -189,13 +199,13 @@ class Study:
         settings |= {"final", "scored_on"}
         if stored.model_dump(include=settings) != ours.model_dump(include=settings):
             return False
-        theirs, own = (
+        stored_arms, our_arms = (
             [(arm.label, arm.phase, arm.grid, arm.search, arm.seeds[:1]) for arm in sweep.arms]
             for sweep in (stored, ours)
         )
         if stored.budgets and not self.budgets:  # `worth` can be added to a sweep, and not taken away
             return False
-        if theirs != own or (stored.tune_extensions or 0) > self.file.tune_extensions:
+        if stored_arms != our_arms or (stored.tune_extensions or 0) > self.file.tune_extensions:
             return False
         if stored.rule > 1:
             return [arm.hash for arm in stored.arms] == [arm.hash for arm in ours.arms]
@@ -220,10 +230,9 @@ class Study:
         for place, below, spec in zip(rungs, belows, specs, strict=True):
             self.arms += self._arms_at(place, [*below, *sharing.overrides], spec, arms)
         if self.file.predict:
+            baselines = [planned.arm for planned in self.arms if planned.arm.baseline]
             with self._blaming(""):
-                check_predictable(
-                    [own.arm for own in self.arms if own.arm.baseline and own.arm.condition == rungs[0].condition]
-                )
+                check_predictable([arm for arm in baselines if arm.condition == rungs[0].condition])
 
     def _budgets(self, baseline: PlannedArm) -> Iterator[PlannedArm]:
         """The baseline for fewer steps and for more, at the learning rate that it is tuned to."""
@@ -232,8 +241,8 @@ class Study:
             with self._blaming("worth"):
                 job = self.planner.job(overrides)
             name = f"{baseline.arm.name} for {factor:g}x the steps"
-            own = {"name": name, "grid": [], "hash": job.hash, "idea": job.idea, "flops": _flops(job)}
-            arm = baseline.arm.model_copy(update=own)
+            changes = {"name": name, "grid": [], "hash": job.hash, "idea": job.idea, "flops": _flops(job)}
+            arm = baseline.arm.model_copy(update=changes)
             if arm.search:
                 arm.search = SearchPlan(follows_baseline=True, source=baseline.arm.cell, takes_rate="always")
             yield PlannedArm(arm, overrides, job)
@@ -242,10 +251,10 @@ class Study:
         """`rung` is the baseline there. With `train.tokens_per_param`, its size sets the budget of every arm."""
         planned: list[PlannedArm] = []
         steps = [f"{TOKENS_PER_PARAM}=null", f"train.steps={rung.train.steps}"] if rung.train.tokens_per_param else []
-        for name, own in arms.items():
+        for name, of_arm in arms.items():
             with self._blaming(f"{self.file.design}.{labelled(name, place.name)}"):
-                has_own_budget = any(key_of(line).startswith(TOKENS_PER_PARAM) for line in own)
-                overrides = self._stack.on_top(below if has_own_budget else [*below, *steps], own)
+                has_own_budget = any(key_of(line).startswith(TOKENS_PER_PARAM) for line in of_arm)
+                overrides = self._stack.on_top(below if has_own_budget else [*below, *steps], of_arm)
                 job = self.planner.job(overrides)
                 self.planner.refuse_own_hydra_settings(overrides, self.arguments)
                 baseline = planned[0].job if planned else job
@@ -256,7 +265,7 @@ class Study:
                         "compared. Give all arms the same data.* keys; data.val_bytes follows the size unless set."
                     )
                 if self.file.stress and RATE in map(key_of, overrides):
-                    raise UsageError(f"{RATE} is set, and stress would ignore it. Give the rates as stress: [RATES].")
+                    raise UsageError(f"{RATE} is set, and stress would ignore it. Use stress: [RATES].")
                 matched, remainder = self._matching((place.name, name), job, baseline)
                 job = self.planner.job([*overrides, *matched])
                 seeds = list(range(job.spec.seed, job.spec.seed + self.file.seed_count))
@@ -272,8 +281,8 @@ class Study:
                 idea=job.idea,
                 flops=_flops(job),
                 baseline=not planned,
-                overrides=own,
-                factors=factors_of(own) if self.file.factorial else {},
+                overrides=of_arm,
+                factors=factors_of(of_arm) if self.file.factorial else {},
                 matched=matched,
                 remainder=remainder,
                 seeds=seeds,
@@ -296,7 +305,10 @@ class Study:
     def _plan_tuning(self) -> int | None:
         """Give each arm its search and its first rates, and return the budget of a search over several keys."""
         baselines = {planned.arm.rung: planned.job for planned in self.arms if planned.arm.baseline}
-        arms = [ArmToTune(own.arm.name, own.overrides, own.job, baselines[own.arm.rung]) for own in self.arms]
+        arms = [
+            ArmToTune(planned.arm.name, planned.overrides, planned.job, baselines[planned.arm.rung])
+            for planned in self.arms
+        ]
         with self._blaming(""):
             keys = keys_by_arm(self.file, arms)
             budget = tuning_budget(self.file, keys)
@@ -375,7 +387,9 @@ def _sets_budget(override: str) -> bool:
 
 
 def _key_of_place(place: Place) -> str:
-    return f"{'predict' if place.predicted else 'ladder' if place.rung else 'across'}.{place.name}"
+    if place.predicted:
+        return f"predict.{place.name}"
+    return f"{'ladder' if place.rung else 'across'}.{place.name}"
 
 
 def _measuring(metric: str, base: RunSpec) -> list[str]:

@@ -30,7 +30,8 @@ def preview_study(study: Study, devices: int | None, *, as_json: bool) -> None:
 
 
 def preview_multirun(multirun: Multirun, devices: int | None, *, as_json: bool) -> None:
-    forecast, arms = of_multirun(multirun, devices), multirun.record.arms
+    forecast = of_multirun(multirun, devices)
+    arms = multirun.record.arms
     if as_json:
         print_json(forecast | {"arms": [arm.model_dump() | {"label": arm.label} for arm in arms]})
         return
@@ -45,7 +46,8 @@ def preview_multirun(multirun: Multirun, devices: int | None, *, as_json: bool) 
 
 
 def _procedure(study: Study) -> str:
-    file, arms = study.file, [planned.arm for planned in study.arms]
+    file = study.file
+    arms = [planned.arm for planned in study.arms]
     grids = " or ".join(
         dict.fromkeys(", ".join(f"{lr:g}" for lr in arm.grid) for arm in arms if arm.grid and not _follows(arm))
     )
@@ -55,11 +57,11 @@ def _procedure(study: Study) -> str:
         keys = dict.fromkeys(key.key for arm in arms if arm.search for key in arm.search.keys)
         sentences = [f"Each arm gets {study.tune_budget} runs to tune {listed(list(keys))}."]
     elif any(map(_follows, arms)):
-        sentences = [f"Tuning starts at {grids}, and the other arms start from their baseline's best rate."]
+        sentences = [f"Tuning starts at {grids}, and the other arms start from the baseline's best learning rate."]
     else:
         sentences = [f"Each arm is tuned over {grids}." if file.tune else "No arm is tuned."]
     if file.tune and file.tune.transfers:
-        sentences.append("The smallest rung's rates are checked on the next, and carried up where they hold.")
+        sentences.append("The smallest rung's learning rates are checked on the next, and carried up where they hold.")
     if file.worth:
         sentences.append("The baseline also trains for half its steps and for twice them.")
     if file.predict:
@@ -96,7 +98,8 @@ def arms_table(arms: Sequence[dict[str, Any]]) -> Text:
         "arm": [arm["label"] for arm in arms],
         "non-embedding": [f"{arm['params_non_embedding']:,}" for arm in arms],
         "active": [
-            f"{arm['params_non_embedding'] - own:,}" if any(idle) else "" for arm, own in zip(arms, idle, strict=True)
+            f"{arm['params_non_embedding'] - idle_count:,}" if any(idle) else ""
+            for arm, idle_count in zip(arms, idle, strict=True)
         ],
         "FLOPs/token": [count(arm["flops_per_token"]) for arm in arms],
         "remainder": [

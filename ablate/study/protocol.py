@@ -76,7 +76,9 @@ class Protocol:
     @property
     def values(self) -> dict[Cell, list[float | None]]:
         """Each arm's confirmation runs, by the metric."""
-        return {cell: [own and own.value for own in evidence.outcomes] for cell, evidence in self.cells.items()}
+        return {
+            cell: [outcome and outcome.value for outcome in evidence.outcomes] for cell, evidence in self.cells.items()
+        }
 
     @property
     def screened_out(self) -> list[str]:
@@ -85,7 +87,8 @@ class Protocol:
     def _tune(self, phase: str) -> Rounds[None]:
         """An arm that starts from another's best rate, or takes it, waits until that one has found it."""
         arms = [arm for arm in self._arms.values() if arm.phase == phase and arm.name not in self.screened_out]
-        searching, title = {arm.cell: self._searches[arm.cell] for arm in arms if arm.cell in self._searches}, "Tuning."
+        searching = {arm.cell: self._searches[arm.cell] for arm in arms if arm.cell in self._searches}
+        title = "Tuning."
         baselines = {arm.rung: arm.cell for arm in self.sweep.arms if arm.baseline}
         while searching:
             trials = []
@@ -123,11 +126,13 @@ class Protocol:
 
     def _tell(self, trials: Sequence[Trial], results: Results) -> None:
         for cell in dict.fromkeys(trial.cell for trial in trials):
-            own = {trial: outcome for trial in trials if trial.cell == cell and (outcome := results[trial])}
-            if len(own) < sum(trial.cell == cell for trial in trials):
+            outcomes = {trial: outcome for trial in trials if trial.cell == cell and (outcome := results[trial])}
+            if len(outcomes) < sum(trial.cell == cell for trial in trials):
                 self.cells[cell].obstacle = f"the tuning of {cell[1]} has not finished"
             else:
-                self._searches[cell].tell([Observation(trial.seed, trial.setting, own[trial].loss) for trial in own])
+                self._searches[cell].tell(
+                    [Observation(trial.seed, trial.setting, outcomes[trial].loss) for trial in outcomes]
+                )
                 self.cells[cell].fit = self._searches[cell].fit
 
     def _settle(self, cell: Cell) -> None:
@@ -135,7 +140,7 @@ class Protocol:
         if fit is None:
             self.cells[cell].obstacle = f"the tuning of {cell[1]} has not finished"
         elif fit.best is None:
-            self.cells[cell].obstacle = f"{cell[1]} diverged at every rate that was tried"
+            self.cells[cell].obstacle = f"{cell[1]} diverged at every learning rate that was tried"
 
     def _screen(self, kept: int) -> Rounds[None]:
         """Rank the arms by their tuning runs where those give the metric, and otherwise by two seeds of their own."""
@@ -146,7 +151,8 @@ class Protocol:
         else:
             trials = [Trial(cell, "screen", seed, self._setting(cell)) for seed in SCREENING_SEEDS for cell in usable]
             results = yield Round("Screening.", trials)
-            sign, scores = -1 if self.metric.higher_is_better else 1, dict.fromkeys(usable, 0.0)
+            sign = -1 if self.metric.higher_is_better else 1
+            scores = dict.fromkeys(usable, 0.0)
             for trial in trials:
                 value = outcome.value if (outcome := results[trial]) else None
                 scores[trial.cell] += math.inf if value is None else sign * value / len(SCREENING_SEEDS)

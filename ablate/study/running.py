@@ -62,15 +62,16 @@ def run_study(study: Study, executor: Executor, command: str) -> Concluded:
 def _store_predictions(driver: Driver, protocol: Protocol, study: Study, phase: str) -> None:
     """One that stood when its rung began to train is kept, whatever the ladder has gained since."""
     rungs = {arm.rung for arm in driver.record.arms if arm.phase == phase}
-    has_begun = driver.has_runs_like([own.job for own in study.arms if own.arm.phase == phase])
+    has_begun = driver.has_runs_like([planned.job for planned in study.arms if planned.arm.phase == phase])
     stored = driver.folder.predictions()
-    if has_begun and any(own.rung in rungs for own in stored):
+    if has_begun and any(prediction.rung in rungs for prediction in stored):
         return
     driver.record.screening = protocol.screening
     made = predict(driver.record, phase, protocol.values)
     for prediction in made:
-        prediction.made, prediction.is_blind = datetime.now(UTC).isoformat(timespec="seconds"), not has_begun
-    driver.folder.write_predictions([own for own in stored if own.rung not in rungs] + made)
+        prediction.made = datetime.now(UTC).isoformat(timespec="seconds")
+        prediction.is_blind = not has_begun
+    driver.folder.write_predictions([prediction for prediction in stored if prediction.rung not in rungs] + made)
     log.info(f"The predictions for {phase} are stored in {driver.folder.path}.")
 
 
@@ -120,5 +121,6 @@ class _Rounds:
             record.seconds += time.monotonic() - began
             record.trained_runs += untrained
         return {
-            trial: Outcome.of(own, self.protocol.metric) for trial, own in zip(current.trials, records, strict=True)
+            trial: Outcome.of(record, self.protocol.metric)
+            for trial, record in zip(current.trials, records, strict=True)
         }

@@ -82,17 +82,22 @@ class KeySearch(Search):
     def __init__(self, arm: Arm, budget: int, most_keys: int) -> None:
         super().__init__()
         assert arm.search is not None
-        self.space, self._follows_baseline = Space(arm.search.keys), arm.search.follows_baseline
+        self.space = Space(arm.search.keys)
+        self._follows_baseline = arm.search.follows_baseline
         self._budget, self._most_keys, self._asked = budget, most_keys, 0
 
     def ask(self, baseline_rate: float | None) -> list[Setting]:
         keys = self.space.keys
         if self.fit is None:
-            centre, reach, count = np.zeros(len(keys)), 1.0, math.ceil(self._budget / 2)
+            centre = np.zeros(len(keys))
+            reach = 1.0
+            count = math.ceil(self._budget / 2)
             if self._follows_baseline and baseline_rate:
                 centre = self.space.point((*self.space.setting(centre), (RATE, baseline_rate)))
         else:
-            centre, reach, count = self.fit.best_point, _NEAR_THE_BEST, math.ceil(self._budget / 4)
+            centre = self.fit.best_point
+            reach = _NEAR_THE_BEST
+            count = math.ceil(self._budget / 4)
             if self.fit.edge:  # the rate goes on in that direction
                 onward = -reach if self.fit.edge == "low" else reach
                 centre = centre + [onward if key.key == RATE else 0.0 for key in keys]

@@ -97,14 +97,17 @@ def simulate(
     No data is read, and nothing is written.
     """
     plan = _plan_of(sweep)
-    record, outcomes, predictions = plan.record.model_copy(), dict[object, Outcome](), list[Prediction]()
+    record = plan.record.model_copy()
+    outcomes = dict[object, Outcome]()
+    predictions = list[Prediction]()
 
     def make_predictions(phase: str) -> None:
         record.screening = protocol.screening
         predictions.extend(predict(record, phase, protocol.values))
 
     protocol = Protocol(record, before_predicted=make_predictions)
-    is_loss, sign = protocol.metric.name in LOSSES, -1 if protocol.metric.higher_is_better else 1
+    is_loss = protocol.metric.name in LOSSES
+    sign = -1 if protocol.metric.higher_is_better else 1
 
     def outcome_of(trial: Trial) -> Outcome:
         identity = plan.identities[trial.cell], trial.seed, trial.setting
@@ -120,7 +123,8 @@ def simulate(
         return {trial: outcome_of(trial) for trial in current.trials}
 
     follow(protocol, results_of)
-    comparisons, interactions = dict[str, Comparison](), dict[str, Comparison]()
+    comparisons = dict[str, Comparison]()
+    interactions = dict[str, Comparison]()
     for phase, ledger in protocol.ledgers.items():
         for contrast in contrasts_of(record, phase=phase):
             standing = ledger.standings.get(contrast)
@@ -128,7 +132,10 @@ def simulate(
             (interactions if contrast.kind == "interaction" else comparisons)[contrast.label] = result
     record.screening = protocol.screening
     worth = _multipliers(record, protocol) if is_loss and has_curve(record) else {}
-    held = {labelled(own.arm, own.rung): own for own in checked(record, predictions, protocol.values)}
+    held = {
+        labelled(prediction.arm, prediction.rung): prediction
+        for prediction in checked(record, predictions, protocol.values)
+    }
     return Simulation(comparisons, interactions, len(outcomes), worth, held)
 
 
@@ -142,9 +149,11 @@ def _multipliers(record: SweepRecord, protocol: Protocol) -> dict[str, Multiplie
     }
     for arm in [*record.arms, *record.budgets]:
         trained[arm.cell] = Trained(arm.flops, 1, values[arm.cell])
-        if own := standings.get(arm.cell):
-            trained[arm.cell] = replace(trained[arm.cell], verdict=own.result.verdict, tuning_error=own.tuning_error)
-    return {own.label: own for own in multipliers(record, trained)[0]}
+        if judged := standings.get(arm.cell):
+            trained[arm.cell] = replace(
+                trained[arm.cell], verdict=judged.result.verdict, tuning_error=judged.tuning_error
+            )
+    return {multiplier.label: multiplier for multiplier in multipliers(record, trained)[0]}
 
 
 class _Plan:
@@ -159,10 +168,12 @@ class _Plan:
         for planned in [*study.arms, *study.budgets]:
             cell = planned.arm.rung, planned.arm.name
             self.identities[cell] = study.planner.job(planned.at(0, ())).hash
-            self._arms[cell], self._leaves[cell] = planned.arm, dict(flatten(planned.job.spec.dump()))
+            self._arms[cell] = planned.arm
+            self._leaves[cell] = dict(flatten(planned.job.spec.dump()))
 
     def run(self, trial: Trial) -> SimulatedRun:
-        arm, leaves = self._arms[trial.cell], self._leaves[trial.cell] | dict(trial.setting, seed=trial.seed)
+        arm = self._arms[trial.cell]
+        leaves = self._leaves[trial.cell] | dict(trial.setting, seed=trial.seed)
         return SimulatedRun(
             arm.name, leaves[RATE], trial.seed, arm.ladder_rung, arm.condition, Config(leaves), arm.flops
         )
@@ -188,7 +199,7 @@ def _plan_of(sweep: str | os.PathLike[str] | Mapping[str, Any]) -> _Plan:
 
 
 class _PlannerWithoutData(Planner):
-    """Its corpora are known by their settings, and hold nothing."""
+    """A planner whose corpora are known by their settings, and hold nothing."""
 
     def corpus(self, spec: RunSpec) -> Corpus:
         if isinstance(spec.data, Task):

@@ -16,10 +16,10 @@ class Stack:
         """`arguments` are the command line's, which nothing may silently overwrite."""
         self.composer, self.arguments = composer, arguments
 
-    def on_top(self, below: list[str], own: Sequence[str]) -> list[str]:
+    def on_top(self, below: list[str], added: Sequence[str]) -> list[str]:
         """`own` are an arm's or a rung's."""
         overrides = list(below)
-        for override in own:
+        for override in added:
             scaled = self.scaled(overrides, override)
             overrides += [scaled] if scaled else self._not_on_the_command_line([override])
         return overrides

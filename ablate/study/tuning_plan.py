@@ -43,11 +43,11 @@ def keys_by_arm(file: SweepFile, arms: Sequence[ArmToTune]) -> list[KeyValues]:
         shared = {key: values for key, values in file.tune.keys.items() if key in known}
         found.append(shared | file.tune.arms.get(arm.name, {}))
     for key in file.tune.keys:
-        if not any(key in own for own in found):
+        if not any(key in keys for keys in found):
             known = dict(flatten(arms[0].job.spec.dump()))
             raise UsageError(f"tune: no arm has the key {key!r}. {nearest(key, known, cutoff=0)}")
     if not all(found):  # an arm with nothing to tune would get no budget
-        found = [{RATE: None} | own for own in found]
+        found = [{RATE: None} | keys for keys in found]
     if max(map(len, found)) > MOST_KEYS:
         raise UsageError(f"tune: an arm may tune {MOST_KEYS} keys at most.")
     return found
@@ -55,7 +55,7 @@ def keys_by_arm(file: SweepFile, arms: Sequence[ArmToTune]) -> list[KeyValues]:
 
 def tunes_several(keys: Sequence[KeyValues]) -> bool:
     """Whether any key besides the learning rate is tuned. All arms then search in one way, on one budget."""
-    return any(key != RATE for own in keys for key in own)
+    return any(key != RATE for tuned in keys for key in tuned)
 
 
 def tuning_budget(file: SweepFile, keys: Sequence[KeyValues]) -> int | None:

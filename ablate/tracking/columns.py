@@ -33,8 +33,8 @@ def sweep_config(folder: SweepFolder) -> dict[str, Any]:
         if found is None:
             continue
         run_folder, record = found
-        own = _columns(run_folder.config()) | _costs(record)
-        shared = own if shared is None else {key: value for key, value in shared.items() if own.get(key) == value}
+        of_run = _columns(run_folder.config()) | _costs(record)
+        shared = of_run if shared is None else {key: value for key, value in shared.items() if of_run.get(key) == value}
         costs[labelled(entry.arm, entry.rung)] = _costs(record)
     design = sweep.model_dump(mode="json", exclude={"runs", "format"})
     return {**(shared or {}), "sweep": design, "costs": costs}

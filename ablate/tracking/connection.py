@@ -64,12 +64,12 @@ def _asked_mode(settings: Wandb) -> Mode | None:
         return settings.mode
     if os.environ.get("WANDB_MODE") == "disabled":  # which outranks wandb's files, and saves importing it
         return "disabled"
-    own = wandbs_own_settings().mode
-    if own == "disabled":
+    wandbs_mode = wandbs_own_settings().mode
+    if wandbs_mode == "disabled":
         return "disabled"
-    if own in ("offline", "dryrun"):
+    if wandbs_mode in ("offline", "dryrun"):
         return "offline"
-    if own == "shared":
+    if wandbs_mode == "shared":
         raise UsageError("wandb's shared mode is not supported, since one process logs each run. Set wandb.mode.")
     return "online" if "WANDB_MODE" in os.environ else None
 
@@ -80,8 +80,10 @@ def needs_hint(settings: Wandb) -> bool:
 
 def destination(settings: Wandb) -> Destination:
     """ablate's keys come before wandb's own settings."""
-    own = wandbs_own_settings()
-    return Destination(settings.project or own.project or _DEFAULT_PROJECT, settings.entity or own.entity or None)
+    of_wandb = wandbs_own_settings()
+    return Destination(
+        settings.project or of_wandb.project or _DEFAULT_PROJECT, settings.entity or of_wandb.entity or None
+    )
 
 
 def logged_in() -> bool:

@@ -102,7 +102,9 @@ def _contents(folder: SweepFolder) -> tuple[list[Any], Any, Any]:
     runs = folder.runs(sweep)
     arms = gather(sweep, runs, choose_metric(runs))
     # By id and not by group, since a run that an earlier sweep trained is in that sweep's group.
-    shown = {record.wandb_id: (own.arm.label, record.wandb_arm) for own in arms for record in own.records}
+    shown = {
+        record.wandb_id: (arm_runs.arm.label, record.wandb_arm) for arm_runs in arms for record in arm_runs.records
+    }
     # Such a run also carries that sweep's name for its arm. `variant` is its overrides, whoever trained it.
     by = "arm" if all(ours == logged for ours, logged in shown.values()) else "variant"
     panels = [

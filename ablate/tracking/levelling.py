@@ -36,7 +36,7 @@ class Server:
         self._api = None
 
     def held(self, record: RunRecord, where: Destination) -> Held | None:
-        """None if the server shows no such run."""
+        """What the server holds of a run, or None if the server shows no such run."""
         from wandb.apis.public.runs import RunNotFoundError
         from wandb.errors import CommError
 

@@ -57,7 +57,9 @@ class Mirror:
 
     @property
     def where(self) -> str:
-        return "off" if self._run is None else "offline" if self._run.offline else str(self._run.url)
+        if self._run is None:
+            return "off"
+        return "offline" if self._run.offline else str(self._run.url)
 
     def log(self, row: Row) -> None:
         self._guarded(lambda run: run.log(row))

@@ -46,7 +46,8 @@ class _Run:
     @property
     def where(self) -> Destination:
         stored = self.folder.config()["wandb"]
-        project, entity = self.record.wandb_project or stored["project"], self.record.wandb_entity or stored["entity"]
+        project = self.record.wandb_project or stored["project"]
+        entity = self.record.wandb_entity or stored["entity"]
         return destination(Wandb(project=project, entity=entity))
 
 

@@ -42,7 +42,8 @@ class Checkpoints:
         self.path, self.steps = folder.checkpoint, folder.checkpoint_steps
 
     def save(self, trainer: Trainer, row: Row) -> None:
-        weights, state = _weights(trainer), OptimizerState.of(trainer.model, trainer.optimizers)
+        weights = _weights(trainer)
+        state = OptimizerState.of(trainer.model, trainer.optimizers)
         loss_scale = trainer.loss_scale.state() if trainer.loss_scale else None
         if trainer.ranks.leads:
             with staged(self.path(row["step"])) as draft:

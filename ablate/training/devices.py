@@ -70,6 +70,8 @@ def name_of(device: torch.device) -> str:
 def keep_freed_memory() -> None:
     """glibc would hand a step's activations back to the system, and the next step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        trim_threshold = -1
+        mmap_threshold = -3
+        libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**30)
         libc.mallopt(mmap_threshold, 32 * 2**20)  # the most that it takes

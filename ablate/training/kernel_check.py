@@ -42,7 +42,9 @@ def checked_kernel(
     length: int | None = None,
 ) -> tuple[str, list[str]]:
     """The first usable kernel that passes its check on this card, and a notice for each that did not."""
-    wanted, scorings, notices = wanted or architecture.wanted_kernel, architecture.scorings(), list[str]()
+    wanted = wanted or architecture.wanted_kernel
+    scorings = architecture.scorings()
+    notices = list[str]()
     for name in usable_kernels(wanted, scorings, hardware_of(device, precision), length or architecture.seq_len):
         if device.type != "cuda" or name == "dense":
             return name, notices
@@ -103,7 +105,8 @@ def _disagreement(name: str, scoring: Scoring, device: torch.device, precision: 
         ours = dict(_results(name, scoring, inputs, table_HT))
         reference = dict(_results("dense", scoring, [tensor.float() for tensor in inputs], table_HT))
     for what, expected in reference.items():
-        gap, size = (ours[what].float() - expected).norm().item(), expected.norm().item()
+        gap = (ours[what].float() - expected).norm().item()
+        size = expected.norm().item()
         if not gap <= _TOLERANCES[precision] * size:
             return f"its {what} is {gap / size:.1%} away from the reference's"
     return None
@@ -115,7 +118,7 @@ def _results(name: str, scoring: Scoring, inputs: list[Tensor], table_HT: Tensor
     kernel.prepare(_LENGTH, q.device)
     if scoring.documents:
         numbers_BT = torch.stack(
-            [torch.bucketize(torch.arange(_LENGTH), torch.tensor(own), right=True) for own in _DOCUMENT_STARTS]
+            [torch.bucketize(torch.arange(_LENGTH), torch.tensor(starts), right=True) for starts in _DOCUMENT_STARTS]
         )
         documents = kernel.describe_documents(numbers_BT.to(q.device))
     out = kernel(q, k, v, _bias(scoring, table_HT), documents)

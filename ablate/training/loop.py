@@ -83,7 +83,9 @@ class Trainer:
 
     def steps(self, first: int, needs_model_at: Callable[[int], bool] = lambda step: False) -> Iterator[Row]:
         """`needs_model_at` is asked after each step. Only where it says so is the model as that step left it."""
-        train, queued, clock = self.spec.train, deque[Callable[[], Row]](), time.perf_counter()
+        train = self.spec.train
+        queued = deque[Callable[[], Row]]()
+        clock = time.perf_counter()
         for step in range(first, train.steps + 1):
             queued.append(self._begin(step))
             in_flight = 0 if needs_model_at(step) or step == train.steps else self.lag
@@ -130,11 +132,12 @@ class Trainer:
 
     def backward(self, batch: Batch) -> Tensor:
         """Accumulate the gradient of the batch's mean loss, and return that loss and what the parts report."""
-        scored, parts = int((batch[1] != IGNORE).sum()), self._my_share(batch)
+        scored = int((batch[1] != IGNORE).sum())
+        parts = self._my_share(batch)
         self._bare_loss.batch_scored, self._bare_loss.of_whole_batch = scored, self.ranks.sum
         if self._bare_loss.reports.needs_whole_batch and len(parts) > 1:
             sums = self._sums_of(parts)
-            self._bare_loss.of_whole_batch = lambda own: sums
+            self._bare_loss.of_whole_batch = lambda of_this_pass: sums
 
         def of_part(tokens: Tensor, targets: Tensor) -> Tensor:
             with self.runtime.autocast():
@@ -197,7 +200,8 @@ class Trainer:
                 totals[0] += self.loss(inputs, wanted)[1]
                 if self.corpus.task:
                     totals[1] += (self.loss(inputs, None)[0].argmax(-1) == wanted).sum()
-        (nats, right), scored = self.ranks.sum(totals).tolist(), int((targets != IGNORE).sum())
+        (nats, right) = self.ranks.sum(totals).tolist()
+        scored = int((targets != IGNORE).sum())
         return {
             **({"val/accuracy": right / scored} if self.corpus.task else {}),
             "val/loss": nats / scored,

@@ -27,7 +27,9 @@ def rows_at_once(tokens: int, vocab_size: int, device: torch.device, compiled: b
     """How many of a micro-batch's tokens are scored together."""
     most = _MOST_LOGITS | (_MOST_COMPILED_LOGITS if compiled else {})
     rows = max(_LEAST_ROWS, most[device.type] // vocab_size)
-    return tokens if rows >= tokens else 1 << rows.bit_length() - 1
+    if rows >= tokens:
+        return tokens
+    return 1 << (rows.bit_length() - 1)  # the power of two at or below it
 
 
 class Loss(nn.Module):
@@ -84,9 +86,9 @@ class Loss(nn.Module):
         scored = (targets_BT != IGNORE).sum()
         parts = 1.0 if self.batch_scored is None else self.batch_scored / scored.clamp(min=1)
         means = self.reports.finish(like, self.of_whole_batch, parts)
-        self.reported = (
-            dict(zip(means, torch.stack(list(means.values())).detach() * scored, strict=True)) if means else {}
-        )
+        if means:
+            sums = torch.stack(list(means.values())).detach() * scored
+            self.reported = dict(zip(means, sums, strict=True))
         return objective + means[AUX_LOSS] * scored if AUX_LOSS in means else objective
 
     def _loss_of(self, x_BTD: Tensor, targets_BT: Tensor) -> Tensor:
@@ -131,7 +133,8 @@ class _Chunked(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         device = x_ND.device.type
         low_VD = weight_VD.detach().to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None)
-        d_weight, d_bias = torch.zeros_like(weight_VD), None if bias_V is None else torch.zeros_like(bias_V)
+        d_weight = torch.zeros_like(weight_VD)
+        d_bias = None if bias_V is None else torch.zeros_like(bias_V)
         head = low_VD, None if bias_V is None else bias_V.detach(), d_weight, d_bias
         parts = [
             score(x, y, *head, *settings) for x, y in zip(x_ND.detach().split(rows), targets_N.split(rows), strict=True)
@@ -158,11 +161,13 @@ def _chunk_with_gradients(
     z_weight: float,
 ) -> tuple[Tensor, Tensor]:
     """Adds to the head's gradients, and returns the two sums and the gradient of x."""
-    ids_V, scored_N1 = torch.arange(len(weight_VD), device=x_ND.device), (targets_N != IGNORE)[:, None]
+    ids_V = torch.arange(len(weight_VD), device=x_ND.device)
+    scored_N1 = (targets_N != IGNORE)[:, None]
     capped_NV = softcap(F.linear(x_ND, weight_VD, bias_V).float(), cap)
     logits_NV = capped_NV if len(ids_V) == vocab_size else capped_NV.masked_fill(ids_V >= vocab_size, -torch.inf)
     # Compiled, log_softmax finds the maximum and the sum in one pass over the logits, and logsumexp takes two.
-    log_p_NV, targets_N1 = logits_NV.log_softmax(-1), targets_N.clamp(min=0)[:, None]
+    log_p_NV = logits_NV.log_softmax(-1)
+    targets_N1 = targets_N.clamp(min=0)[:, None]
     log_p_N1 = log_p_NV.gather(1, targets_N1)
     log_z_N1 = logits_NV.gather(1, targets_N1) - log_p_N1
     nats = -(log_p_N1 * scored_N1).sum()

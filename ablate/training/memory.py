@@ -56,7 +56,8 @@ class Footprint:
 
     def of_parameters(self) -> float:
         """A weight, its gradient and two moments, in fp32."""
-        train, params = self.job.spec.train, cost(self.job.architecture).params
+        train = self.job.spec.train
+        params = cost(self.job.architecture).params
         held = 16 * params / self._shards
         if self.ranks > 1 and (train.parallel == "ddp" or train.reduce_once):
             held += 4 * params  # DDP's buckets, or FSDP's gradients before they are exchanged
@@ -97,11 +98,18 @@ class Footprint:
         width, is_gated = layer.shape.d_model, layer.activation.gated
         stream: float = (7 if self.job.spec.train.bf16_stream else 11) * width
         stream += layer.residual.further_bytes(layer, self.compiled)
-        ffn: float = layer.ffn.active_width(layer) * (2 + is_gated + (is_gated and not self.compiled))
+        ffn_copies = 2
+        if is_gated:
+            ffn_copies = 3 if self.compiled else 4
+        ffn: float = layer.ffn.active_width(layer) * ffn_copies
         ffn += layer.ffn.further_values(layer)
-        further_norms = 2 * (layer.placement.on_input and layer.placement.on_output) + 2 * bool(layer.stability.qk_norm)
+        further_norms = 0
+        if layer.placement.on_input and layer.placement.on_output:
+            further_norms += 2
+        if layer.stability.qk_norm:
+            further_norms += 2
         norms = further_norms * width * (self._item_bytes if self.compiled else 5)
-        convolved = {"A": 2 * width, "B": 3 * width, "C": 2 * width, "D": (1 + is_gated) * layer.ffn_width}
+        convolved = {"A": 2 * width, "B": 3 * width, "C": 2 * width, "D": (2 if is_gated else 1) * layer.ffn_width}
         canons = sum(convolved[site] for site in get_args(CanonSite) if layer.shape.has_canon(site))
         return stream + norms + self._item_bytes * (2 * width + ffn + canons) + self._of_mixer(layer)
 
@@ -112,7 +120,8 @@ class Footprint:
         head_width = max(mixer.widths(layer.shape)) if isinstance(mixer, Attention) else layer.shape.head_width
         vectors = self._item_bytes * heads * head_width * (4 if self.compiled else 5)
         if self.kernel == "dense":
-            return vectors + heads * layer.seq_len * (4 + self._item_bytes + 4 * bool(layer.stability.attn_softcap))
+            score_bytes = (8 if layer.stability.attn_softcap else 4) + self._item_bytes
+            return vectors + heads * layer.seq_len * score_bytes
         return vectors
 
     def _of_loss(self, tokens: int) -> float:
@@ -140,7 +149,8 @@ class Footprint:
 def choose_micro_batch(footprint: Footprint) -> int:
     """The sequences in one forward pass. What cannot fit is refused, before any of it is allocated."""
     train, device = footprint.job.spec.train, footprint.device
-    largest, room = train.largest_micro_batch(footprint.ranks), room_on(device, footprint.job.runs_on_device)
+    largest = train.largest_micro_batch(footprint.ranks)
+    room = room_on(device, footprint.job.runs_on_device)
     # A GPU that runs out raises an error, which is answered with a smaller micro-batch. A host kills the process.
     can_shrink = train.micro_batch_size == "auto" or device.type == "cuda"
     least = 1 if can_shrink else largest
@@ -180,7 +190,9 @@ def _too_large(footprint: Footprint, micro_batch: int, room: float) -> str:
 
 
 def check_weights_fit(architecture: Architecture, device: torch.device, bytes_each: float) -> None:
-    params, shape, room = cost(architecture).params, architecture.model, room_on(device)
+    params = cost(architecture).params
+    shape = architecture.model
+    room = room_on(device)
     if params * bytes_each > room:
         raise UsageError(
             f"The model is too large for memory: its {params:,} parameters need "

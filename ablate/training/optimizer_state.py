@@ -61,7 +61,8 @@ class OptimizerState:
         )
 
     def load_into(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        parameters, tensors = dict(model.named_parameters()), dict(self.tensors)
+        parameters = dict(model.named_parameters())
+        tensors = dict(self.tensors)
         plain: dict[Tensor, dict[str, Any]] = {parameter: {} for parameter in parameters.values()}
         nested: dict[Tensor, dict[str, Any]] = {parameter: {} for parameter in parameters.values()}
         for key, description in self.nested.items():
@@ -73,8 +74,8 @@ class OptimizerState:
             nested[parameters[name]][moment] = _rebuilt(description, tensor_named)
         for key, value in {**self.numbers, **tensors}.items():
             name, _, moment = key.partition("/")
-            own = sharded_like(value.clone(), parameters[name]) if isinstance(value, Tensor) else value
-            plain[parameters[name]][moment] = own
+            restored = sharded_like(value.clone(), parameters[name]) if isinstance(value, Tensor) else value
+            plain[parameters[name]][moment] = restored
         for optimizer in optimizers:
             held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             state = {index: plain[parameter] for index, parameter in enumerate(held)}

@@ -17,7 +17,9 @@ _LONGEST_SILENCE_S = 60
 
 class ProgressView:
     def __init__(self, first: int, steps: int) -> None:
-        self.steps, self._step_seconds, self._last_line = steps, 0.0, time.monotonic()
+        self.steps = steps
+        self._step_seconds = 0.0
+        self._last_line = time.monotonic()
         self._first = first
         self._bar = Progress(
             BarColumn(bar_width=None),

@@ -39,7 +39,7 @@ class Reports:
                 del vars(module)[name]
 
     def after_block(self, index: int) -> None:
-        """At once, since a looped block overwrites what it left."""
+        """Collect the reports at once, since a looped block overwrites what it left."""
         for module in self._by_layer[index]:
             self._take_from(module)
 
@@ -51,7 +51,7 @@ class Reports:
         return not (self._losses or self._metrics or self._sums)
 
     def own_sums(self) -> Tensor:
-        """Of this pass, in a row and with no gradient."""
+        """The sums of this pass, in a row and with no gradient."""
         return torch.cat([sums.detach().flatten() for sums in self._sums.values()])
 
     def finish(
@@ -64,9 +64,9 @@ class Reports:
         self._whole = {}
         if self._sums:
             totals = of_whole_batch(self.own_sums()).split([sums.numel() for sums in self._sums.values()])
-            for (module, own), total in zip(list(self._sums.items()), totals, strict=True):
-                self._whole[module] = total.view_as(own)
-                module.summarize_batch(self._whole[module] + (own - own.detach()) * parts)
+            for (module, of_module), total in zip(list(self._sums.items()), totals, strict=True):
+                self._whole[module] = total.view_as(of_module)
+                module.summarize_batch(self._whole[module] + (of_module - of_module.detach()) * parts)
                 self._take_from(module)
         found = {AUX_LOSS: torch.stack(self._losses).sum()} if self._losses else {}
         for name, by_layer in sorted(self._metrics.items()):

@@ -103,7 +103,7 @@ def runtime_for_inference(device: str, precision: str) -> Runtime:
 
 
 def choose_runtime(job: Job, device: torch.device, ranks: Ranks) -> Runtime:
-    """It refuses what this machine cannot do, or cannot hold."""
+    """Choose how to train, and refuse what this machine cannot do, or cannot hold."""
     train = job.spec.train
     train.check_ranks(ranks.size)
     precision = _sweeps_precision(job, device) or choose_precision(train.precision, device)
@@ -177,7 +177,8 @@ def _check_options_take_effect(job: Job, device: torch.device, precision: str, r
 
 def _why_eager(job: Job, device: torch.device) -> str:
     """Nothing, if the run is to be compiled."""
-    train, obstacle = job.spec.train, compile_obstacle(device.type == "cuda")
+    train = job.spec.train
+    obstacle = compile_obstacle(device.type == "cuda")
     if train.compile is True and obstacle:
         raise UsageError(f"train.compile=true cannot be met: {obstacle}.")
     if train.compile is False:

@@ -44,7 +44,9 @@ class Session:
 
     def train(self, make_trainer: Callable[[Job, Runtime, Ranks], Trainer], history: list[Row]) -> None:
         """Go on after the steps in `history`, until the run is over or a signal stops it."""
-        settings, checkpoints, watch = self.job.spec.train, Checkpoints(self.folder), Watch(self.record.vocab_size)
+        settings = self.job.spec.train
+        checkpoints = Checkpoints(self.folder)
+        watch = Watch(self.record.vocab_size)
         self._clock = time.monotonic()
         trainer = make_trainer(self.job, self.runtime, self.ranks)
         if history:
@@ -119,7 +121,8 @@ class Session:
         record.status = "diverged" if record.divergence else "finished"
         record.step = len(history)
         if not record.divergence:
-            record.val_loss, record.val_bits_per_byte = last["val/loss"], last["val/bits_per_byte"]
+            record.val_loss = last["val/loss"]
+            record.val_bits_per_byte = last["val/bits_per_byte"]
         record.measures = summarize(history, self.job.spec.train.grad_clip)
         record.initial_loss = finite(history[0]["train/loss"])
         record.tokens_per_s = statistics.median(row["perf/tokens_per_s"] for row in history)
@@ -155,11 +158,9 @@ class Session:
 
 
 def _clip_rate(history: list[Row], clip: float) -> float:
-    """Over the steps since the probe before this one."""
-    since = [
-        history[-1],
-        *itertools.takewhile(lambda row: "probe/log_z" not in row, itertools.islice(reversed(history), 1, None)),
-    ]
+    """The share of steps that were clipped, since the probe before this one."""
+    earlier = itertools.islice(reversed(history), 1, None)
+    since = [history[-1], *itertools.takewhile(lambda row: "probe/log_z" not in row, earlier)]
     return sum(not (row.get("train/skipped") or row["train/grad_norm"] <= clip) for row in since) / len(since)
 
 

@@ -76,14 +76,17 @@ def test_a_best_rate_that_stays_on_the_edge_withholds_the_verdict(sweep):
     )
     assert max(spec.optimizer.lr for spec in result.trained) == 0.128
     (effect,) = result.report["comparisons"]
-    assert (effect["verdict"], effect["reason"]) == ("withheld", "the best rate of post is the highest that was tried")
+    assert (effect["verdict"], effect["reason"]) == (
+        "withheld",
+        "the best learning rate of post is the highest that was tried",
+    )
 
 
 def test_an_arm_that_diverges_at_every_rate(sweep):
     result = sweep(PRE_POST, lambda spec: None if is_post(spec) else 2 + noise(spec) + bowl(spec))
     assert result.code == 0
     assert min(spec.optimizer.lr for spec in result.trained) == 2.5e-4
-    assert "diverged at every rate" in result.report["comparisons"][0]["reason"]
+    assert "diverged at every learning rate" in result.report["comparisons"][0]["reason"]
 
 
 def test_a_divergence_makes_the_arm_unstable_however_good_its_survivors(sweep):

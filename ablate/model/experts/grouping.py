@@ -48,8 +48,10 @@ class Ragged(Grouping):
         self.ends_E = counts_E.cumsum(0).int()
 
     def project(self, rows_RI: Tensor, stack: Stack) -> Tensor:
-        weight_EOI, outputs = stack.weight.type_as(rows_RI), stack.weight.shape[1]
-        more_outputs, more_inputs = -outputs % _ALIGNMENT, -rows_RI.shape[1] % _ALIGNMENT
+        weight_EOI = stack.weight.type_as(rows_RI)
+        outputs = stack.weight.shape[1]
+        more_outputs = -outputs % _ALIGNMENT
+        more_inputs = -rows_RI.shape[1] % _ALIGNMENT
         if more_inputs:
             rows_RI = F.pad(rows_RI, (0, more_inputs))
         if more_inputs or more_outputs:
@@ -65,7 +67,9 @@ class Padded(Grouping):
     """Each expert's rows are padded to whole blocks, and one batched product takes each block with its matrix."""
 
     def __init__(self, chosen_NK: Tensor, counts_E: Tensor) -> None:
-        choices, experts, device = chosen_NK.numel(), len(counts_E), chosen_NK.device
+        choices = chosen_NK.numel()
+        experts = len(counts_E)
+        device = chosen_NK.device
         self.size = -(-choices // (_BLOCKS_PER_EXPERT * experts))
         blocks = min(choices, choices // self.size + experts)  # the most that any routing needs
         blocks_E = (counts_E + self.size - 1) // self.size

@@ -70,7 +70,7 @@ class Mixture(FeedForward, kind="moe", static=True, replaceable=True):
             raise ValueError("model.ffn_ratio would have no effect, since ffn.width is set and no layer is dense.")
 
     def widths(self, layer: Layer) -> tuple[int, int]:
-        """Of one expert, and of the shared ones together. By default a token's add up to the dense FFN's."""
+        """The width of one expert, and of the shared ones together. By default a token's add up to the dense FFN's."""
         width = self.width or max(1, round(layer.ffn_width / (self.active + self.shared)))
         return width, self.shared * (self.shared_width or width)
 
@@ -89,7 +89,8 @@ class Mixture(FeedForward, kind="moe", static=True, replaceable=True):
 class _Mixture(Branch):
     def __init__(self, spec: Mixture, layer: Layer) -> None:
         super().__init__()
-        d_model, (width, shared_width) = layer.shape.d_model, spec.widths(layer)
+        d_model = layer.shape.d_model
+        (width, shared_width) = spec.widths(layer)
         self.router = Router(spec, d_model, layer.shape.has_bias("ffn"))
         self.experts = _Experts(spec, layer, width)
         self.shared = MlpBranch(layer, shared_width) if shared_width else None
@@ -109,14 +110,17 @@ class _Mixture(Branch):
 class _Experts(nn.Module):
     def __init__(self, spec: Mixture, layer: Layer, width: int) -> None:
         super().__init__()
-        count, d_model, bias = spec.experts, layer.shape.d_model, layer.shape.has_bias("ffn")
+        count = spec.experts
+        d_model = layer.shape.d_model
+        bias = layer.shape.has_bias("ffn")
         self.gate = Stack(count, d_model, width, bias=bias) if layer.activation.gated else None
         self.up = Stack(count, d_model, width, bias=bias)
         self.down = Stack(count, width, d_model, bias=bias, role=Role.RESIDUAL)
         of_each = sum(parameter.numel() for parameter in self.parameters()) // count
         self.idle_parameters = of_each * (count - spec.active)
         self.flops = 2 * spec.active * d_model * width * (3 if layer.activation.gated else 2)
-        self.activation, self.takes_both = layer.activation.build(), layer.activation.takes_both
+        self.activation = layer.activation.build()
+        self.takes_both = layer.activation.takes_both
 
     def forward(self, x_ND: Tensor, chosen_NK: Tensor, weights_NK: Tensor, counts_E: Tensor) -> Tensor:
         device = "cuda" if x_ND.is_cuda else "cpu"

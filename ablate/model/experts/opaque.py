@@ -18,7 +18,9 @@ def opaque_grouped_mm(rows_RI: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Te
 
 @torch.library.custom_op("ablate::grouped_mm_gradients", mutates_args=())
 def _gradients(d_RO: Tensor, rows_RI: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> tuple[Tensor, Tensor]:
-    d_RO, rows_RI, weight_EOI = d_RO.contiguous(), rows_RI.contiguous(), weight_EOI.contiguous()
+    d_RO = d_RO.contiguous()
+    rows_RI = rows_RI.contiguous()
+    weight_EOI = weight_EOI.contiguous()
     return F.grouped_mm(d_RO, weight_EOI, offs=ends_E), F.grouped_mm(d_RO.T, rows_RI, offs=ends_E)
 
 

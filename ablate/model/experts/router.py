@@ -22,7 +22,9 @@ class Router(nn.Module):
 
     def __init__(self, spec: "Mixture", width: int, bias: bool) -> None:
         super().__init__()
-        self.experts, self.active, self.is_sigmoid = spec.experts, spec.active, spec.scoring == "sigmoid"
+        self.experts = spec.experts
+        self.active = spec.active
+        self.is_sigmoid = spec.scoring == "sigmoid"
         self.groups, self.active_groups = spec.groups, spec.active_groups
         self.renormalizes, self.scale = spec.renormalizes, spec.scale
         self.balance, self.z_loss, self.bias_rate = spec.balance, spec.z_loss, spec.bias_rate
@@ -63,7 +65,8 @@ class Router(nn.Module):
         """The balance loss is experts * sum(share of the choices * mean score), which is 1 for even loads."""
         counts_E, scores_E, (log_z_squared, entropy) = sums.split([self.experts, self.experts, 2])
         counts_E = counts_E.detach()
-        tokens, loads_E = counts_E.sum() / self.active, counts_E / counts_E.mean()
+        tokens = counts_E.sum() / self.active
+        loads_E = counts_E / counts_E.mean()
         if self.balance or self.z_loss:
             self.aux_loss = (self.balance * (loads_E * scores_E).sum() + self.z_loss * log_z_squared) / tokens
         self.metrics = {

@@ -75,7 +75,7 @@ class Kernel(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor: ...
 
     def needed_flops(self, q: Tensor, k: Tensor, v: Tensor, *others: object) -> float:
-        """Of this call, without the products with keys that the mask hides."""
+        """The FLOPs of this call, without the products with keys that the mask hides."""
         batch, length, heads, width = q.shape
         return 2 * batch * length * heads * (width + v.shape[-1]) * self.scoring.mask.mean_keys(length)
 
@@ -114,7 +114,8 @@ class Kernel(nn.Module):
 
         For indices that broadcast to (..., T, S), it is (batch or 1, ..., heads or 1, T, S).
         """
-        query, key = query.unsqueeze(-3), key.unsqueeze(-3) if key.ndim > 1 else key[None, None]
+        query = query.unsqueeze(-3)
+        key = key.unsqueeze(-3) if key.ndim > 1 else key[None, None]
         allowed = self.scoring.mask.allows(query, key)[None]
         if documents is not None:
             allowed = allowed & (documents[:, query] == documents[:, key.clamp(max=documents.shape[1] - 1)])
@@ -123,6 +124,6 @@ class Kernel(nn.Module):
 
 
 def equally_wide(*tensors: Tensor) -> list[Tensor]:
-    """For a kernel that needs values as wide as keys. Zeros change no score, and give outputs to cut off."""
+    """Pad for a kernel that needs values as wide as keys. Zeros change no score, and give outputs to cut off."""
     width = max(tensor.shape[-1] for tensor in tensors)
     return [tensor if tensor.shape[-1] == width else F.pad(tensor, (0, width - tensor.shape[-1])) for tensor in tensors]

@@ -37,7 +37,8 @@ class Blocked(Dense):
 
         def rows(start: int, stop: int) -> Tensor:
             first = max(0, start + 1 - mask.keys_cached(stop))
-            query, key = torch.arange(start, stop, device=q.device), torch.arange(first, stop, device=q.device)
+            query = torch.arange(start, stop, device=q.device)
+            key = torch.arange(first, stop, device=q.device)
             offsets = self.score_offsets(query[:, None], key, q.shape[2], bias, documents)
             return self.attend(q[:, start:stop], k[:, first:stop], v[:, first:stop], offsets)
 
@@ -53,12 +54,13 @@ class Blocked(Dense):
         size = max(mask.size, _LEAST_BLOCK) if behind else mask.size
 
         def blocks(x: Tensor, with_previous: bool) -> Tensor:
-            x_BNTHK = F.pad(x, (0, 0, 0, 0, size * with_previous, -length % size)).unflatten(1, (-1, size))
+            padding = size if with_previous else 0, -length % size
+            x_BNTHK = F.pad(x, (0, 0, 0, 0, *padding)).unflatten(1, (-1, size))
             return torch.cat([x_BNTHK[:, :-1], x_BNTHK[:, 1:]], dim=2) if with_previous else x_BNTHK
 
         starts_N11 = torch.arange(0, length, size, device=q.device)[:, None, None]
         # Queries in the padding repeat the last one, so that no row is empty. Keys in it lie in the future.
         query_NT1 = (starts_N11 + torch.arange(size, device=q.device)[:, None]).clamp(max=length - 1)
-        key_N1S = starts_N11 + torch.arange(-size * behind, size, device=q.device)
+        key_N1S = starts_N11 + torch.arange(-size if behind else 0, size, device=q.device)
         offsets = self.score_offsets(query_NT1, torch.where(key_N1S < 0, length, key_N1S), q.shape[2], bias, documents)
         return self.attend(blocks(q, False), blocks(k, behind), blocks(v, behind), offsets).flatten(1, 2)[:, :length]

@@ -39,7 +39,7 @@ def choose_kernel(wanted: str, scorings: Collection[Scoring], hardware: Hardware
 
 
 def usable_kernels(wanted: str, scorings: Collection[Scoring], hardware: Hardware, seq_len: int) -> Iterator[str]:
-    """Those that `wanted` stands for and that can serve every layer, the fastest first. There is at least one."""
+    """The kernels that `wanted` stands for and that can serve every layer, the fastest first. There is at least one."""
     flashes = [f"flash{version}" for version in sorted(hardware.flash_attn, reverse=True)] or ["flash2"]
     names = {"auto": _by_speed(scorings, hardware, seq_len), "flash": flashes}.get(wanted, [wanted])
     obstacles = {

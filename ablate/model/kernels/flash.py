@@ -61,7 +61,8 @@ class _Flash(Kernel):
         return bounds
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor:
-        width, (q, k, v) = v.shape[-1], equally_wide(q, k, v)
+        width = v.shape[-1]
+        q, k, v = equally_wide(q, k, v)
         settings = {"softmax_scale": self.scoring.scale, "causal": True, "window_size": self.window}
         settings |= {"softcap": self.scoring.cap or 0.0, **self.extras(q, bias)}
         if documents is None:

@@ -57,7 +57,7 @@ def can_be_traced(version: int) -> bool:
 
 
 def release_of(distribution: str) -> str:
-    """Its version, or nothing if it is not installed."""
+    """The package's version, or nothing if it is not installed."""
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:

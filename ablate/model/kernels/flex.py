@@ -53,9 +53,11 @@ class Flex(Kernel):
     def within_documents(self, documents_BT: Tensor) -> BlockMask:
         """The layer's mask, without the blocks whose keys all lie in earlier documents than their queries."""
         assert self.block_mask is not None
-        size, length = self.block_mask.BLOCK_SIZE[0], documents_BT.shape[1]
+        size = self.block_mask.BLOCK_SIZE[0]
+        length = documents_BT.shape[1]
         starts_N = torch.arange(0, length, size, device=documents_BT.device)
-        first_BN, last_BN = documents_BT[:, starts_N], documents_BT[:, (starts_N + size - 1).clamp(max=length - 1)]
+        first_BN = documents_BT[:, starts_N]
+        last_BN = documents_BT[:, (starts_N + size - 1).clamp(max=length - 1)]
         meet_B1NN = first_BN[:, None, :, None] <= last_BN[:, None, None, :]
         visited_2B1NN = (self._visited_211NN & meet_B1NN).int()
         counts, indices = _as_lists(visited_2B1NN)
@@ -79,7 +81,9 @@ class Flex(Kernel):
         ready = self.block_mask
         if ready is None or ready.seq_lengths[0] != q.shape[1] or ready.kv_indices.device != q.device:
             self.prepare(q.shape[1], q.device)
-        cap, width, (q, k, v) = self.scoring.cap, v.shape[-1], equally_wide(q, k, v)
+        cap = self.scoring.cap
+        width = v.shape[-1]
+        (q, k, v) = equally_wide(q, k, v)
 
         def modify(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             score = softcap(score, cap)

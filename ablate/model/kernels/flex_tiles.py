@@ -26,7 +26,11 @@ def tiles_for(scoring: Scoring, item_bytes: int, shared_memory: int | None) -> d
     """FlexAttention's `kernel_options`, empty where torch's own tuned tiles fit."""
     if shared_memory is None:
         return {}
-    widest_tuned = 128 if shared_memory >= _HOPPER_BYTES else 64 if shared_memory > _AMPERE_BYTES else 0
+    widest_tuned = 0
+    if shared_memory >= _HOPPER_BYTES:
+        widest_tuned = 128
+    elif shared_memory > _AMPERE_BYTES:
+        widest_tuned = 64
     if item_bytes == 2 and scoring.bias != "any" and scoring.head_dim <= widest_tuned:
         return {}
     if shared_memory < _AMPERE_BYTES:

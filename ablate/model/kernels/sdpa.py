@@ -35,7 +35,8 @@ class Sdpa(Kernel):
         is_for_flash = self._has_flash_kernel and mask is None and v.dtype != torch.float32
         shares_heads = group > 1 and is_for_flash and v.shape[-1] <= _WIDEST_GROUPED_HEAD
         if group > 1 and not shares_heads:
-            k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+            k = k.repeat_interleave(group, dim=2)
+            v = v.repeat_interleave(group, dim=2)
         with sdpa_kernel(backends(q.is_cuda, masked=mask is not None, dropout=self.dropout > 0)):
             return F.scaled_dot_product_attention(
                 q.transpose(1, 2),

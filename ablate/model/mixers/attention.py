@@ -6,6 +6,7 @@ Shapes: B batch, T positions, S cached positions, H heads (fewer for keys and va
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -36,17 +37,20 @@ class Attention(Mixer):
     kernel: KernelChoice = "auto"
 
     def widths(self, shape: Shape) -> tuple[int, int]:
-        """Of a head's key, and of its value."""
+        """The width of a head's key, and that of its value."""
         return shape.head_width, shape.head_width
 
     def scoring(self, layer: Layer) -> Scoring:
-        capped, biased = layer.stability.attn_softcap, "score_bias" in layer.position_hooks
+        capped = layer.stability.attn_softcap
+        bias: Literal["linear", "any"] | None = None
+        if "score_bias" in layer.position_hooks:
+            bias = "linear" if layer.position.linear_bias else "any"
         return Scoring(
             head_dim=max(self.widths(layer.shape)),
             scale=(self.scale or self.widths(layer.shape)[0] ** -0.5) * layer.multipliers.scores,
             mask=layer.mask,
             cap=capped.cap if capped else None,
-            bias=("linear" if layer.position.linear_bias else "any") if biased else None,
+            bias=bias,
             documents=layer.shape.mask_documents,
             dropout=self.dropout,
             sinks=layer.shape.n_heads if self.sinks else 0,
@@ -64,7 +68,9 @@ class SharedHeads(Attention):
     @field_validator("share_kv", mode="before")
     @classmethod
     def _true_is_pairs(cls, value: object) -> object:
-        return 1 + value if isinstance(value, bool) else value
+        if isinstance(value, bool):
+            return 2 if value else 1
+        return value
 
     def build_qkv_hook(self, layer: Layer) -> nn.Module | None:
         """A module whose `forward(q, k, v, frame)` gives all three back, after QK-norm and before the rotation."""
@@ -72,8 +78,8 @@ class SharedHeads(Attention):
 
     def alike_before(self, layer: Layer) -> list[Layer]:
         """The earlier layers whose keys this one could use: they have its mask and its positions."""
-        own = layer.mixer, layer.mask, layer.position
-        return [other for other in layer.earlier() if (other.mixer, other.mask, other.position) == own]
+        signature = layer.mixer, layer.mask, layer.position
+        return [other for other in layer.earlier() if (other.mixer, other.mask, other.position) == signature]
 
     def has_own_values(self, layer: Layer) -> bool:
         return self.share_kv == 1 or len(self.alike_before(layer)) % self.share_kv == 0
@@ -133,8 +139,10 @@ class Attending(ProjectingBranch):
 
     def __init__(self, spec: Attention, layer: Layer) -> None:
         super().__init__()
-        shape, (key_width, value_width) = layer.shape, spec.widths(layer.shape)
-        self.flops_per_key, mixed = 2 * shape.n_heads * (key_width + value_width), shape.n_heads * value_width
+        shape = layer.shape
+        key_width, value_width = spec.widths(shape)
+        self.flops_per_key = 2 * shape.n_heads * (key_width + value_width)
+        mixed = shape.n_heads * value_width
         self.kernel = KERNELS[layer.kernel](spec.scoring(layer))
         self.gate = Linear(shape.d_model, mixed, bias=shape.has_bias("qkv")) if spec.gate else None
         self.out = Linear(mixed, shape.d_model, bias=shape.has_bias("attn_out"), role=Role.RESIDUAL)
@@ -172,7 +180,8 @@ class Attending(ProjectingBranch):
 
     def remember(self, cache: Cache, *new_BTHK: Tensor) -> list[Tensor]:
         """Write to rings that hold as many keys as the mask can show, and return their filled part."""
-        slots, stop = self.kernel.scoring.mask.keys_cached(cache.capacity), cache.position + new_BTHK[0].shape[1]
+        slots = self.kernel.scoring.mask.keys_cached(cache.capacity)
+        stop = cache.position + new_BTHK[0].shape[1]
         if self not in cache:  # with each head's keys together, as the products read them
             cache[self] = tuple(x.new_zeros(len(x), x.shape[2], slots, x.shape[3]).transpose(1, 2) for x in new_BTHK)
         kept = torch.arange(max(cache.position, stop - slots), stop, device=new_BTHK[0].device)
@@ -188,11 +197,13 @@ class SelfAttention(Attending):
     def __init__(self, spec: SharedHeads, layer: Layer) -> None:
         super().__init__(spec, layer)
         shape, self.head_dim = layer.shape, layer.shape.head_width
-        q_width, kv_width = shape.n_heads * self.head_dim, spec.count_kv_heads(shape) * self.head_dim
+        q_width = shape.n_heads * self.head_dim
+        kv_width = spec.count_kv_heads(shape) * self.head_dim
         self.q = Linear(shape.d_model, q_width, bias=shape.has_bias("qkv"))
         self.k = Linear(shape.d_model, kv_width, bias=shape.has_bias("qkv"))
         self.v = Linear(shape.d_model, kv_width, bias=shape.has_bias("qkv"))
-        self.q_norm, self.k_norm = _qk_norm(layer, q_width), _qk_norm(layer, kv_width)
+        self.q_norm = _qk_norm(layer, q_width)
+        self.k_norm = _qk_norm(layer, kv_width)
         self.hooks = _hooks(spec, layer, kv_width)
         self.lends_as = _name_of_lent(spec, layer) if spec.share_kv > 1 else None
         if shape.has_canon("B"):
@@ -222,7 +233,7 @@ class SelfAttention(Attending):
 
 
 class _BorrowingAttention(Attending):
-    """It has only queries, and attends to an earlier layer's keys and values."""
+    """A layer that has only queries, and attends to an earlier layer's keys and values."""
 
     def __init__(self, spec: SharedHeads, layer: Layer) -> None:
         super().__init__(spec, layer)
@@ -230,7 +241,8 @@ class _BorrowingAttention(Attending):
             raise UsageError(f"attention.share_kv leaves layer {layer.index} no keys and values of its own to hook.")
         shape, self.head_dim = layer.shape, layer.shape.head_width
         self.q = Linear(shape.d_model, shape.n_heads * self.head_dim, bias=shape.has_bias("qkv"))
-        self.q_norm, self.borrows = _qk_norm(layer, self.q.out_features), _name_of_lent(spec, layer)
+        self.q_norm = _qk_norm(layer, self.q.out_features)
+        self.borrows = _name_of_lent(spec, layer)
         if shape.has_canon("B"):
             self.add_canons(self.inputs())
 
@@ -257,8 +269,8 @@ def _hooks(spec: SharedHeads, layer: Layer, kv_width: int) -> nn.ModuleDict:
             hooks["value_residual"] = ValueResidual(is_first=owners_before == 0)
         if spec.value_embeddings and owners_before % 2:
             hooks["value_embedding"] = ValueEmbedding(layer.vocab_size, kv_width, layer.shape.head_width)
-    if (own := spec.build_qkv_hook(layer)) is not None:
-        hooks["own"] = own
+    if (plugins_hook := spec.build_qkv_hook(layer)) is not None:
+        hooks["own"] = plugins_hook
     return hooks
 
 

@@ -52,7 +52,8 @@ class _DeltaBranch(RecurrentBranch):
     def __init__(self, spec: DeltaNet, layer: Layer) -> None:
         super().__init__(spec, layer.shape)
         width, is_low_rank = layer.shape.d_model, spec.decays_by_channel
-        keys, values = (spec.key_heads or self.heads) * self.key_dim, self.heads * self.value_dim
+        keys = (spec.key_heads or self.heads) * self.key_dim
+        values = self.heads * self.value_dim
         self.q, self.k, self.v = (Linear(width, size) for size in (keys, keys, values))
         self.gate = Linear(width, self.value_dim if is_low_rank else values)
         self.rate = Linear(width, self.heads)
@@ -70,7 +71,8 @@ class _DeltaBranch(RecurrentBranch):
         *qkv, gate, rate_BTH, decay = projected
         convolved = F.silu(self.convolved(torch.cat(qkv, -1), frame)).float()
         q, k, v = convolved.split([x.shape[-1] for x in qkv], -1)
-        q_BTHK, k_BTHK = self._of_length(self.key_dim**-0.5, q), self._of_length(1.0, k)
+        q_BTHK = self._of_length(self.key_dim**-0.5, q)
+        k_BTHK = self._of_length(1.0, k)
         step_size = self.by_head(F.softplus(self.decay_up(decay).float() + self.decay_bias))
         log_decay = -self.log_decay.float().exp()[:, None] * step_size
         mixed_BTHV = self.scan(q_BTHK, k_BTHK, self.by_head(v), log_decay, rate_BTH.float().sigmoid(), frame)

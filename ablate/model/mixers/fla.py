@@ -23,7 +23,7 @@ def fused(
     documents: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """It takes what `scans.chunked` takes, and works in `dtype`."""
+    """This takes what `scans.chunked` takes, and works in `dtype`."""
     if documents is not None:
         log_decay = torch.where(documents.diff(prepend=documents[:, :1])[..., None, None] > 0, _FORGETS, log_decay)
     q, k, v = (x.expand(-1, -1, v.shape[2], -1).to(dtype).contiguous() for x in (q, k, v))
@@ -54,15 +54,20 @@ def check_fused(device: torch.device, precision: str, widths: tuple[int, int, in
 @functools.cache
 def disagreement(device: torch.device, dtype: torch.dtype, widths: tuple[int, int, int], has_rate: bool) -> float:
     """The largest relative error among the output and the gradients, on rows of two documents."""
-    generator, (key, value, decay) = torch.Generator().manual_seed(0), widths
+    generator = torch.Generator().manual_seed(0)
+    (key, value, decay) = widths
 
     def drawn(*width: int) -> Tensor:
         return torch.randn(2, 200, 2, *width, generator=generator).to(device)
 
-    q, k, v = F.normalize(drawn(key), dim=-1), F.normalize(drawn(key), dim=-1), drawn(value)
-    log_decay, rate = -0.1 * drawn(decay).abs(), drawn().sigmoid() if has_rate else None
+    q = F.normalize(drawn(key), dim=-1)
+    k = F.normalize(drawn(key), dim=-1)
+    v = drawn(value)
+    log_decay = -0.1 * drawn(decay).abs()
+    rate = drawn().sigmoid() if has_rate else None
     inputs = [x.requires_grad_() for x in (q, k, v, log_decay, rate) if x is not None]
-    documents, upstream = (torch.arange(200, device=device) >= 77).long().expand(2, -1), drawn(value)
+    documents = (torch.arange(200, device=device) >= 77).long().expand(2, -1)
+    upstream = drawn(value)
     outputs = fused(q, k, v, log_decay, rate, documents, dtype), chunked(q, k, v, log_decay, rate, documents, 64)[0]
     theirs, ours = ([output.detach(), *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(theirs, ours, strict=True)]).max())

@@ -51,8 +51,11 @@ class Latent(Attention, kind="mla", static=True):
 class LatentAttention(Attending):
     def __init__(self, spec: Latent, layer: Layer) -> None:
         super().__init__(spec, layer)
-        shape, bias, (key_width, value_width) = layer.shape, layer.shape.has_bias("qkv"), spec.widths(layer.shape)
-        self.heads, self.parts = shape.n_heads, [shape.head_width, spec.shared_width(shape)]
+        shape = layer.shape
+        bias = shape.has_bias("qkv")
+        key_width, value_width = spec.widths(shape)
+        self.heads = shape.n_heads
+        self.parts = [shape.head_width, spec.shared_width(shape)]
         self.q_down = Linear(shape.d_model, spec.q_rank, bias=bias) if spec.q_rank else None
         self.q_norm = RMSNorm().build(spec.q_rank) if spec.q_rank else nn.Identity()
         self.q = Linear(spec.q_rank or shape.d_model, self.heads * key_width)
@@ -69,7 +72,9 @@ class LatentAttention(Attending):
 
     def mix(self, projected: Sequence[Tensor], frame: Frame) -> Tensor:
         q, latent_BTR, k_shared = projected
-        q, latent_BTR = q if self.q_down is None else self.q(self.q_norm(q)), self.kv_norm(latent_BTR)
+        if self.q_down is not None:
+            q = self.q(self.q_norm(q))
+        latent_BTR = self.kv_norm(latent_BTR)
         q_BTHK, q_shared = q.unflatten(-1, (self.heads, -1)).split(self.parts, -1)
         q_shared, k_shared = frame.scheme.rotate(q_shared, k_shared[:, :, None], frame.positions)
         if frame.cache is not None:

@@ -34,7 +34,8 @@ class Mamba2(Recurrent, kind="mamba2", static=True, replaceable=True):
         return heads, self.state_dim or shape.head_width, self.expand * shape.d_model // heads
 
     def check(self, layer: Layer) -> None:
-        heads, inner = self.state_shape(layer.shape)[0], self.expand * layer.shape.d_model
+        heads = self.state_shape(layer.shape)[0]
+        inner = self.expand * layer.shape.d_model
         if inner % heads:
             raise ValueError(f"mamba2's {heads} heads do not divide its width of {inner}. Set its heads.")
         if heads % self.groups:
@@ -47,14 +48,18 @@ class Mamba2(Recurrent, kind="mamba2", static=True, replaceable=True):
 class _MambaBranch(RecurrentBranch):
     def __init__(self, spec: Mamba2, layer: Layer) -> None:
         super().__init__(spec, layer.shape)
-        width, inner, keys = layer.shape.d_model, self.heads * self.value_dim, spec.groups * self.key_dim
-        self.groups, self.eps = spec.groups, getattr(layer.norm, "eps", 1e-6)
+        width = layer.shape.d_model
+        inner = self.heads * self.value_dim
+        keys = spec.groups * self.key_dim
+        self.groups = spec.groups
+        self.eps = getattr(layer.norm, "eps", 1e-6)
         # Not under attention's names, which would pair them with matrices that do another job.
         self.z, self.x, self.b, self.c = (Linear(width, size) for size in (inner, inner, keys, keys))
         self.dt = Linear(width, self.heads)
         self.add_convolution_and_decay(spec, inner + 2 * keys)
         self.conv_bias = nn.Parameter(torch.zeros(inner + 2 * keys)) if spec.conv_bias else None
-        self.skip, self.gain = nn.Parameter(torch.ones(self.heads)), nn.Parameter(torch.ones(inner))
+        self.skip = nn.Parameter(torch.ones(self.heads))
+        self.gain = nn.Parameter(torch.ones(inner))
         self.out = Linear(inner, width, role=Role.RESIDUAL)
 
     def projections(self) -> list[Linear]:
@@ -66,7 +71,8 @@ class _MambaBranch(RecurrentBranch):
         if self.conv_bias is not None:
             convolved = convolved + self.conv_bias
         x, b, c = F.silu(convolved).split([part.shape[-1] for part in xbc], -1)
-        x_BTHV, dt_BTH1 = self.by_head(x), F.softplus(dt_BTH.float() + self.decay_bias)[..., None]
+        x_BTHV = self.by_head(x)
+        dt_BTH1 = F.softplus(dt_BTH.float() + self.decay_bias)[..., None]
         log_decay_BTH1 = -self.log_decay.float().exp()[:, None] * dt_BTH1
         mixed_BTHV = self.scan(self._for_heads(c), self._for_heads(b), x_BTHV * dt_BTH1, log_decay_BTH1, None, frame)
         gated = torch.addcmul(mixed_BTHV, self.skip[:, None], x_BTHV).flatten(-2) * F.silu(gate)

@@ -31,7 +31,7 @@ class Recurrent(Mixer):
 
     @abstractmethod
     def state_shape(self, shape: Shape) -> tuple[int, int, int]:
-        """Its heads, a key's width and a value's."""
+        """The state's heads, a key's width and a value's."""
 
     def is_static(self) -> bool:
         """flash-linear-attention's kernels cannot be traced."""

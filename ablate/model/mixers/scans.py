@@ -17,7 +17,7 @@ from torch import Tensor
 def step(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor | None, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For one position. Without a rate, queries and keys may have one head for all."""
+    """The recurrence at one position. Without a rate, queries and keys may have one head for all."""
     q_BH1K, k_BH1K, written_BH1V, log_decay = (x.transpose(1, 2) for x in (q, k, v, log_decay))
     state_BHKV = state * log_decay.mT.exp()
     if rate is not None:
@@ -29,7 +29,7 @@ def step(
 def chunked(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor | None, documents: Tensor | None, size: int
 ) -> tuple[Tensor, Tensor]:
-    """From an empty state, as matrix products within each chunk and a loop over the chunks.
+    """The recurrence from an empty state, as matrix products within each chunk and a loop over the chunks.
 
     With a decay for each channel, `size` is a power of two.
     """
@@ -48,7 +48,8 @@ def chunked(
     if documents is not None:
         started = chunks(documents.diff(prepend=documents[:, :1])[..., None, None]).cumsum(-2)
         reaches = reaches & (started == started.mT)
-        from_start, to_end = from_start * (started == 0), to_end * (started == started[..., -1:, :])
+        from_start = from_start * (started == 0)
+        to_end = to_end * (started == started[..., -1:, :])
     state = q.new_zeros(*v.shape[1:3], k.shape[-1], v.shape[-1])
     left = from_start[..., -1:, :].mT
     if rate is None:
