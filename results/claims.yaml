@@ -2,6 +2,8 @@
 # `expects` gives, for an arm or an interaction, the verdicts that agree with the claim.
 scale: [size=tiny, model.d_model=64, train.compile=true]
 # A study with a `budget` also takes these. The others have five fixed seeds, and were tuned by grid point.
+# The seven axes share seven hours. What one of them leaves goes to those that are undecided, the nearest to a verdict
+# first. With `seeds: auto` a larger budget keeps the error rate.
 protocol: [recipe=quiet, train.precision=fp32, optimizer.lr=8e-3, seeds=auto]
 corpora:
   English: [data=text, data.path=outputs/gcide.txt, data.encoding=cp1252]
