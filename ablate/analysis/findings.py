@@ -122,6 +122,11 @@ class Factor(BaseModel):
     interval: tuple[float | None, float | None]  # None: it goes on past the data
 
 
+class Bound(BaseModel):
+    side: Literal["under", "over"]
+    value: float
+
+
 class Multiplier(BaseModel):
     """The compute that the baseline would need to match an arm, as a multiple of three things."""
 
@@ -136,6 +141,7 @@ class Multiplier(BaseModel):
     seeds: int = 0
     is_extrapolated: bool = False
     reason: str = ""  # why there is none
+    per_flop_bound: Bound | None = None  # where there is none because the arm lies far beyond the baseline's runs
 
     @property
     def label(self) -> str:

@@ -25,6 +25,15 @@ class NoInversion(Exception):
     """The curve cannot be inverted. The message says why."""
 
 
+class TooFar(NoInversion):
+    """The arm's loss lies far beyond one end of the baseline's curve."""
+
+    def __init__(self, *, is_better: bool) -> None:
+        side = "better than the baseline's largest" if is_better else "worse than the baseline's smallest"
+        super().__init__(f"it is so much {side} run that the curve would have to be extrapolated too far")
+        self.is_better = is_better
+
+
 @dataclass(frozen=True)
 class Inversion:
     """A compute and its interval, in the log of FLOPs. An end is None where the interval goes on past the data."""
@@ -61,7 +70,7 @@ def invert(
     found = along(_EXPONENT)
     beyond = max(math.log(flops[0]) - found.estimate, found.estimate - math.log(flops[-1]))
     if beyond > math.log(MOST_EXTRAPOLATION):
-        raise NoInversion(_too_far(is_better=found.estimate > math.log(flops[-1])))
+        raise TooFar(is_better=found.estimate > math.log(flops[-1]))
     if len(places_R) > 2:
         return found
     both = [found, *map(along, _EXPONENTS_OF_TWO_RUNGS)]
@@ -85,7 +94,7 @@ def _along_one_curve(
     places_G, gaps_GS = places_G[kept], gaps_GS[kept]
     gap_G, seeds = gaps_GS.mean(1), len(arm_S)
     if not gap_G[0] < 0 < gap_G[-1]:
-        raise NoInversion(_too_far(is_better=gap_G[-1] <= 0))
+        raise TooFar(is_better=gap_G[-1] <= 0)
 
     of_seeds_G = critical_t(level, seeds - 1) * gaps_GS.std(1, ddof=1) / math.sqrt(seeds)
     half_G = np.hypot(of_seeds_G, special.ndtri(level / 2) * tuning_error)
@@ -113,8 +122,3 @@ def _first_rejected(places: np.ndarray, excess: np.ndarray) -> float | None:
         return None
     pair = slice(outside[0] - 1, outside[0] + 1)
     return float(np.interp(0, excess[pair], places[pair]))
-
-
-def _too_far(*, is_better: bool) -> str:
-    side = "better than the baseline's largest" if is_better else "worse than the baseline's smallest"
-    return f"it is so much {side} run that the curve would have to be extrapolated too far"

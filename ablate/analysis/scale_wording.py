@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ablate.analysis.findings import Factor, Multiplier, MultiplierTrend, Scale
+from ablate.analysis.findings import Bound, Factor, Multiplier, MultiplierTrend, Scale
 from ablate.analysis.wording import listed
 from ablate.records.sweep_folder import labelled
 
@@ -28,6 +28,10 @@ def _of_an_arm(rungs: Sequence[Multiplier], trend: MultiplierTrend | None) -> It
     """The sentences are about the largest rung that has a multiplier."""
     largest = next((rung for rung in reversed(rungs) if rung.per_flop), rungs[-1])
     name = listed([largest.arm])
+    if largest.per_flop_bound:
+        worth = bounded(largest.per_flop_bound)
+        yield f"{labelled(name, largest.rung)} is worth {worth} the compute, too far off for a closer figure."
+        return
     if largest.per_flop is None or largest.per_run is None:
         yield f"{labelled(name, largest.rung)} gets no worth in compute: {largest.reason}."
         return
@@ -74,6 +78,10 @@ def _of_predictions(scale: Scale) -> Iterator[str]:
             )
         elif made:
             yield f"The predictions for {rung} are stored, and that rung has no results yet."
+
+
+def bounded(bound: Bound) -> str:
+    return f"{bound.side} {bound.value:.2f}x"
 
 
 def between(factor: Factor) -> str:

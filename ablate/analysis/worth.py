@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from ablate.analysis.contrasts import Cell
-from ablate.analysis.findings import Factor, Multiplier, MultiplierTrend
-from ablate.analysis.inversion import Inversion, NoInversion, invert
+from ablate.analysis.findings import Bound, Factor, Multiplier, MultiplierTrend
+from ablate.analysis.inversion import Inversion, NoInversion, TooFar, invert
 from ablate.analysis.looks import LOOKS, level_at
 from ablate.analysis.verdict import ALPHA, Verdict, critical_t
 from ablate.records.run import StepTimes
@@ -81,7 +82,10 @@ def _multiplier(
             variant.tuning_error,
         )
     except NoInversion as obstacle:
-        return found.model_copy(update={"reason": str(obstacle)}), None
+        found.reason = str(obstacle)
+        if isinstance(obstacle, TooFar):
+            found.per_flop_bound = _bound(variant, curve, sequential, is_better=obstacle.is_better)
+        return found, None
     found.seeds = len(inversion.by_seed)
     found.is_extrapolated = not curve[0].flops <= math.exp(inversion.estimate) <= curve[-1].flops
     found.per_run = _factor(inversion, math.log(baseline.flops))
@@ -93,6 +97,20 @@ def _multiplier(
         found.step_time = Factor(value=math.exp(slower), interval=(math.exp(slower - half), math.exp(slower + half)))
         found.per_second = _factor(inversion, math.log(baseline.flops * variant.steps / baseline.steps) + slower, half)
     return found, inversion.by_seed - math.log(variant.flops)
+
+
+def _bound(variant: Trained, curve: Sequence[Trained], sequential: bool, *, is_better: bool) -> Bound | None:
+    """An arm that clearly beats the baseline's largest run is worth more than that run, and likewise below."""
+    end = curve[-1] if is_better else curve[0]
+    seeds = min(len(variant.whole_losses), len(end.whole_losses))
+    gaps = np.subtract(variant.whole_losses[:seeds], end.whole_losses[:seeds])
+    level = _level(seeds, sequential)
+    error_of_seeds = critical_t(level, seeds - 1) * gaps.std(ddof=1) / math.sqrt(seeds)
+    half_width = math.hypot(error_of_seeds, special.ndtri(level / 2) * variant.tuning_error)
+    lead = -gaps.mean() if is_better else gaps.mean()
+    if lead <= half_width:
+        return None
+    return Bound(side="over" if is_better else "under", value=end.flops / variant.flops)
 
 
 def _check_invertible(variant: Trained, curve: Sequence[Trained]) -> None:

@@ -94,6 +94,7 @@ class Planner:
 
     def job_from(self, values: Mapping[str, Any], overrides: Sequence[str]) -> Job:
         spec = RunSpec.parse(values)
+        _check_decay(spec)
         corpus = self.corpus(spec)
         corpus.check_length(spec.train.batch_size, spec.train.seq_len)
         asked = tuple(line for line in overrides if key_of(line) not in _NAMES and not line.startswith("hydra"))
@@ -143,6 +144,17 @@ def open_planner(
     if any(within(key, ["hydra.sweeper.params"]) for key in hydra_keys_in_files(composer, lines)):
         raise UsageError("One of these files sets hydra.sweeper.params, which makes many runs. Only one is built here.")
     return Planner(composer), [line for line in lines if line not in settings]
+
+
+def _check_decay(spec: RunSpec) -> None:
+    """The spec itself allows this, so that a stored run with such a decay still opens."""
+    optimizer = spec.optimizer
+    if optimizer.decay == "independent" and optimizer.weight_decay >= 1:
+        raise UsageError(
+            f"With optimizer.decay=independent, optimizer.weight_decay={optimizer.weight_decay:g} would erase the "
+            "weights in one step. Set optimizer.decay=coupled, which recipe=quiet is made for, or a weight decay such "
+            "as 1e-4."
+        )
 
 
 def _check_origin(job: Job, origin: Origin) -> None:

@@ -1,7 +1,7 @@
 """The report's tables of multipliers, predictions and transferred learning rates."""
 
-from ablate.analysis.findings import Factor, Findings
-from ablate.analysis.scale_wording import between
+from ablate.analysis.findings import Factor, Findings, Multiplier
+from ablate.analysis.scale_wording import between, bounded
 from ablate.analysis.wording import signed, span
 from ablate.records.sweep_folder import labelled
 from ablate.report.tables import Table
@@ -12,7 +12,7 @@ def multipliers(findings: Findings) -> Table:
         [
             {
                 "arm": multiplier.label,
-                "worth, in FLOPs": _factor(multiplier.per_flop),
+                "worth, in FLOPs": worth_in_flops(multiplier),
                 "in seconds": _factor(multiplier.per_second),
                 "run for run": _factor(multiplier.per_run),
                 "step time": _factor(multiplier.step_time),
@@ -21,6 +21,10 @@ def multipliers(findings: Findings) -> Table:
             for multiplier in findings.scale.multipliers
         ]
     )
+
+
+def worth_in_flops(multiplier: Multiplier) -> str:
+    return bounded(multiplier.per_flop_bound) if multiplier.per_flop_bound else _factor(multiplier.per_flop)
 
 
 def multiplier_trends(findings: Findings) -> Table:

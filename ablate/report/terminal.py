@@ -27,7 +27,7 @@ _ORDINARY: tuple[LimitKind, ...] = ("not_tuned", "matching", "screening", "carri
 def terminal_report(findings: Findings, folder: SweepFolder) -> Text:
     # The answer has what the notes say.
     shown = [tables.verdicts(findings).without("SD", "note"), tables.interactions(findings).without("note")]
-    if any(multiplier.per_flop for multiplier in findings.scale.multipliers):
+    if any(multiplier.per_flop or multiplier.per_flop_bound for multiplier in findings.scale.multipliers):
         shown.append(scale_tables.multipliers(findings).without("step time", "note"))
     shown.append(scale_tables.predictions(findings).without("note"))
     if findings.metric == "sensitivity":

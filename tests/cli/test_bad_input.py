@@ -27,6 +27,7 @@ import pytest
         ("block=parallel block.shared_norm=false norm_placement=post", ["block.shared_norm"]),
         ("position=partial_rope position.fraction=0.1", ["position.fraction", "0.125"]),
         ("optimizer.lr=0", ["optimizer.lr", "greater than 0"]),
+        ("recipe=quiet optimizer.decay=independent", ["weight_decay=1 would erase", "optimizer.decay=coupled"]),
         ("optimizer.lr=nan", ["optimizer.lr", "finite"]),
         ("optimizer.lr=fast", ["optimizer.lr=fast", "number"]),
         ("model.n_layers=true", ["model.n_layers=true"]),

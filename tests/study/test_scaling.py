@@ -55,6 +55,21 @@ def test_it_refuses_to_invert_far_outside_its_data(worth, side):
     assert (found.per_flop, f"so much {side}" in found.reason) == (None, True)
 
 
+@pytest.mark.parametrize(("worth", "words"), [(5, "over 2.00x"), (0.2, "under 0.50x")])
+def test_far_outside_its_data_it_gives_a_bound(worth, words):
+    """`worth: true` trains the baseline for half and for twice its steps."""
+    found = simulate(scaling_sweep(), Scaling(0, worth)).multipliers["new"]
+    assert f"new is worth {words} the compute" in next(sentences(Scale(multipliers=[found])))
+
+
+def test_a_bound_needs_a_clear_gap_from_the_baselines_last_run():
+    curve = Scaling(0)
+    offsets = [3.0, -1.0, 3.0, -1.0, 3.0]  # far worse on average, with a paired t of 1.4
+    noisy = simulate(scaling_sweep(), lambda run: curve(run) + (offsets[run.seed] if run.arm == "new" else 0))
+    assert "so much worse" in noisy.multipliers["new"].reason
+    assert noisy.multipliers["new"].per_flop_bound is None
+
+
 def test_it_refuses_a_curve_that_does_not_fall_and_an_arm_that_diverged():
     with pytest.raises(NoInversion, match="does not fall"):
         invert([1, 2, 4], [[2.0, 2.1], [1.9, 2.0], [1.95, 2.05]], [1.9, 1.95], lambda seeds: 0.05, 0.0)
