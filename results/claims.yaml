@@ -1,5 +1,6 @@
-# What is run, and what each claim predicts. `publish.py` runs these and writes README.md from their reports.
+# What is run, and what each claim predicts. `publish.py` runs these, and writes the pages from their reports.
 # `expects` gives, for an arm or an interaction, the verdicts that agree with the claim.
+# A study's `answer` and the `findings` are written once it has run. Their figures come from its report: see claims.py.
 scale: [size=tiny, model.d_model=64, train.compile=true]
 # A study with a `budget` also takes these. The others have five fixed seeds, and were tuned by grid point.
 # The seven axes share seven hours. What one of them leaves goes to those that are undecided, the nearest to a verdict
@@ -7,58 +8,84 @@ scale: [size=tiny, model.d_model=64, train.compile=true]
 protocol: [recipe=quiet, train.precision=fp32, optimizer.lr=8e-3, seeds=auto]
 corpora:
   English: [data=text, data.path=outputs/gcide.txt, data.encoding=cp1252]
-headlines: [norm_placement_depth, warmup, activation, position_extrapolation, noise_floor]  # repeated in the project's README
+
+findings:
+  - study: position
+    headline: true
+    says: >-
+      Learned positions are {worse: learned} nats per token behind RoPE, and sinusoidal ones are {worse: sinusoidal} behind.
+  - study: position_extrapolation
+    headline: true
+    says: >-
+      Past the training length, ALiBi is {better: alibi} nats ahead of RoPE, and T5's bias is {better: t5} ahead.
+  - study: norm_placement_depth
+    headline: true
+    says: >-
+      Post-norm falls further behind pre-norm with depth, from {worse: post at usual depth} nats at 4 layers to
+      {worse: post at triple depth} at 12.
+  - study: olmo2_interaction
+    headline: true
+    says: >-
+      OLMo 2's output norm costs {worse: norm_placement=output stability=none} nats by itself, but gains
+      {better: norm_placement=output stability=qk_norm} together with QK-norm.
+  - study: block
+    headline: true
+    says: >-
+      A parallel block costs {worse: parallel} nats.
+  - study: stability_quality
+    says: >-
+      QK-norm gains {better: qk_norm} nats, while soft-capping and z-loss each change the loss by less than
+      {equivalent: attn_softcap}.
+  - study: stability
+    says: >-
+      QK-norm and soft-capping both make the learning rate matter less, by {better: qk_norm} and {better: attn_softcap}
+      nats on average over a thousandfold range.
+  - study: attention
+    says: >-
+      MLA is {worse: mla} nats behind multi-head attention at equal parameters, which goes against the published result.
+  - study: modern_recipe
+    says: >-
+      The 2017 transformer is {worse: all of 2017 at usual width} nats behind today's, and its positions alone cost
+      {worse: sinusoidal at usual width}.
+  - study: regularization
+    says: >-
+      In one pass over the data, dropout costs {worse: dropout} nats, and weight decay gains {better: weight decay}.
+
 studies:
-  noise_floor:
-    claim: The baseline against itself on other seeds finds no winner.
-    published: Seeds differ by about 0.02 nats (Kaplan et al. 2020).
-    expects: {copy 1: &no_winner [equivalent, inconclusive], copy 2: *no_winner, copy 3: *no_winner}
-  activation:
-    sweep: activation_optimizers
-    budget: 150m
+  # The seven axes.
+  norm_placement:
+    title: Norm placement
+    sweep: placement
+    budget: 45m
     overrides: [worth=true]
-    claim: Gated units beat plain ones at equal parameters under either optimizer, and which gate hardly matters.
-    published: ReLU is 0.053 nats behind SwiGLU and GELU 0.039; GeGLU is 0.002 ahead (Shazeer 2020, second hand).
-    expects: {relu: [worse], gelu: [worse], geglu: [equivalent], reglu: [equivalent]}
-  activation_english:
-    sweep: activation
-    corpus: English
-    claim: Gated units beat plain ones at equal parameters, and which gate hardly matters.
-    published: ReLU is 0.053 nats behind SwiGLU and GELU 0.039; GeGLU is 0.002 ahead (Shazeer 2020, second hand).
-    expects: {relu: [worse], gelu: [worse], geglu: [equivalent], reglu: [equivalent]}
-  block:
-    budget: 20m
-    overrides: [worth=true]
-    claim: A parallel block costs a little quality.
-    published: A small loss at 8B parameters, and none at 62B (Chowdhery et al. 2022).
-    expects: {parallel: [worse]}
-  olmo2_interaction:
-    claim: Output norm and QK-norm help together more than apart.
-    published: Each did poorly alone, and they worked together (Team OLMo 2024).
-    expects: {norm_placement=output and stability=qk_norm: [better]}
-  warmup:
-    claim: Post-norm needs warmup, and pre-norm much less.
-    published: Post-norm reaches 8.45 BLEU with no warmup, and about 34 with it (Xiong et al. 2020).
-    expects: {norm_placement=post and schedule.warmup=0: [worse, unstable]}
-  norm:
+    claim: Pre-norm beats post-norm. Double norm and output norm are as good as pre-norm.
+    published: &xiong >-
+      At initialisation, post-norm's gradient in the last layer stays level as the model deepens, while pre-norm's
+      falls as the root of the depth (Xiong et al. 2020).
+    expects: &placements {post: [worse, unstable], double: [equivalent, better], output: [equivalent, better]}
+  norm_type:
+    title: Norm type and biases
+    sweep: norm
     budget: 55m
     overrides: [worth=true, baseline=RMSNorm with no biases]
     claim: RMSNorm and dropping the biases cost nothing.
-    published: RMSNorm is 0.015 nats ahead of LayerNorm (Narang et al. 2021, second hand).
+    published: &narang_norm RMSNorm is 0.015 nats ahead of LayerNorm (Narang et al. 2021, second hand).
     expects: {LayerNorm with biases: [equivalent, worse], LayerNorm with no biases: [equivalent, worse]}
-  attention:
-    budget: 55m
+  activation_optimizers:
+    title: Activations under AdamW and Muon
+    budget: 150m
     overrides: [worth=true]
-    claim: GQA is nearly free, and MQA costs a little. MLA is plotted with them against cache bytes.
-    published: MQA is 0.010 nats behind MHA at equal parameters (Shazeer 2019, second hand).
-    expects: {gqa: [equivalent, better], mqa: [worse], mla: [equivalent, better]}
+    claim: Gated units beat plain ones at equal parameters under either optimizer, and the choice of gate hardly matters.
+    published: &shazeer ReLU is 0.053 nats behind SwiGLU and GELU 0.039, and GeGLU is 0.002 ahead (Shazeer 2020, second hand).
+    expects: &gates {relu: [worse], gelu: [worse], geglu: [equivalent], reglu: [equivalent]}
   position:
+    title: Position schemes
     budget: 40m
     overrides: [worth=true]
     claim: RoPE is at least as good as the other schemes.
     published: >-
       Learned positions are 0.063 nats behind T5's bias (Narang et al. 2021, second hand). ALiBi ties with sinusoidal
-      positions at 1.3B (Press et al. 2021).
+      positions at 1.3B parameters (Press et al. 2021).
     expects:
       sinusoidal: [worse, equivalent]
       learned: [worse, equivalent]
@@ -66,50 +93,232 @@ studies:
       alibi: [worse, equivalent]
       none: [worse, equivalent]
   position_extrapolation:
+    title: Positions past the training length
     sweep: position
     budget: 5m
     overrides: [metric=long_context_loss]
-    claim: Past the training length, ALiBi and T5's bias hold better than RoPE, and sinusoidal positions worse.
+    plot: by_position.png
+    claim: Past the training length, ALiBi and T5's bias hold up better than RoPE, and sinusoidal positions worse.
     published: Perplexity stays at 18.3 with ALiBi, and rises to 360 with sinusoidal positions (Press et al. 2021).
     expects: {alibi: [better], t5: [better], sinusoidal: [worse]}
-  regularization:
-    claim: In one pass, dropout does not help, and weight decay does.
-    published: Weight decay ends about 0.02 nats ahead (D'Angelo et al. 2023, second hand).
-    expects: {dropout: [worse, equivalent], weight decay: [better]}
-  decay_schedule:
-    claim: Weight decay helps through the rate schedule.
-    published: At a constant rate, more decay stays worse (D'Angelo et al. 2023, second hand).
-    expects: {optimizer.weight_decay=0.1 and schedule=constant: [worse]}
-  vocabulary:
-    claim: >-
-      Up to a point, a larger vocabulary lowers the bits per byte. Here the tokens are equal, so it also reads more text
-      and takes more FLOPs.
-    published: 43K tokens for 32K take ARC-Challenge from 29.1 to 32.0 at equal FLOPs (Tao et al. 2024).
-    expects: {bpe 1024: [better], bpe 4096: [better]}
-  norm_placement:
-    sweep: placement
-    budget: 45m
+  block:
+    title: The parallel block
+    budget: 20m
     overrides: [worth=true]
-    claim: Pre-norm beats post-norm. Double and output norm are as good.
+    claim: A parallel block costs a little quality.
+    published: It costs a little at 8B parameters, and nothing at 62B (Chowdhery et al. 2022).
+    expects: {parallel: [worse]}
+  attention_caches:
+    title: GQA, MQA and MLA
+    sweep: attention
+    budget: 55m
+    overrides: [worth=true]
+    plot: kv_bytes.png
+    claim: GQA is nearly free, MQA costs a little, and MLA is as good as multi-head attention.
+    published: &mqa >-
+      MQA is 0.010 nats behind multi-head attention at equal parameters (Shazeer 2019, second hand). MLA is ahead of it
+      (DeepSeek-AI 2024, second hand).
+    expects: {gqa: [equivalent, better], mqa: [worse], mla: [equivalent, better]}
+  stability_loss:
+    title: What the stability tricks cost
+    sweep: stability
+    budget: 50m
+    overrides: [stress=false, optimizer.decay=coupled, worth=true]  # coupled, as in the other axes' baseline
+    claim: Soft-capping alone costs quality, and QK-norm does not.
+    published: &rybakov >-
+      Perplexity is 11.19 with neither, 11.24 with the cap and 10.84 with QK-norm, each to within 0.1
+      (Rybakov et al. 2024, second hand).
+    expects: &caps {attn_softcap: [worse], qk_norm: [equivalent, better]}
+
+  small_predicts_large:
+    title: Does small predict large?
+    budget: 160m
+    plot: ladder.png
+    claim: A ladder of small models predicts the sign and the size of an effect at over ten times its compute.
+    published: Loss follows a power law in compute over many orders of magnitude (Kaplan et al. 2020).
+    expects: {ReLU: [worse], ALiBi: [worse], Canon layers: [better]}
+
+  # The ideas that are confirmed as `better` are then combined, and each is left out in turn. Of two that cannot be
+  # combined, the one with the larger gain goes in. An idea stays unless leaving it out is `better` or `equivalent`.
+  new_ideas:
+    title: Nine recent ideas
+    budget: 70m
+    claim: Each of these ideas lowers the loss at equal parameters, except DyT, which ties.
     published: >-
-      At init, post-norm's last-layer gradient stays level with depth, while pre-norm's falls as its root
-      (Xiong et al. 2020).
-    expects: {post: [worse, unstable], double: [equivalent, better], output: [equivalent, better]}
-  norm_placement_depth: &norm_placement
+      Value residuals gain 0.021 nats and the x0 shortcut 0.009 in modded-nanogpt. nanochat found no gain from U-net
+      skips, multi-token prediction or DyT. Most of those figures are from single runs.
+    expects:
+      value residual: [better]
+      x0 shortcut: [better]
+      U-net skips: [better]
+      hyper-connections: [better]
+      Canon layers: [better]
+      DyT: [equivalent]
+      multi-token prediction: [better]
+      experts: [better]
+      Mamba-2 hybrid: [better]
+
+  recall_patterns:
+    title: Recall with cheaper layers
+    budget: 60m
+    plot: accuracy.png
+    claim: >-
+      Windows alone cannot recall what lies beyond them. One global layer repairs that, with or without positions, and
+      DeltaNet and Mamba-2 can recall a few keys by themselves.
+    published: &command_a >-
+      Command A uses three windowed layers and then a global one with no positions, which was chosen for retrieval
+      (Yang et al. 2025, second hand).
+    expects:
+      windows: [worse]
+      window and global: [equivalent, better]
+      window and global with no positions: [equivalent, better]
+      DeltaNet: [equivalent, better]
+      Mamba-2: [equivalent, better]
+      DeltaNet and global: [equivalent, better]
+      Mamba-2 and global: [equivalent, better]
+
+  mla_parts:
+    title: MLA's rank and rotary part
+    budget: 25m
+    claim: MLA loses here because only a few shared dimensions carry positions, and not because of its rank.
+    published: &deepseek MLA is ahead of multi-head attention (DeepSeek-AI 2024, second hand).
+    expects: {mla with a wide rotary part: [better], mla at full rank: [equivalent], mha: [better]}
+  mla_init:
+    title: MLA and the initial weights
+    budget: 10m
+    claim: MLA's gap does not come from the initial weights.
+    published: *deepseek
+    expects: {attention=mla and init=gpt2: [equivalent]}
+  mla_size:
+    title: MLA in a larger model
+    budget: 25m
+    plot: ladder.png
+    claim: MLA's gap narrows as the model grows, but does not close at twice the width.
+    published: *deepseek
+    expects: {mla: [worse]}
+
+  # Five fixed seeds.
+  norm_placement_depth:
+    title: Norm placement and depth
     sweep: norm_placement
-    claim: >-
-      Pre-norm beats post-norm, more so with depth. Double and output norm are as good, and steadier. The verdicts are
-      on the loss; the report has spikes and sensitivity to the rate.
-    published: >-
-      At init, post-norm's last-layer gradient stays level with depth, while pre-norm's falls as its root
-      (Xiong et al. 2020).
-    expects: {post: [worse, unstable], double: [equivalent, better], output: [equivalent, better]}
+    plot: ladder.png
+    claim: &deeper Pre-norm beats post-norm, and more so with depth. Double norm and output norm are as good as pre-norm.
+    published: *xiong
+    expects: *placements
+    answer: >-
+      Post-norm is {worse: post at usual depth} nats behind pre-norm with 4 layers, and {worse: post at triple depth}
+      behind with 12. Output norm also loses, by {worse: output at usual depth} and {worse: output at triple depth}.
+      Double norm shows no clear difference.
+  norm_placement_english:
+    title: Norm placement and depth, on English
+    sweep: norm_placement
+    corpus: English
+    plot: ladder.png
+    claim: *deeper
+    published: *xiong
+    expects: *placements
+    answer: >-
+      The pattern repeats on English. With 12 layers, post-norm is {worse: post at triple depth} nats behind pre-norm and
+      output norm is {worse: output at triple depth} behind. With 4 layers, post-norm shows no clear difference.
+  olmo2_interaction:
+    title: Output norm with QK-norm
+    claim: Output norm and QK-norm help more together than apart.
+    published: Each did poorly alone, and they worked together (Team OLMo 2024).
+    expects: {norm_placement=output and stability=qk_norm: [better]}
+    answer: >-
+      They do. Output norm alone costs {worse: norm_placement=output stability=none} nats, but with QK-norm it gains
+      {better: norm_placement=output stability=qk_norm}.
+  warmup:
+    title: Warmup and post-norm
+    claim: Post-norm needs warmup, and pre-norm needs it much less.
+    published: Post-norm reaches 8.45 BLEU with no warmup, and about 34 with it (Xiong et al. 2020).
+    expects: {norm_placement=post and schedule.warmup=0: [worse, unstable]}
+    answer: >-
+      Going without warmup costs pre-norm {worse: norm_placement=pre schedule.warmup=0} nats. It seems to cost post-norm
+      far more, but that varies so much between seeds that five cannot confirm it.
+  norm:
+    title: Norm type and biases, on five seeds
+    claim: RMSNorm and dropping the biases cost nothing.
+    published: *narang_norm
+    expects: {LayerNorm with no biases: [equivalent, better], RMSNorm with no biases: [equivalent, better]}
+    answer: >-
+      Dropping LayerNorm's and the projections' biases costs {worse: LayerNorm with no biases} nats. RMSNorm with no
+      biases shows no clear difference from LayerNorm with them.
+  activation:
+    title: Activations
+    claim: &gated Gated units beat plain ones at equal parameters, and the choice of gate hardly matters.
+    published: *shazeer
+    expects: *gates
+    answer: >-
+      ReGLU is {worse: reglu} nats behind SwiGLU. Five seeds show no clear difference for the other three.
+  activation_english:
+    title: Activations, on English
+    sweep: activation
+    corpus: English
+    claim: *gated
+    published: *shazeer
+    expects: *gates
+    answer: Five seeds show no clear difference between SwiGLU and any of the other four.
+  attention:
+    title: GQA, MQA and MLA, on five seeds
+    plot: kv_bytes.png
+    claim: GQA is nearly free, and MQA costs a little.
+    published: *mqa
+    expects: {gqa: [equivalent, better], mqa: [worse]}
+    answer: >-
+      MLA is {worse: mla} nats behind multi-head attention. Five seeds show no clear difference for GQA or MQA.
+  stability:
+    title: Stability tricks and the learning rate
+    plot: rates.png
+    claim: QK-norm and soft-capping widen the range of usable learning rates.
+    published: With either one, the first learning rate to diverge rises from 8e-3 to 6e-2 (Rybakov et al. 2024, second hand).
+    expects: {qk_norm: [better], attn_softcap: [better]}
+    answer: >-
+      They do. The measure is the mean loss above the best, over learning rates from 0.0003 to 0.3. QK-norm lowers it by
+      {better: qk_norm} nats, and soft-capping by {better: attn_softcap}. No run diverged, so the published threshold is
+      untested.
+  stability_quality:
+    title: What the stability tricks cost, on five seeds
+    sweep: stability
+    overrides: [stress=false]
+    claim: Soft-capping alone costs quality, and QK-norm does not.
+    published: *rybakov
+    expects: *caps
+    answer: >-
+      QK-norm gains {better: qk_norm} nats. Soft-capping and z-loss each change the loss by less than
+      {equivalent: attn_softcap}.
+  stability_log_z:
+    title: Z-loss and log Z
+    sweep: stability
+    overrides: [stress=false, metric=log_z]
+    plot: log_z.png
+    claim: Z-loss holds log Z near 0.
+    published: It stops a drift that comes late in training when there is no weight decay (Wortsman et al. 2023).
+    expects: {z_loss: [better]}
+    answer: >-
+      Z-loss brings log Z {better: z_loss} nats nearer to 0, but in runs this short it stays far from 0.
+  modern_recipe:
+    title: From 2017 to today
+    plot: ladder.png
+    claim: Each change from the 2017 transformer to today's earns its place.
+    published: SwiGLU gains 0.055 nats, and RMSNorm 0.015 (Narang et al. 2021, second hand).
+    expects:
+      post-norm: [worse, unstable]
+      LayerNorm and biases: [worse, equivalent]
+      ReLU: [worse]
+      sinusoidal: [worse]
+      all of 2017: [worse, unstable]
+    answer: >-
+      The 2017 transformer is {worse: all of 2017 at usual width} nats behind today's, and its sinusoidal positions alone
+      cost {worse: sinusoidal at usual width}. Few of the other changes are clear on five seeds. On one seed of the
+      widest rung, five runs are in bf16. In fp32 they end up to 0.011 nats away, and every verdict is the same.
   shape:
-    claim: >-
-      The FFN ratio, the head dimension and the aspect ratio each have a wide flat basin. Here flat is within 0.05 nats,
-      and the usual head dimension is 16.
-    published: A 40-fold range of aspect ratios costs about 3%, and an FFN ratio of 8 costs 1.8% (Kaplan et al. 2020).
+    title: The model's shape
     overrides: [margin=0.05]  # the 3% that the claim calls flat
+    claim: >-
+      The FFN ratio, the head dimension and the aspect ratio each have a wide, flat basin. Here flat means within 0.05
+      nats, and the usual head dimension is 16.
+    published: A 40-fold range of aspect ratios costs about 3%, and an FFN ratio of 8 costs 1.8% (Kaplan et al. 2020).
     expects:
       FFN ratio 2: [equivalent]
       FFN ratio 8: [equivalent]
@@ -117,62 +326,69 @@ studies:
       twice the head dimension: [equivalent]
       shallow and wide: [equivalent]
       deep and narrow: [equivalent]
-  stability:
-    claim: >-
-      QK-norm and soft-capping widen the usable range of rates. The verdict is on sensitivity: the mean loss above the best,
-      over rates from 0.0003 to 0.3. No run diverged.
-    published: With either, the first rate to diverge goes from 8e-3 to 6e-2 (Rybakov et al. 2024, second hand).
-    expects: {qk_norm: [better], attn_softcap: [better]}
-  stability_quality:
-    sweep: stability
-    budget: 50m
-    overrides: [stress=false, optimizer.decay=coupled, worth=true]  # coupled, as in the other axes' baseline
-    claim: Soft-capping alone costs quality, and QK-norm does not.
-    published: >-
-      Perplexity is 11.19 with neither, 11.24 with the cap and 10.84 with QK-norm, each within 0.1
-      (Rybakov et al. 2024, second hand).
-    expects: {attn_softcap: [worse], qk_norm: [equivalent, better]}
-  stability_log_z:
-    sweep: stability
-    overrides: [stress=false, metric=log_z]
-    claim: >-
-      Z-loss holds log Z near 0. The verdict tests only whether it is nearer; in runs this short it stays far from 0,
-      as the report's means show.
-    published: It stops a drift that comes late in training, with no weight decay (Wortsman et al. 2023).
-    expects: {z_loss: [better]}
+    answer: >-
+      Three of six changes stay within {equivalent: deep and narrow} nats, and two are unclear. A head dimension of 8
+      costs {worse: half the head dimension}.
+  regularization:
+    title: Dropout and weight decay
+    claim: In one pass over the data, dropout does not help, and weight decay does.
+    published: Weight decay ends about 0.02 nats ahead (D'Angelo et al. 2023, second hand).
+    expects: {dropout: [worse, equivalent], weight decay: [better]}
+    answer: >-
+      Both hold. Dropout of 0.1 costs {worse: dropout} nats, and weight decay gains {better: weight decay}.
+  decay_schedule:
+    title: Weight decay and the schedule
+    claim: Weight decay helps only when the learning rate decays.
+    published: At a constant learning rate, more weight decay stays worse (D'Angelo et al. 2023, second hand).
+    expects: {optimizer.weight_decay=0.1 and schedule=constant: [worse]}
+    answer: >-
+      Weight decay gains {better: optimizer.weight_decay=0.1 schedule=cosine} nats under a cosine schedule. It seems to
+      gain less at a constant learning rate, but that interaction is not clear on five seeds.
+  vocabulary:
+    title: The vocabulary
+    claim: Up to a point, a larger vocabulary lowers the bits per byte.
+    published: Going from 32K tokens to 43K takes ARC-Challenge from 29.1 to 32.0 at equal FLOPs (Tao et al. 2024).
+    expects: {bpe 1024: [better], bpe 4096: [better]}
+    answer: >-
+      A vocabulary of 1,024 gains {better: bpe 1024} bits per byte over plain bytes, and one of 4,096 gains
+      {better: bpe 4096}. The arms train on equal numbers of tokens, so the larger vocabularies also read more text and
+      take more FLOPs.
   long_context:
+    title: Copying with cheaper layers
     overrides: [data=copy]  # at this scale even full attention does not learn the file's associative recall
-    claim: >-
-      Windowed layers with a global one, with or without positions, keep recall at a lower cost, and so does DeltaNet.
-      Here recall is copying from exactly half a context back, which favours a global layer with positions.
-    published: >-
-      Three windowed layers and a global one with no positions are the recipe of Command A, chosen for retrieval
-      (Yang et al. 2025, second hand).
+    plot: accuracy.png
+    claim: Windowed layers with a global one, with or without positions, can copy from far back, and so can DeltaNet.
+    published: *command_a
     expects:
       sliding: [worse]
       local_global: [equivalent, better]
       local_global_nope: [equivalent, better]
       hybrid_deltanet: [equivalent, better]
-  modern_recipe:
-    claim: Each change from the 2017 transformer to today's earns its place.
-    published: SwiGLU gains 0.055 nats and RMSNorm 0.015 (Narang et al. 2021, second hand).
-    expects:
-      post-norm: [worse, unstable]
-      LayerNorm and biases: [worse, equivalent]
-      ReLU: [worse]
-      sinusoidal: [worse]
-      all of 2017: [worse, unstable]
-  norm_placement_english: {<<: *norm_placement, sweep: norm_placement, corpus: English}
-  # Timed on seeds of their own, so that the arms take turns on the machine.
+    answer: >-
+      Windows alone lose {worse: sliding} of the accuracy, and a global layer with no positions does not repair that. The
+      other two arms are unclear. Every answer lies exactly half a context back, which favours a layer that has positions.
+  # These two are timed on seeds of their own, so that the arms take turns on the machine.
   norm_speed:
+    title: The speed of norms
     sweep: norm
     overrides: [metric=tokens_per_s, tune=none, seed=100, train.steps=100]
     claim: RMSNorm and dropping the biases run faster.
     published: RMSNorm takes 3.68 steps a second, and LayerNorm 3.50 (Narang et al. 2021, second hand).
     expects: {RMSNorm with no biases: [better]}
+    answer: >-
+      This timing shows no clear difference. A shared CPU says little about a GPU, and its timings do not repeat well: a
+      second timing found RMSNorm faster by 8,654 tokens a second (4,379 to 12,929).
   block_speed:
+    title: The speed of the parallel block
     sweep: block
     overrides: [metric=tokens_per_s, tune=none, seed=200, train.steps=100]
     claim: A parallel block runs faster.
-    published: About 15% faster at large scale (Chowdhery et al. 2022).
+    published: It is about 15% faster at large scale (Chowdhery et al. 2022).
     expects: {parallel: [better]}
+    answer: Neither this timing nor a second one shows a clear difference on a shared CPU.
+  noise_floor:
+    title: The noise floor
+    claim: Comparing the baseline with itself on other seeds finds no winner.
+    published: Seeds differ by about 0.02 nats (Kaplan et al. 2020).
+    expects: {copy 1: &no_winner [equivalent, inconclusive], copy 2: *no_winner, copy 3: *no_winner}
+    answer: None of three copies of the baseline wins or loses against it.

@@ -1,0 +1,112 @@
+"""results/README.md, and the findings in the project's README, from claims.yaml and the reports."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from claims import CLAIMS, DECIDED, HERE, Study, effects_of, report_of, with_figures
+from jinja2 import Environment, StrictUndefined
+
+from ablate.analysis.findings import Effect, Findings
+from ablate.analysis.wording import signed, span
+from ablate.report.pages import markdown_text
+from ablate.report.scale_tables import worth_in_flops
+
+_HEADLINES = re.compile(r"(?<=<!-- results/publish.py writes this list. -->\n)(- .*\n)*")
+
+
+class Section(NamedTuple):
+    name: str
+    study: Study
+    answer: str
+    table: str
+    scale: str
+
+
+def pages() -> dict[Path, str]:
+    """The text that each page should have."""
+    front = HERE.parent / "README.md"
+    headlines = "".join(
+        f"- {with_figures(finding.says, finding.study)} ([report](results/{finding.study}/report.md))\n"
+        for finding in CLAIMS.findings
+        if finding.headline
+    )
+    return {
+        HERE / "README.md": _results_page(),
+        front: _HEADLINES.sub(lambda _: headlines, front.read_text(encoding="utf-8")),
+    }
+
+
+def _results_page() -> str:
+    environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    template = environment.from_string((HERE / "README.template").read_text(encoding="utf-8"))
+    findings = [
+        (with_figures(finding.says, finding.study), _anchor(CLAIMS.studies[finding.study].title))
+        for finding in CLAIMS.findings
+    ]
+    return template.render(
+        findings=findings,
+        until_decided=[_section(name) for name in CLAIMS.published if report_of(name).rule > 1],
+        five_seeds=[_section(name) for name in CLAIMS.published if report_of(name).rule == 1],
+        not_run=[name for name in CLAIMS.studies if name not in CLAIMS.published],
+    )
+
+
+def _anchor(title: str) -> str:
+    return re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-")
+
+
+def _section(name: str) -> Section:
+    study = CLAIMS.studies[name]
+    findings = report_of(name)
+    answer = with_figures(study.answer, name) if study.answer else markdown_text(findings.answer)
+    return Section(name, study, answer, _table(findings, study), _scale(findings, study))
+
+
+def _table(findings: Findings, study: Study) -> str:
+    worths = {multiplier.label: worth_in_flops(multiplier) for multiplier in findings.scale.multipliers}
+    baseline = markdown_text(findings.comparisons[0].baseline)
+    rows = []
+    for effect in effects_of(findings):
+        row = {
+            "Arm": _name(effect, findings),
+            f"Minus {baseline}, in {findings.unit}": signed(effect.difference),
+            "Interval": span(effect.interval),
+            "Verdict": _verdict(effect, study),
+        }
+        if findings.sequential:
+            row["Seeds"] = str(effect.seeds)
+        if worths:
+            row["Worth in FLOPs"] = worths.get(effect.label, "")
+        rows.append(row)
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _name(effect: Effect, findings: Findings) -> str:
+    if effect in findings.interactions:
+        return "the interaction"
+    if effect in findings.pooled:
+        return f"{markdown_text(effect.arm)}, pooled"
+    return markdown_text(effect.label)
+
+
+def _verdict(effect: Effect, study: Study) -> str:
+    expected = study.expects.get(effect.arm)
+    if expected and effect.verdict in expected:
+        return f"{effect.verdict} ✓"
+    if expected and effect.verdict in (*DECIDED, "unstable"):
+        return f"{effect.verdict} ✗"
+    return effect.verdict
+
+
+def _scale(findings: Findings, study: Study) -> str:
+    size = findings.limits[findings.limit_kinds.index("scale") if findings.limit_kinds else 0]
+    size = size.removeprefix("Scale: ").partition(" (")[0]
+    if study.corpus:
+        size += f" of {study.corpus}"
+    if findings.rule == 1:
+        return f"The models have {size}, with five fixed seeds and tuning by grid point."
+    if findings.ending == "budget":
+        return f"The models have {size}. The study ended at its budget of {study.budget}."
+    return f"The models have {size}."
