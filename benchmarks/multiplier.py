@@ -23,6 +23,7 @@ CASES = {
     "two rungs, past the top": (scaling_sweep([100, 400]), "train.steps=400", {}),
     "worth, tuned": (scaling_sweep(tune="auto"), "", {"rate_drift": -0.3}),
     "worth, seeds: auto": (scaling_sweep(seeds="auto"), "", {}),
+    "worth 1.03, seeds: auto": (scaling_sweep(seeds="auto"), "", {"worth": 1.03}),
 }
 PREDICTED = {
     "three rungs": scaling_sweep(NEAR[1:], predict={"large": ["train.steps=8000"]}),

@@ -44,14 +44,44 @@ class Inversion:
     by_seed: np.ndarray  # each seed's own estimate, to first order
 
 
+@dataclass(frozen=True)
+class _Test:
+    """Whether the arm is as good as the baseline at each candidate compute."""
+
+    level: float
+    tuning_error: float
+    differences: np.ndarray
+
+    def gap_and_half_width(self, gaps_GS: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        seeds = gaps_GS.shape[1]
+        if len(self.differences) <= seeds:
+            gap_G = gaps_GS.mean(1)
+            of_seeds_G = self._half_width(gaps_GS)
+        else:
+            # A gap is the arm's difference from its own baseline, plus a step along the curve, which has fewer seeds.
+            # The baseline's noise enters the two with opposite signs, so taking them as independent is safe.
+            steps_GS = gaps_GS - self.differences[:seeds]
+            gap_G = steps_GS.mean(1) + self.differences.mean()
+            of_seeds_G = np.hypot(self._half_width(steps_GS), self._half_width(self.differences))
+        return gap_G, np.hypot(of_seeds_G, special.ndtri(self.level / 2) * self.tuning_error)
+
+    def _half_width(self, by_seed: np.ndarray) -> np.ndarray:
+        seeds = by_seed.shape[-1]
+        return np.asarray(critical_t(self.level, seeds - 1) * by_seed.std(-1, ddof=1) / math.sqrt(seeds))
+
+
 def invert(
     flops: Sequence[float],
     baseline: Sequence[Sequence[float]],
     arm: Sequence[float],
     level: Callable[[int], float],
     tuning_error: float,
+    differences: Sequence[float] = (),
 ) -> Inversion:
-    """`baseline` has the losses of each rung by rising `flops`. `level` is the test's, for a number of seeds."""
+    """`baseline` has the losses of each rung by rising `flops`. `level` is the test's, for a number of seeds.
+
+    `differences` are the arm's from its own baseline. Where they have more seeds than the curve, all of them count.
+    """
     nearest = min(range(len(flops)), key=lambda rung: abs(np.mean(baseline[rung]) - np.mean(arm)))
     first = max(0, min(nearest - 1, len(flops) - 3))
     used = slice(first, first + 3)
@@ -64,8 +94,10 @@ def invert(
         raise NoInversion("the baseline's loss does not fall with more compute")
     places_R = np.log(np.array(flops[used], dtype=float))
 
+    test = _Test(level(max(seeds, len(differences))), tuning_error, np.array(differences))
+
     def along(exponent: float) -> Inversion:
-        return _along_one_curve(places_R, losses_RS, arm_S, exponent, level(seeds), tuning_error)
+        return _along_one_curve(places_R, losses_RS, arm_S, exponent, test)
 
     found = along(_EXPONENT)
     beyond = max(math.log(flops[0]) - found.estimate, found.estimate - math.log(flops[-1]))
@@ -82,7 +114,7 @@ def invert(
 
 
 def _along_one_curve(
-    places_R: np.ndarray, losses_RS: np.ndarray, arm_S: np.ndarray, exponent: float, level: float, tuning_error: float
+    places_R: np.ndarray, losses_RS: np.ndarray, arm_S: np.ndarray, exponent: float, test: _Test
 ) -> Inversion:
     reach = math.log(_MOST_FOR_AN_END)
     places_G = np.linspace(places_R[0] - reach, places_R[-1] + reach, 1201)
@@ -92,12 +124,10 @@ def _along_one_curve(
     turns = np.flatnonzero(np.diff(gaps_GS.mean(1)) <= 0)
     kept = slice(turns[turns < middle].max(initial=-1) + 1, turns[turns >= middle].min(initial=len(places_G)) + 1)
     places_G, gaps_GS = places_G[kept], gaps_GS[kept]
-    gap_G, seeds = gaps_GS.mean(1), len(arm_S)
+    gap_G, half_G = test.gap_and_half_width(gaps_GS)
     if not gap_G[0] < 0 < gap_G[-1]:
         raise TooFar(is_better=gap_G[-1] <= 0)
 
-    of_seeds_G = critical_t(level, seeds - 1) * gaps_GS.std(1, ddof=1) / math.sqrt(seeds)
-    half_G = np.hypot(of_seeds_G, special.ndtri(level / 2) * tuning_error)
     estimate = float(np.interp(0, gap_G, places_G))
     after = int(np.searchsorted(gap_G, 0))
     slope = (gap_G[after] - gap_G[after - 1]) / (places_G[1] - places_G[0])

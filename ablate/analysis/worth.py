@@ -54,9 +54,7 @@ def multipliers(sweep: SweepRecord, trained: Mapping[Cell, Trained]) -> tuple[li
         for name in dict.fromkeys(arm.name for arm in arms if not arm.baseline and arm.name not in sweep.screened_out):
             rungs = [arm for arm in arms if arm.name == name and arm.rung in baselines]
             rungs.sort(key=lambda arm: baselines[arm.rung].flops)
-            by_rung = [
-                _multiplier(arm, trained[arm.cell], baselines[arm.rung], curve, sweep.sequential) for arm in rungs
-            ]
+            by_rung = [_multiplier(arm, trained[arm.cell], baselines[arm.rung], curve, sweep) for arm in rungs]
             found += [multiplier for multiplier, _ in by_rung]
             trends += _trend(by_rung, sweep.sequential)
     return found, trends
@@ -68,10 +66,13 @@ def _level(seeds: int, sequential: bool) -> float:
 
 
 def _multiplier(
-    arm: Arm, variant: Trained, baseline: Trained, curve: Sequence[Trained], sequential: bool
+    arm: Arm, variant: Trained, baseline: Trained, curve: Sequence[Trained], sweep: SweepRecord
 ) -> tuple[Multiplier, np.ndarray | None]:
     """The multiplier, and the log of each seed's own factor."""
     found = Multiplier(arm=arm.name, rung=arm.rung, condition=arm.condition, flops=baseline.flops)
+    sequential = sweep.sequential
+    pairs = zip(variant.whole_losses, baseline.whole_losses, strict=False)
+    differences = [ours - theirs for ours, theirs in pairs] if sweep.budgets else []
     try:
         _check_invertible(variant, curve)
         inversion = invert(
@@ -80,13 +81,14 @@ def _multiplier(
             variant.whole_losses,
             lambda seeds: _level(seeds, sequential),
             variant.tuning_error,
+            differences,
         )
     except NoInversion as obstacle:
         found.reason = str(obstacle)
         if isinstance(obstacle, TooFar):
             found.per_flop_bound = _bound(variant, curve, sequential, is_better=obstacle.is_better)
         return found, None
-    found.seeds = len(inversion.by_seed)
+    found.seeds = max(len(inversion.by_seed), len(differences))
     found.is_extrapolated = not curve[0].flops <= math.exp(inversion.estimate) <= curve[-1].flops
     found.per_run = _factor(inversion, math.log(baseline.flops))
     found.per_flop = _factor(inversion, math.log(variant.flops))

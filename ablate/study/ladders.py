@@ -16,6 +16,7 @@ from ablate.study.file import SweepFile
 from ablate.study.stacking import TOKENS_PER_PARAM
 
 WORTH_BUDGETS = (0.5, 2)  # times the baseline's steps
+MOST_WORTH_SEEDS = 5  # of those budgets under `seeds: auto`. The curve is steep, so its noise soon stops mattering.
 _EVALUATIONS = 8  # of a trunk
 
 

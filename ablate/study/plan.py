@@ -35,7 +35,15 @@ from ablate.spec import key_of, show
 from ablate.study.designs import Place, lay_out, places
 from ablate.study.driver import Wanted
 from ablate.study.file import SweepFile
-from ablate.study.ladders import WORTH_BUDGETS, Sharing, at_another_budget, check_predictable, link_rates, sharing_for
+from ablate.study.ladders import (
+    MOST_WORTH_SEEDS,
+    WORTH_BUDGETS,
+    Sharing,
+    at_another_budget,
+    check_predictable,
+    link_rates,
+    sharing_for,
+)
 from ablate.study.matching import match
 from ablate.study.stacking import TOKENS_PER_PARAM, Stack
 from ablate.study.trials import RESERVED_SEEDS, TUNING_SEED, Trial
@@ -243,6 +251,8 @@ class Study:
             name = f"{baseline.arm.name} for {factor:g}x the steps"
             changes = {"name": name, "grid": [], "hash": job.hash, "idea": job.idea, "flops": _flops(job)}
             arm = baseline.arm.model_copy(update=changes)
+            if self.file.seeds == "auto":
+                arm.seeds = arm.seeds[:MOST_WORTH_SEEDS]
             if arm.search:
                 arm.search = SearchPlan(follows_baseline=True, source=baseline.arm.cell, takes_rate="always")
             yield PlannedArm(arm, overrides, job)

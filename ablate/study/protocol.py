@@ -209,6 +209,7 @@ class Protocol:
             Trial(cell, stage, self._arms[cell].seeds[index], self._setting(cell))
             for index in range(trained, seeds)
             for cell, stage in stages.items()
+            if index < len(self._arms[cell].seeds)
         ]
         settings = "".join(_described(self._arms[cell], self._setting(cell)) for cell in cells)
         results = yield Round(f"Confirming on seeds {trained + 1} to {seeds}{settings}.", trials)

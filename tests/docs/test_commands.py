@@ -1,6 +1,5 @@
 """Every command that the docs and `--help` show is run, or is planned where running it would train for long."""
 
-import glob
 import json
 import os
 import re
@@ -17,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from manual import PAGES, Snippet, snippets
-from support import ROOT, shell
+from support import ROOT, job_for, shell
 
 from ablate import UsageError
 from ablate.cli import COMMANDS, run
@@ -73,7 +72,7 @@ def workspace(tmp_path_factory, corpus):
         for activation in ("relu", "gelu"):
             for seed in (0, 1):
                 assert run(["size=micro", "train.steps=8", f"activation={activation}", f"seed={seed}"]) == 0
-        assert run(["export", *glob.glob("outputs/runs/hot-*"), "small_llama"]) == 0
+        assert run(["export", with_a_run("RUN"), "small_llama"]) == 0
     return home
 
 
@@ -176,13 +175,11 @@ def follow_ablate(words, ablate):
 
 def with_a_run(word):
     if word in ("RUN", "outputs/runs/hot-*"):
-        return min(glob.glob("outputs/runs/hot-*"), key=os.path.getctime)
+        return str(next(Path("outputs/runs").glob("hot-*")))
     return word
 
 
 def skip_without_gpt2():
-    from support import job_for
-
     try:
         job_for("size=micro", "data=text", "data.path=books.txt", "tokenizer=gpt2")
     except UsageError as error:
@@ -203,7 +200,8 @@ def test_the_examples_of_help_work(ablate, follow):
 
 
 @pytest.mark.parametrize(
-    "line", ["ablate norm=batchnorm", "ablate sweep no_such_file", "ablate ls --tree", "ablate bench --fast", "make tea"]
+    "line",
+    ["ablate norm=batchnorm", "ablate sweep no_such_file", "ablate ls --tree", "ablate bench --fast", "make tea"],
 )
 @pytest.mark.parametrize("kind", ["command", "inline"])
 def test_a_wrong_command_would_be_found(kind, line, follow):

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -39,6 +40,22 @@ def test_the_interval_covers_the_true_multiplier_95_times_in_100(sweep, rung, wo
 def test_without_noise_it_finds_the_true_multiplier(worth, exponent):
     found = simulate(scaling_sweep(), Scaling(0, worth, exponent, noise=1e-6)).multipliers["new"]
     assert found.per_flop.value == pytest.approx(worth, rel=0.005)
+
+
+def test_past_five_seeds_only_the_verdicts_arms_go_on_and_the_interval_still_narrows():
+    curve = Scaling(0, worth=1.0, noise=0.02)
+    result = simulate(scaling_sweep(seeds="auto", margin=0.001), curve)
+    runs = Counter(run.arm for run in curve.asked)
+    assert runs == {"base": 40, "new": 40, "base for 0.5x the steps": 5, "base for 2x the steps": 5}
+    # Near the baseline the loss falls by 0.2 for each unit of log compute, so the worth is as sure as the difference.
+    low, high = result.multipliers["new"].per_run.interval
+    least, most = result.comparisons["new"].interval
+    assert math.log(high / low) == pytest.approx((most - least) / 0.2, rel=0.15)
+
+
+def test_with_fewer_seeds_on_the_curve_the_interval_still_covers():
+    sweep = scaling_sweep(seeds="auto")
+    assert statistics.mean(covers_the_multiplier(seed, sweep, worth=1.05) for seed in range(300)) >= 0.93
 
 
 def test_at_a_rung_the_interval_ends_where_a_paired_t_test_does():
