@@ -13,7 +13,8 @@ findings:
   - study: position
     headline: true
     says: >-
-      Learned positions are {worse: learned} nats per token behind RoPE, and sinusoidal ones are {worse: sinusoidal} behind.
+      RoPE beats every other position scheme at the training length, from T5's bias by {worse: t5} nats to learned positions
+      by {worse: learned}.
   - study: position_extrapolation
     headline: true
     says: >-
@@ -31,7 +32,7 @@ findings:
   - study: block
     headline: true
     says: >-
-      A parallel block costs {worse: parallel} nats.
+      A parallel block costs {worse: parallel} nats, which leaves it worth {worth: parallel} in compute.
   - study: stability_quality
     says: >-
       QK-norm gains {better: qk_norm} nats, while soft-capping and z-loss each change the loss by less than
@@ -92,6 +93,10 @@ studies:
       t5: [worse, equivalent]
       alibi: [worse, equivalent]
       none: [worse, equivalent]
+    answer: >-
+      RoPE beats all five. T5's bias is {worse: t5} nats behind it and ALiBi {worse: alibi}, and the schemes that only add to
+      the embedding are far behind. The recipe may matter for T5's bias: under `recipe=standard`, five seeds put it at
+      -0.019 (-0.050 to +0.012).
   position_extrapolation:
     title: Positions past the training length
     sweep: position
@@ -101,6 +106,10 @@ studies:
     claim: Past the training length, ALiBi and T5's bias hold up better than RoPE, and sinusoidal positions worse.
     published: Perplexity stays at 18.3 with ALiBi, and rises to 360 with sinusoidal positions (Press et al. 2021).
     expects: {alibi: [better], t5: [better], sinusoidal: [worse]}
+    answer: >-
+      All three hold. From 1 to 8 times the training length, ALiBi is {better: alibi} nats ahead of RoPE, and T5's bias
+      {better: t5} ahead. Even a model with no positions is ahead. Learned positions cannot go past their last one, so they
+      get no verdict.
   block:
     title: The parallel block
     budget: 20m
@@ -108,6 +117,9 @@ studies:
     claim: A parallel block costs a little quality.
     published: It costs a little at 8B parameters, and nothing at 62B (Chowdhery et al. 2022).
     expects: {parallel: [worse]}
+    answer: >-
+      It does. The parallel block is {worse: parallel} nats behind the serial one, which leaves it worth {worth: parallel} in
+      compute.
   attention_caches:
     title: GQA, MQA and MLA
     sweep: attention

@@ -75,7 +75,7 @@ def _table(findings: Findings, study: Study) -> str:
             "Verdict": _verdict(effect, study),
         }
         if findings.sequential:
-            row["Seeds"] = str(effect.seeds)
+            row["Seeds"] = str(effect.seeds or "")
         if worths:
             row["Worth in FLOPs"] = worths.get(effect.label, "")
         rows.append(row)

@@ -37,7 +37,8 @@ def about_the_search(findings: Findings, final: Final | None) -> Iterator[str]:
     elif final:
         yield "This is the final judgement, on fresh seeds and on text that no earlier run was scored on."
     if tried > tried_here > 0:
-        advice = "" if findings.is_final else ", so confirm a winner with --final"
+        has_winner = any(effect.verdict == "better" for effect in [*findings.comparisons, *findings.pooled])
+        advice = ", so confirm a winner with --final" if has_winner and not findings.is_final else ""
         yield f"In all, {tried} ideas have been tried against this baseline{advice}."
 
 
@@ -189,7 +190,9 @@ def _changes(arms: Sequence[ArmFindings]) -> dict[str, str]:
 
 def size(value: float) -> str:
     """Two significant digits, written out."""
-    return f"{value:,.0f}" if value >= 10 else np.format_float_positional(value, 2, fractional=False, trim="-")
+    if value >= 10:
+        return f"{value:,.0f}"
+    return np.format_float_positional(value, 2, fractional=False, trim="0" if value else "-")
 
 
 def _alone(arm: ArmFindings, unit: str) -> str:

@@ -153,6 +153,7 @@ def check_form(words, ablate):
 
 def check_script(path):
     """A script is loaded, which checks its imports. Its measurements take minutes or hours."""
+    assert '__name__ == "__main__"' in path.read_text(encoding="utf-8"), f"loading {path} would run it"
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(path.parent)
         runpy.run_path(str(path), run_name="not_main")

@@ -138,7 +138,7 @@ def test_a_report_follows_from_its_runs(name, module):
             low, high = interval_of(differences, 1 - 0.05 / len(effects), 0.0)
         else:
             assert effect["confidence"] > 0.99  # even a lone comparison shares its 5% among more than five looks
-            low, high = interval_of(differences, effect["confidence"], effect["tuning_error"])
+            low, high = interval_of(differences, effect["confidence"], effect["tuning_error"] or 0.0)
         assert [effect["difference"], *effect["interval"]] == pytest.approx([differences.mean(), low, high])
         assert f"{signed(differences.mean())} | {span((low, high))} | {effect['verdict']}" in page.replace("*", "")
         lower, higher = ("worse", "better") if report["higher_is_better"] else ("better", "worse")
