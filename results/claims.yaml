@@ -13,22 +13,21 @@ findings:
   - study: position
     headline: true
     says: >-
-      RoPE beats every other position scheme at the training length, from T5's bias by {worse: t5} nats to learned positions
-      by {worse: learned}.
+      At the training length, RoPE beats ALiBi by {worse: alibi} nats, sinusoidal positions by {worse: sinusoidal} and
+      learned ones by {worse: learned}.
   - study: position_extrapolation
     headline: true
     says: >-
-      Past the training length, ALiBi is {better: alibi} nats ahead of RoPE, and T5's bias is {better: t5} ahead.
+      From 1 to 8 times the training length the order turns, and ALiBi beats RoPE by {better: alibi} nats on average.
   - study: norm_placement_depth
     headline: true
     says: >-
-      Post-norm falls further behind pre-norm with depth, from {worse: post at usual depth} nats at 4 layers to
-      {worse: post at triple depth} at 12.
+      Post-norm is close to pre-norm with 4 layers, but {worse: post at triple depth} nats behind it with 12.
   - study: olmo2_interaction
     headline: true
     says: >-
-      OLMo 2's output norm costs {worse: norm_placement=output stability=none} nats by itself, but gains
-      {better: norm_placement=output stability=qk_norm} together with QK-norm.
+      OLMo 2's output norm costs {worse: norm_placement=output stability=none} nats by itself, but a model with both
+      output norm and QK-norm is {better: norm_placement=output stability=qk_norm} ahead of one with neither.
   - study: block
     headline: true
     says: >-
@@ -94,9 +93,9 @@ studies:
       alibi: [worse, equivalent]
       none: [worse, equivalent]
     answer: >-
-      RoPE beats all five. T5's bias is {worse: t5} nats behind it and ALiBi {worse: alibi}, and the schemes that only add to
-      the embedding are far behind. The recipe may matter for T5's bias: under `recipe=standard`, five seeds put it at
-      -0.019 (-0.050 to +0.012).
+      Under the quiet recipe, RoPE beats all five. T5's bias is {worse: t5} nats behind it and ALiBi {worse: alibi}, and the
+      other three are far behind. Five seeds under `recipe=standard` agree on four of them, but not on T5's bias, which
+      was ahead of RoPE on all five seeds there (-0.019, interval -0.050 to +0.012). Its rank may depend on the recipe.
   position_extrapolation:
     title: Positions past the training length
     sweep: position
@@ -109,7 +108,7 @@ studies:
     answer: >-
       All three hold. From 1 to 8 times the training length, ALiBi is {better: alibi} nats ahead of RoPE, and T5's bias
       {better: t5} ahead. Even a model with no positions is ahead. Learned positions cannot go past their last one, so they
-      get no verdict.
+      get no verdict. Five seeds under `recipe=standard` give the same verdicts.
   block:
     title: The parallel block
     budget: 20m
@@ -119,7 +118,7 @@ studies:
     expects: {parallel: [worse]}
     answer: >-
       It does. The parallel block is {worse: parallel} nats behind the serial one, which leaves it worth {worth: parallel} in
-      compute.
+      compute. Five seeds under `recipe=standard` give the same verdict.
   attention_caches:
     title: GQA, MQA and MLA
     sweep: attention
@@ -238,8 +237,8 @@ studies:
     published: Each did poorly alone, and they worked together (Team OLMo 2024).
     expects: {norm_placement=output and stability=qk_norm: [better]}
     answer: >-
-      They do. Output norm alone costs {worse: norm_placement=output stability=none} nats, but with QK-norm it gains
-      {better: norm_placement=output stability=qk_norm}.
+      They do. Output norm alone costs {worse: norm_placement=output stability=none} nats, but the model with both is
+      {better: norm_placement=output stability=qk_norm} ahead of the one with neither.
   warmup:
     title: Warmup and post-norm
     claim: Post-norm needs warmup, and pre-norm needs it much less.
@@ -298,7 +297,8 @@ studies:
     expects: *caps
     answer: >-
       QK-norm gains {better: qk_norm} nats. Soft-capping and z-loss each change the loss by less than
-      {equivalent: attn_softcap}.
+      {equivalent: attn_softcap}. This study has `optimizer.decay=independent`, unlike the one of output norm, in which
+      QK-norm's own gain is not clear.
   stability_log_z:
     title: Z-loss and log Z
     sweep: stability
@@ -308,7 +308,7 @@ studies:
     published: It stops a drift that comes late in training when there is no weight decay (Wortsman et al. 2023).
     expects: {z_loss: [better]}
     answer: >-
-      Z-loss brings log Z {better: z_loss} nats nearer to 0, but in runs this short it stays far from 0.
+      Z-loss brings log Z {better: z_loss} nats nearer to 0, but in runs this short it still ends at about 7.9.
   modern_recipe:
     title: From 2017 to today
     plot: ladder.png
@@ -378,7 +378,8 @@ studies:
       hybrid_deltanet: [equivalent, better]
     answer: >-
       Windows alone lose {worse: sliding} of the accuracy, and a global layer with no positions does not repair that. The
-      other two arms are unclear. Every answer lies exactly half a context back, which favours a layer that has positions.
+      other two arms are unclear, since their runs either learn the task or fail it, which a t interval describes so badly
+      that it reaches past -1. Every answer lies exactly half a context back, which favours a layer that has positions.
   # These two are timed on seeds of their own, so that the arms take turns on the machine.
   norm_speed:
     title: The speed of norms

@@ -53,7 +53,7 @@ def _name(effect: Effect, findings: Findings) -> str:
 
 def _axis_label(findings: Findings) -> str:
     if findings.unit == "nats per token":
-        return "Loss minus the baseline's, in nats per token (logarithmic beyond 0.03)"
+        return "The study's measure of loss minus the baseline's, in nats per token (logarithmic beyond 0.03)"
     return f"{findings.title} minus the baseline's, in {findings.unit}"
 
 

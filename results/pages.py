@@ -7,7 +7,8 @@ from typing import NamedTuple
 from claims import CLAIMS, DECIDED, HERE, Study, effects_of, report_of, with_figures
 from jinja2 import Environment, StrictUndefined
 
-from ablate.analysis.findings import Effect, Findings
+from ablate.analysis import wording
+from ablate.analysis.findings import Effect, Findings, Multiplier
 from ablate.analysis.wording import signed, span
 from ablate.report.pages import markdown_text
 from ablate.report.scale_tables import worth_in_flops
@@ -48,6 +49,7 @@ def _results_page() -> str:
         findings=findings,
         until_decided=[_section(name) for name in CLAIMS.published if report_of(name).rule > 1],
         five_seeds=[_section(name) for name in CLAIMS.published if report_of(name).rule == 1],
+        hours=round(sum(int(study.budget.removesuffix("m")) for study in CLAIMS.studies.values() if study.budget) / 60),
         not_run=[name for name in CLAIMS.studies if name not in CLAIMS.published],
     )
 
@@ -64,7 +66,7 @@ def _section(name: str) -> Section:
 
 
 def _table(findings: Findings, study: Study) -> str:
-    worths = {multiplier.label: worth_in_flops(multiplier) for multiplier in findings.scale.multipliers}
+    worths = {multiplier.label: _worth(multiplier) for multiplier in findings.scale.multipliers}
     baseline = markdown_text(findings.comparisons[0].baseline)
     rows = []
     for effect in effects_of(findings):
@@ -72,7 +74,7 @@ def _table(findings: Findings, study: Study) -> str:
             "Arm": _name(effect, findings),
             f"Minus {baseline}, in {findings.unit}": signed(effect.difference),
             "Interval": span(effect.interval),
-            "Verdict": _verdict(effect, study),
+            "Verdict": _verdict(effect, study, findings.margin),
         }
         if findings.sequential:
             row["Seeds"] = str(effect.seeds or "")
@@ -91,10 +93,17 @@ def _name(effect: Effect, findings: Findings) -> str:
     return markdown_text(effect.label)
 
 
-def _verdict(effect: Effect, study: Study) -> str:
-    expected = study.expects.get(effect.arm)
-    if expected and effect.verdict in expected:
+def _worth(multiplier: Multiplier) -> str:
+    worth = worth_in_flops(multiplier)
+    return rf"{worth} \*" if multiplier.is_extrapolated else worth
+
+
+def _verdict(effect: Effect, study: Study, margin: float) -> str:
+    expected = study.expects.get(effect.arm, [])
+    if effect.verdict in expected:
         return f"{effect.verdict} ✓"
+    if "equivalent" in expected and effect.verdict in ("better", "worse") and min(map(abs, effect.interval)) < margin:
+        return effect.verdict
     if expected and effect.verdict in (*DECIDED, "unstable"):
         return f"{effect.verdict} ✗"
     return effect.verdict
@@ -105,8 +114,12 @@ def _scale(findings: Findings, study: Study) -> str:
     size = size.removeprefix("Scale: ").partition(" (")[0]
     if study.corpus:
         size += f" of {study.corpus}"
-    if findings.rule == 1:
-        return f"The models have {size}, with five fixed seeds and tuning by grid point."
-    if findings.ending == "budget":
-        return f"The models have {size}. The study ended at its budget of {study.budget}."
-    return f"The models have {size}."
+    sentences = [f"The models have {size}."]
+    if findings.rule == 1 and findings.metric != "sensitivity" and findings.arms[0].tuning:
+        sentences.append("The study has five fixed seeds, and is tuned by grid point.")
+    elif findings.rule == 1:
+        sentences.append("The study has five fixed seeds, and is not tuned.")
+    elif findings.ending == "budget":
+        sentences.append(f"The study ended at its budget of {study.budget}.")
+    sentences.append(f"The margin is {wording.size(findings.margin)}.")
+    return " ".join(sentences)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from ablate.analysis.findings import Effect, Trend
-from ablate.analysis.wording import answer
+from ablate.analysis.wording import about_the_search, answer, size
 
 RUNGS = ["small", "large", "huge"]
 
@@ -28,6 +28,18 @@ def test_an_answer_leads_with_the_size_of_the_effect():
     reason = "about 3 more seeds should settle it"
     undecided = effects("post", "inconclusive", rungs=[""], differences=[0.09, 0.2, 0.76, 0.3, 0.4], reason=reason)
     assert answer_to(undecided) == f"post is worse than base on 5 of 5 seeds, by 0.09 to 0.76 nats; {reason}."
+
+
+@pytest.mark.parametrize(("value", "text"), [(1.02, "1.0"), (0.0531, "0.053"), (8654.2, "8,654"), (0, "0")])
+def test_a_size_has_two_significant_digits(value, text):
+    assert size(value) == text
+
+
+@pytest.mark.parametrize(("verdict", "advises"), [("better", True), ("worse", False)])
+def test_a_final_judgement_is_advised_only_for_a_winner(verdict, advises):
+    findings = SimpleNamespace(comparisons=effects("new", verdict), pooled=[], ideas_tried=9, is_final=False)
+    (sentence,) = about_the_search(findings, None)
+    assert ("--final" in sentence) == advises
 
 
 def test_a_ladder_is_answered_rung_by_rung_where_an_arm_changes():
