@@ -19,14 +19,18 @@ findings:
     headline: true
     says: >-
       From 1 to 8 times the training length the order turns, and ALiBi beats RoPE by {better: alibi} nats on average.
+  - study: norm_placement
+    headline: true
+    says: >-
+      A norm both before and after each branch, as in Gemma 2, beats pre-norm by {better: double} nats, which is worth
+      {worth: double} in compute.
   - study: norm_placement_depth
     headline: true
     says: >-
       Post-norm is close to pre-norm with 4 layers, but {worse: post at triple depth} nats behind it with 12.
   - study: olmo2_interaction
-    headline: true
     says: >-
-      OLMo 2's output norm costs {worse: norm_placement=output stability=none} nats by itself, but a model with both
+      Under the standard recipe, OLMo 2's output norm costs {worse: norm_placement=output stability=none} nats by itself, but a model with both
       output norm and QK-norm is {better: norm_placement=output stability=qk_norm} ahead of one with neither.
   - study: block
     headline: true
@@ -47,9 +51,6 @@ findings:
     says: >-
       The 2017 transformer is {worse: all of 2017 at usual width} nats behind today's, and its positions alone cost
       {worse: sinusoidal at usual width}.
-  - study: regularization
-    says: >-
-      In one pass over the data, dropout costs {worse: dropout} nats, and weight decay gains {better: weight decay}.
 
 studies:
   # The seven axes.
@@ -63,6 +64,10 @@ studies:
       At initialisation, post-norm's gradient in the last layer stays level as the model deepens, while pre-norm's
       falls as the root of the depth (Xiong et al. 2020).
     expects: &placements {post: [worse, unstable], double: [equivalent, better], output: [equivalent, better]}
+    answer: >-
+      Post-norm is {worse: post} nats behind pre-norm, and double norm is {better: double} ahead. Output norm is close to
+      pre-norm ({inconclusive: output}), but 40 seeds do not confine it to the margin. That depends on the recipe: under
+      `recipe=standard`, [output norm is clearly worse](#norm-placement-and-depth).
   norm_type:
     title: Norm type and biases
     sweep: norm
