@@ -35,6 +35,9 @@ def _of_an_arm(rungs: Sequence[Multiplier], trend: MultiplierTrend | None) -> It
     if largest.per_flop is None or largest.per_run is None:
         yield f"{labelled(name, largest.rung)} gets no worth in compute: {largest.reason}."
         return
+    if largest.per_flop.interval == (None, None):
+        yield f"{labelled(name, largest.rung)} has no clear worth in compute, since the baseline's curve is too noisy."
+        return
     worth = f"{largest.per_flop.value:.2f}x the compute ({between(largest.per_flop)})"
     text = f"{labelled(name, largest.rung)} is worth {worth}"
     if abs(largest.per_run.value / largest.per_flop.value - 1) > _SAME:

@@ -87,7 +87,7 @@ def test_an_index_that_is_not_ablates_is_left_alone(folder, tmp_path, ablate):
 def test_the_page_in_chromium(folder, tmp_path):
     shutil.copy(folder / "report.html", tmp_path)  # alone, with nothing to link to
     page = in_chromium(
-        tmp_path / "report.html", tmp_path, "--window-size=1100,2000", f"--screenshot={tmp_path / 'page.png'}"
+        tmp_path / "report.html", tmp_path, "--window-size=1100,3000", f"--screenshot={tmp_path / 'page.png'}"
     )
     assert "names · ablate" in page.texts
     assert {"Is <b>this</b> text?", *(f"{name} at train.steps=20" for name in HOSTILE)} <= set(page.texts)
@@ -96,7 +96,9 @@ def test_the_page_in_chromium(folder, tmp_path):
     assert len(images) == 9
     assert all(source.startswith("data:image/png;base64,") for source in images)
     colours = Image.open(tmp_path / "page.png").convert("RGB").getcolors(2**24)
-    assert max(n for n, (r, g, b) in colours if r == g == b and 210 < r < 228) > 10_000  # the forest plot's margin
+    greys = {red: pixels for pixels, (red, green, blue) in colours if red == green == blue and 210 < red < 228}
+    del greys[0xDD]  # the tables' lines
+    assert max(greys.values()) > 10_000  # the forest plot's margin
 
 
 def test_names_stay_text_in_the_markdown(folder):

@@ -86,7 +86,7 @@ def test_an_arm_with_no_value_is_not_called_unstable(sweep):
         ("metric: loss_spike_score", "at least 200 steps"),
         ("metric: attn_cap_active", "no such cap"),
         ("metric: log_z\nbase: [train.probe_every=null]", "probe_every=null"),
-        ("metric: sensitivity", "needs stress"),
+        ("metric: sensitivity", "add stress: true"),
         ("stress: true", "tune would be ignored"),
     ],
 )

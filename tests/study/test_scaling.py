@@ -87,6 +87,13 @@ def test_a_bound_needs_a_clear_gap_from_the_baselines_last_run():
     assert noisy.multipliers["new"].per_flop_bound is None
 
 
+def test_the_answer_names_no_worth_whose_interval_has_no_end():
+    anything = Factor(value=0.29, interval=(None, None))
+    found = Multiplier(arm="new", rung="", flops=1.0, per_run=anything, per_flop=anything)
+    (sentence,) = sentences(Scale(multipliers=[found]))
+    assert sentence.startswith("new has no clear worth in compute")
+
+
 def test_it_refuses_a_curve_that_does_not_fall_and_an_arm_that_diverged():
     with pytest.raises(NoInversion, match="does not fall"):
         invert([1, 2, 4], [[2.0, 2.1], [1.9, 2.0], [1.95, 2.05]], [1.9, 1.95], lambda seeds: 0.05, 0.0)
