@@ -193,21 +193,23 @@ studies:
       DeltaNet and global: [equivalent, better]
       Mamba-2 and global: [equivalent, better]
 
+  # These three were first given an hour in all, which is too little for a look at seven seeds in two of them. The
+  # budgets were raised once, after mla_parts had seven seeds and before the other two had any.
   mla_parts:
     title: MLA's rank and rotary part
-    budget: 25m
+    budget: 40m
     claim: MLA loses here because only a few shared dimensions carry positions, and not because of its rank.
     published: &deepseek MLA is ahead of multi-head attention (DeepSeek-AI 2024, second hand).
     expects: {mla with a wide rotary part: [better], mla at full rank: [equivalent], mha: [better]}
   mla_init:
     title: MLA and the initial weights
-    budget: 10m
+    budget: 25m
     claim: MLA's gap does not come from the initial weights.
     published: *deepseek
     expects: {attention=mla and init=gpt2: [equivalent]}
   mla_size:
     title: MLA in a larger model
-    budget: 25m
+    budget: 40m
     plot: ladder.png
     claim: MLA's gap narrows as the model grows, but does not close at twice the width.
     published: *deepseek
