@@ -95,6 +95,8 @@ def _run_once(application: Application, *, as_json: bool) -> None:
 
 def _advice(word: str) -> str:
     """A command that uploads or deletes is never suggested, since a suggestion gets followed without a thought."""
+    if word in ("train", "run"):
+        return f"Training needs no command, so leave out {word!r}: ablate size=micro"
     question = nearest(word, COMMANDS, cutoff=0)
     is_harmless = question == nearest(word, set(COMMANDS) - set(UPLOAD_OR_DELETE), cutoff=0)
     return question if is_harmless else "`ablate --help` lists the commands."

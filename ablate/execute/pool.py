@@ -73,8 +73,9 @@ class Pool:
             return self.runs
         _import_what_workers_need()
         done = len(self.runs) - len(self._queue)
-        training = f"Training {counted(len(self._queue), 'run')}, {self.seats}"
-        log.info(f"{training}; {done} are done already" if done else training)
+        verb = "Timing" if all(task.job.rival for task in self._queue) else "Training"
+        work = f"{verb} {counted(len(self._queue), 'run')}, {self.seats}"
+        log.info(f"{work}; {done} are done already" if done else work)
         with (
             _scratch_folder(self.store.root / ".scratch") as self._scratch,
             HeldSignals() as signals,

@@ -9,15 +9,12 @@ from ablate.analysis.arms import setting_of
 from ablate.analysis.contrasts import Cell
 from ablate.analysis.fits import RATE, Setting, at_rate
 from ablate.analysis.looks import LOOKS
-from ablate.analysis.metrics import METRICS, split_score
-from ablate.config.overrides import check_run_count, quoted
+from ablate.analysis.metrics import split_score
+from ablate.config.overrides import check_run_count
 from ablate.config.planner import Planner
-from ablate.errors import UsageError, suggest
+from ablate.errors import UsageError
 from ablate.jobs.job import Job
 from ablate.jobs.run_spec import RunSpec
-from ablate.measures.needs import unmet
-from ablate.measures.scores import name_of
-from ablate.measures.taking import measure_giving
 from ablate.model.cost import cost
 from ablate.model.pairing import paired_share
 from ablate.records.sweep_folder import (
@@ -31,7 +28,7 @@ from ablate.records.sweep_folder import (
     factors_of,
     labelled,
 )
-from ablate.spec import key_of, show
+from ablate.spec import key_of
 from ablate.study.designs import Place, lay_out, places
 from ablate.study.driver import Wanted
 from ablate.study.file import SweepFile
@@ -45,6 +42,7 @@ from ablate.study.ladders import (
     sharing_for,
 )
 from ablate.study.matching import match
+from ablate.study.metric_needs import check_measurable, hash_of_scored_text, overrides_to_measure
 from ablate.study.stacking import TOKENS_PER_PARAM, Stack
 from ablate.study.trials import RESERVED_SEEDS, TUNING_SEED, Trial
 from ablate.study.tuning_plan import ArmToTune, keys_by_arm, likely_rate, plan_search, tunes_several, tuning_budget
@@ -91,7 +89,7 @@ class Study:
             self.common = [*self._stack.checked(file.base), *arguments]
             planner.refuse_own_hydra_settings(self.common, arguments)
             self.base = planner.spec(self.common)
-            self.common += _measuring(file.metric or "", self.base)
+            self.common += overrides_to_measure(file.metric or "", self.base)
         with self._blaming(""):
             layout = lay_out(file, self._changes_base, self.base.seed)
             all_places = places(file)
@@ -145,17 +143,11 @@ class Study:
                 "arms": [planned.arm for planned in self.arms],
                 "budgets": [planned.arm for planned in self.budgets],
                 "final": self.final,
-                "scored_on": self._scored_on(),
+                # --final moves the part of `stdlib` that is scored.
+                "scored_on": None if self.final else hash_of_scored_text(file.metric or "", self.arms[0].job),
                 "interactions": self.interactions,
             }
         )
-
-    def _scored_on(self) -> str | None:
-        job = self.arms[0].job
-        name = (self.file.metric or "").rpartition("/")[0]
-        hashes = {name_of(val_set): val_set.hash for val_set in job.val_sets}
-        hashes |= {name_of(task): task.hash for task in job.tasks}
-        return None if self.final else hashes.get(name)  # --final moves the part of `stdlib` that is scored
 
     def make_final(self, final: Final) -> None:
         """Judge on other seeds and other text. Tuning and screening stay as they are, so their runs are reused."""
@@ -268,7 +260,7 @@ class Study:
                 job = self.planner.job(overrides)
                 self.planner.refuse_own_hydra_settings(overrides, self.arguments)
                 baseline = planned[0].job if planned else job
-                self._check_measurable(job)
+                check_measurable(self.file.metric or "val_loss", job)
                 if job.corpus.val_hash != baseline.corpus.val_hash:
                     raise UsageError(
                         "it would be scored on other validation text than the baseline, so the two cannot be "
@@ -350,17 +342,6 @@ class Study:
         if file.budget and file.budget.runs and file.budget.runs < least and not file.screen:
             raise UsageError(f"{self.path}: budget: the first verdict takes at least {least} runs.")
 
-    def _check_measurable(self, job: Job) -> None:
-        metric = METRICS[self.file.metric or "val_loss"]
-        if reason := unmet(metric.needs, job):
-            raise UsageError(f"it would have no {metric.name}: {reason}.")
-        scored = [*map(name_of, job.val_sets), *map(name_of, job.tasks)]
-        if split_score(metric.name) and metric.name.rpartition("/")[0] not in scored:
-            advice = (
-                suggest(metric.name.rpartition("/")[0], scored) if scored else "Add it to base, in val_sets or tasks."
-            )
-            raise UsageError(f"it would have no {metric.name}, since it is scored on nothing of that name. {advice}")
-
     def _changes_base(self, override: str) -> bool:
         changed = self._stack.checked([self._stack.scaled(self.common, override) or override])
         return self.planner.spec([*self.common, *changed]).dump() != self.base.dump()
@@ -400,12 +381,3 @@ def _key_of_place(place: Place) -> str:
     if place.predicted:
         return f"predict.{place.name}"
     return f"{'ladder' if place.rung else 'across'}.{place.name}"
-
-
-def _measuring(metric: str, base: RunSpec) -> list[str]:
-    """The overrides that have runs measure a metric, where the base does not already."""
-    if (needed := measure_giving(metric)) and needed not in base.measure:
-        return [f"measure={show([*base.measure, needed])}"]
-    if (score := split_score(metric)) and score[0] == "task" and not base.tasks:
-        return [f"tasks=[{quoted(score[1])}]"]
-    return []

@@ -113,9 +113,11 @@ def arms_table(arms: Sequence[dict[str, Any]]) -> Text:
 
 
 def _difference(planned: PlannedArm, baseline: PlannedArm) -> list[str]:
+    """The keys in which an arm differs. Keys that only its own options have are left out where they are neutral."""
     ours, theirs = (dict(flatten(arm.job.spec.dump())) for arm in (planned, baseline))
+    not_neutral = dict(flatten(planned.job.spec.dump(neutral=False)))
     changed = {key: value for key, value in ours.items() if key not in theirs or theirs[key] != value}
-    telling = {key: value for key, value in changed.items() if value is not None or key in theirs}
+    telling = {key: value for key, value in changed.items() if key in theirs or not_neutral.get(key) is not None}
     return [f"{key.removesuffix('.kind')}={show(value)}" for key, value in telling.items()]
 
 

@@ -108,7 +108,8 @@ class _Rounds:
             if record.seconds + pace * (untrained + current.runs_to_next_look) > record.most_seconds:
                 log.info(f"The next {counted(untrained, 'run')} would go past the budget.")
                 return None
-        log.info(current.title)
+        if untrained:
+            log.info(current.title)
         record.screening = self.protocol.screening
         began = time.monotonic()
         try:

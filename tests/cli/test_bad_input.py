@@ -89,6 +89,11 @@ def test_a_bad_corpus_exits_2(content, words, ablate, quick, tmp_path):
     assert "bad.txt" in result.text
 
 
+def test_train_as_a_command_is_told_that_training_needs_none(ablate):
+    result = ablate("train", "size=micro")
+    assert (result.code, "leave out 'train'" in result.text) == (2, True), result.text
+
+
 def test_a_mistyped_command(ablate):
     result = ablate("statsu")
     assert result.code == 2

@@ -40,6 +40,11 @@ def test_only_arms_is_required(dry, out):
     assert not list(out.glob("runs")) + list(out.glob("sweeps"))
 
 
+def test_an_arms_difference_leaves_out_what_its_option_merely_offers(dry):
+    result = dry("match: none\narms:\n  a: [attention=mla]\n  b: [attention=mha, attention.v_norm=true]\n")
+    assert result.arms["b"]["difference"] == ["attention=mha", "attention.v_norm=true"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_as_people_write_it(encoding, dry):
     text = "baseline: no\r\narms:\r\n  1.0: norm=layernorm\r\n  no:\r\n  1.10:\r\n    - stability=[z_loss,qk_norm]\r\n"
