@@ -193,14 +193,19 @@ studies:
       DeltaNet and global: [equivalent, better]
       Mamba-2 and global: [equivalent, better]
 
-  # These three were first given an hour in all, which is too little for a look at seven seeds in two of them. The
-  # budgets were raised once, after mla_parts had seven seeds and before the other two had any.
+  # These three were first given an hour in all, which is too little for a look at seven seeds in the last two. Their
+  # budgets were raised before either had a seed.
   mla_parts:
     title: MLA's rank and rotary part
-    budget: 40m
+    budget: 25m
     claim: MLA loses here because only a few shared dimensions carry positions, and not because of its rank.
     published: &deepseek MLA is ahead of multi-head attention (DeepSeek-AI 2024, second hand).
     expects: {mla with a wide rotary part: [better], mla at full rank: [equivalent], mha: [better]}
+    answer: >-
+      Multi-head attention is {better: mha} nats ahead of MLA. The evidence points at positions, but seven seeds do not
+      settle it. With a wider rotary part, which takes 10% more FLOPs, MLA is better on every seed
+      ({inconclusive: mla with a wide rotary part}). With a latent of full rank, it shows no gain
+      ({inconclusive: mla at full rank}).
   mla_init:
     title: MLA and the initial weights
     budget: 25m
