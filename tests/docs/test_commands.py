@@ -147,7 +147,8 @@ def check_form(words, ablate):
     assert command or not words[0].isalpha() or words[0].isupper(), f"there is no command {words[0]}"
     usage = ablate(*command, "--help")
     assert usage.code == 0
-    for flag in (word for word in words if word.startswith("-") and word != "--help"):
+    flags = [word.partition("=")[0] for word in words if word.startswith("-") and word != "--help"]
+    for flag in flags:
         assert flag in usage.out, f"ablate {' '.join(words)}"
 
 
