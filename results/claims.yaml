@@ -173,6 +173,20 @@ studies:
       multi-token prediction: [better]
       experts: [better]
       Mamba-2 hybrid: [better]
+    answer: >-
+      Three of the nine are confirmed. A Mamba-2 hybrid gains {better: Mamba-2 hybrid} nats, Canon layers gain
+      {better: Canon layers}, and value residuals gain {better: value residual}. U-net skips
+      ({inconclusive: U-net skips}) and hyper-connections ({inconclusive: hyper-connections}) show no clear difference on
+      25 seeds. The other four ranked last in a screen on one seed, so they have no verdict. Both large gains come from
+      layers that mix neighbouring tokens, and the tokens here are bytes, so they may shrink with a larger vocabulary.
+  best_ideas:
+    title: The best ideas together
+    budget: 45m
+    claim: Canon layers and a Mamba-2 hybrid each still lower the loss when the other is there.
+    published: >-
+      Mamba-2 owes much of its quality to its own short convolution, which acts as a partial Canon layer
+      (Allen-Zhu 2025, second hand).
+    expects: {without Canon layers: [worse], without Mamba-2 hybrid: [worse]}
 
   recall_patterns:
     title: Recall with cheaper layers
