@@ -28,10 +28,11 @@ findings:
     headline: true
     says: >-
       Post-norm is close to pre-norm with 4 layers, but {worse: post at triple depth} nats behind it with 12.
-  - study: olmo2_interaction
+  - study: new_ideas
+    headline: true
     says: >-
-      Under the standard recipe, OLMo 2's output norm costs {worse: norm_placement=output stability=none} nats by itself, but a model with both
-      output norm and QK-norm is {better: norm_placement=output stability=qk_norm} ahead of one with neither.
+      Of nine recent ideas, three are confirmed: a Mamba-2 hybrid gains {better: Mamba-2 hybrid} nats, Canon layers gain
+      {better: Canon layers} and value residuals gain {better: value residual}.
   - study: block
     headline: true
     says: >-
@@ -187,6 +188,10 @@ studies:
       Mamba-2 owes much of its quality to its own short convolution, which acts as a partial Canon layer
       (Allen-Zhu 2025, second hand).
     expects: {without Canon layers: [worse], without Mamba-2 hybrid: [worse]}
+    answer: >-
+      They do, but their gains overlap almost wholly. The model with both loses {worse: without Mamba-2 hybrid} nats
+      without the hybrid, and {worse: without Canon layers} without Canon layers. It ships as `preset=best_small`. Value
+      residuals are not in it, since they need two attention layers and the hybrid leaves one.
 
   recall_patterns:
     title: Recall with cheaper layers

@@ -28,6 +28,7 @@ class _Published(NamedTuple):
     unlike_the_preset: dict[str, str] | None = None
 
 
+_ABLATES_OWN = ("none", "best_small")  # these stand for no one's model, so they have no say in the consensus
 _PUBLISHED = {
     "transformer2017": _Published("Transformer base", 512, 6, 512, 2048, 37000),
     "gpt2": _Published("GPT-2 124M", 768, 12, 768, 3072, 50257),
@@ -80,7 +81,7 @@ _PUBLISHED = {
 
 def survey(planner: Planner, models: Sequence[str]) -> dict[str, Any]:
     added = [_of_model(name, open_origin(name).architecture) for name in models]
-    users_presets = sorted(set(planner.composer.groups()["preset"]) - {"none", *_PUBLISHED})
+    users_presets = sorted(set(planner.composer.groups()["preset"]) - {*_ABLATES_OWN, *_PUBLISHED})
     presets = [_of_preset(planner, name) for name in [*_PUBLISHED, *users_presets]]
     consensus = {key: _consensus([row[key] for row in presets]) for key in presets[0] if key not in ("name", "model")}
     for row in presets + added:

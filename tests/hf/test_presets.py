@@ -42,7 +42,7 @@ def preset(name, *more):
 def test_every_preset_has_a_reference_or_says_that_it_has_none(request):
     folder = request.config.rootpath / "conf" / "preset"
     assert {name for name in options("preset") if "Unverified" in (folder / f"{name}.yaml").read_text()} == UNVERIFIED
-    assert set(options("preset")) == {"none", "t5", "t5_v1_1", "llama4", *FAMILY_OF, *UNVERIFIED}
+    assert set(options("preset")) == {"none", "best_small", "t5", "t5_v1_1", "llama4", *FAMILY_OF, *UNVERIFIED}
 
 
 @pytest.mark.parametrize("name", FAMILY_OF)
@@ -119,7 +119,7 @@ def test_the_survey(ablate, tmp_path):
     config_for("gemma2").save_pretrained(tmp_path)
     result = json.loads(ablate("survey", tmp_path / "config.json", "--json").out)
     rows = {row["name"]: row for row in result["presets"]}
-    assert set(rows) == set(options("preset")) - {"none"}
+    assert set(rows) == set(options("preset")) - {"none", "best_small"}
     assert [result["consensus"][key] for key in ("norm_placement", "norm", "position")] == ["pre", "rmsnorm", "rope"]
     assert (rows["t5"]["ffn_ratio"], rows["t5"]["head_ratio"]) == (64, 16)
     assert rows["chinchilla"]["activation"] == "undisclosed"
