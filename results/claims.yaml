@@ -178,7 +178,8 @@ studies:
       Three of the nine are confirmed. A Mamba-2 hybrid gains {better: Mamba-2 hybrid} nats, Canon layers gain
       {better: Canon layers}, and value residuals gain {better: value residual}. U-net skips
       ({inconclusive: U-net skips}) and hyper-connections ({inconclusive: hyper-connections}) show no clear difference on
-      25 seeds. The other four ranked last in a screen on one seed, so they have no verdict. Both large gains come from
+      25 seeds. The other four ranked last in a screen on one seed, so they have no verdict. Among them, the experts
+      use only half as many parameters for each token as the default. Both large gains come from
       layers that mix neighbouring tokens, and the tokens here are bytes, so they may shrink with a larger vocabulary.
   best_ideas:
     title: The best ideas together
@@ -191,7 +192,8 @@ studies:
     answer: >-
       They do, but their gains overlap almost wholly. The model with both loses {worse: without Mamba-2 hybrid} nats
       without the hybrid, and {worse: without Canon layers} without Canon layers. It ships as `preset=best_small`. Value
-      residuals are not in it, since they need two attention layers and the hybrid leaves one.
+      residuals are not in it, since they need two attention layers and the hybrid leaves one. The arm without the
+      hybrid shares its runs with the screen.
 
   recall_patterns:
     title: Recall with cheaper layers

@@ -27,7 +27,7 @@ MODEL_GROUPS = ["norm_placement", "norm", "activation", "position", "block", "at
 MODEL_GROUPS += ["residual", "objective", "stability", "init", "parametrization", "preset"]
 # The reasons for which two options do not go together.
 REFUSALS = ["puts none there", "attention=mla", "shared_norm", "does not attend", "no such single stream", "ffn=none"]
-REFUSALS += ["no layer would differ"]
+REFUSALS += ["no layer would differ", "which experts lack"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--module", "ablate"]
 ABLATE = [sys.executable, "-m", "ablate"]

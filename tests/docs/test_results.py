@@ -9,9 +9,10 @@ import shlex
 
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 from scipy import stats
-from support import ROOT
+from support import ROOT, job_for
 
 from ablate.analysis.findings import Findings
 from ablate.analysis.wording import answer, signed, span
@@ -58,6 +59,14 @@ def test_a_sentence_cannot_claim_a_verdict_that_its_report_lacks(module):
     for text in ("{better: dropout}", "{worse: drop out}", "{worth: dropout}"):
         with pytest.raises(claims.OutdatedText):
             claims.with_figures(text, "regularization")
+
+
+def test_the_best_small_preset_is_the_design_that_was_studied(module):
+    scale = module("claims").CLAIMS.scale
+    sweep = yaml.safe_load((ROOT / "sweeps" / "best_ideas.yaml").read_text(encoding="utf-8"))
+    ideas = [override for overrides in sweep["leave_one_out"].values() for override in overrides]
+    studied = job_for(*scale, *sweep["base"], *ideas)
+    assert job_for(*scale, "preset=best_small").architecture == studied.architecture
 
 
 def test_the_results_are_small_and_hold_no_weights():
