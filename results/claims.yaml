@@ -240,6 +240,10 @@ studies:
     claim: MLA's gap narrows as the model grows, but does not close at twice the width.
     published: *deepseek
     expects: {mla: [worse]}
+    answer: >-
+      The budget allowed three seeds, which decide nothing. On average MLA is 0.14 nats behind multi-head attention at the
+      usual size, and 0.04 behind at twice the width and steps. That is the direction of the claim, but the interval of the
+      change is wide and includes zero.
 
   # Five fixed seeds.
   norm_placement_depth:
