@@ -4,6 +4,8 @@ import bisect
 import functools
 from collections.abc import Callable, Iterator
 
+from pydantic import ValidationError
+
 from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
 from ablate.model.cost import cost
@@ -58,6 +60,15 @@ class _Matcher:
         ours = getattr(cost(self.arm.model_copy(update={"model": shape})), measure)
         return float(ours / getattr(cost(self.baseline), measure) - 1)
 
+    def parts_accept(self, changes: Changes) -> bool:
+        """Whether the changed shape can be built. Mamba-2's heads, for one, must divide its width."""
+        shape = self.arm.model.model_copy(update=changes)
+        try:
+            Architecture.model_validate(dict(self.arm) | {"model": shape})
+        except ValidationError:
+            return False
+        return True
+
     def solve(self) -> tuple[list[str], float]:
         unmatched = self.remainder({})
         if abs(unmatched) <= TOLERANCE:
@@ -70,7 +81,8 @@ class _Matcher:
         if (wider or deeper) and (wider * deeper >= 0 or other_ratio):
             raise UsageError(f"{gap} because its size differs, which matching would undo")
         for changes in self._by_model_width() if other_ratio else self._by_ffn_width({}):
-            if abs(self.remainder(changes)) <= min(self.tolerance, abs(unmatched) - 1e-9):
+            is_near = abs(self.remainder(changes)) <= min(self.tolerance, abs(unmatched) - 1e-9)
+            if is_near and self.parts_accept(changes):
                 return self._as_overrides(changes), self.remainder(changes)
         if abs(unmatched) <= self.tolerance:  # no round width comes nearer
             return [], unmatched

@@ -171,6 +171,7 @@ def non_embedding(overrides):
         ("model.ffn_ratio=1", "model.d_model"),
         ("model.ffn_ratio=8", "model.d_model"),
         ("preset=gemma2", "model.d_model"),
+        ("preset=best_small", "model.d_model"),  # the nearest width has five heads, which Mamba-2 refuses
     ],
 )
 def test_matching_parameters(change, solved_for, dry):
