@@ -30,6 +30,7 @@ class Study(BaseModel):
     corpus: str | None = None
     budget: str | None = None
     overrides: list[str] = []
+    sets_itself: list[str] = []  # the keys of `scale` and `protocol` that are left to its sweep file
     answer: str | None = None  # None: the report's own
     plot: str = "forest.png"
 
@@ -54,9 +55,11 @@ class Claims(BaseModel):
     def arguments(self, name: str) -> list[str]:
         """The arguments of the ablate command that runs a study."""
         study = self.studies[name]
-        arguments = ["sweep", study.sweep or name, *self.scale]
+        shared = list(self.scale)
         if study.budget:
-            arguments += [*self.protocol, f"budget={study.budget}"]
+            shared += [*self.protocol, f"budget={study.budget}"]
+        arguments = ["sweep", study.sweep or name]
+        arguments += [override for override in shared if override.partition("=")[0] not in study.sets_itself]
         if study.corpus:
             arguments += self.corpora[study.corpus]
         arguments += study.overrides
@@ -87,7 +90,7 @@ def with_figures(text: str, name: str) -> str:
 
     `{worse: ARM}` and `{better: ARM}` give the size of the difference, `{equivalent: ARM}` gives the margin, and
     `{inconclusive: ARM}` gives the interval. Each is refused unless the arm has that verdict. `{worth: ARM}` gives
-    the worth in FLOPs.
+    the worth in FLOPs, and `{mean: ARM}` gives the arm's mean over its seeds.
     """
     return _PLACEHOLDER.sub(lambda match: _figure(name, match[1], match[2]), text)
 
@@ -99,6 +102,11 @@ def _figure(name: str, kind: str, label: str) -> str:
         if not worths.get(label):
             raise OutdatedText(f"claims.yaml gives a worth for {label}, but the report of {name} has none.")
         return worths[label]
+    if kind == "mean":
+        means = {arm.label: arm.mean for arm in findings.arms}
+        if means.get(label) is None:
+            raise OutdatedText(f"claims.yaml gives a mean for {label}, but the report of {name} has none.")
+        return f"{means[label]:.3f}"
     effect = next((effect for effect in effects_of(findings) if effect.label == label), None)
     if effect is None or effect.verdict != kind:
         verdict = effect.verdict if effect else "no such arm"

@@ -194,6 +194,15 @@ studies:
       without the hybrid, and {worse: without Canon layers} without Canon layers. It ships as `preset=best_small`. Value
       residuals are not in it, since they need two attention layers and the hybrid leaves one. The arm without the
       hybrid shares its runs with the screen.
+  # Each arm then goes to Shakespeare with the optimizer under which its mean was lower here, at that learning rate.
+  nanogpt_tuning:
+    title: Tuning for nanoGPT's recipe, on English
+    budget: 65m
+    sets_itself: [model.d_model, optimizer.lr]
+    corpus: English
+    claim: The best small design also beats the default at twice the width, on other text, and under either optimizer.
+    published: No figure is published for this design.
+    expects: {best_small: [better]}
 
   recall_patterns:
     title: Recall with cheaper layers
@@ -233,6 +242,19 @@ studies:
     claim: MLA's gap does not come from the initial weights.
     published: *deepseek
     expects: {attention=mla and init=gpt2: [equivalent]}
+    answer: >-
+      The gap is there under both. Multi-head attention and MLA end at {mean: attention=mha init=fan_in} and
+      {mean: attention=mla init=fan_in} with the default initial weights, and at {mean: attention=mha init=gpt2} and
+      {mean: attention=mla init=gpt2} with GPT-2's. Ten seeds do not confine the change in the gap to the margin
+      ({inconclusive: attention=mla and init=gpt2}), but they rule out that it closes. GPT-2's initial weights themselves
+      cost {worse: attention=mha init=gpt2} nats at this width.
+  # This one was designed after the other three had run, to test what they suggest in a way that could refute it.
+  mla_positions:
+    title: MLA without rotary positions
+    budget: 25m
+    claim: MLA loses because so few of its dimensions are rotated, so its gap narrows under ALiBi, which rotates none.
+    published: *deepseek
+    expects: {attention=mla and position=alibi: [better]}
   mla_size:
     title: MLA in a larger model
     budget: 40m

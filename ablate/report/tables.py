@@ -51,7 +51,7 @@ def verdicts(findings: Findings) -> Table:
     rows = []
     for arm in findings.arms:
         effect = effects.get((arm.rung, arm.name))
-        row = {"arm": arm.label, "learning rate": _or_blank(arm.lr, "{:g}".format), "seeds": str(len(arm.runs) or "")}
+        row = {"arm": arm.label, "learning rate": _or_blank(arm.lr, "{:g}".format), "seeds": _seeds(arm, effect)}
         row |= {"mean": signed(arm.mean).lstrip("+"), "SD": signed(arm.sd).lstrip("+")}
         blank = {"difference": "", "interval": "", "verdict": "baseline" if effects else "", "note": ""}
         rows.append(row | (_judged(effect) if effect else blank))
@@ -59,6 +59,14 @@ def verdicts(findings: Findings) -> Table:
         name = f"{effect.arm}, pooled"
         rows.append({"arm": name, "seeds": str(effect.seeds or ""), **_judged(effect)})
     return Table.of(rows)
+
+
+def _seeds(arm: ArmFindings, effect: Effect | None) -> str:
+    """An arm may train on after its own verdict, for an interaction or a pooled verdict. Its mean has all its seeds."""
+    trained = len(arm.runs)
+    if effect is not None and 0 < effect.seeds < trained:
+        return f"{effect.seeds} of {trained}"
+    return str(trained or "")
 
 
 def looks(findings: Findings) -> Table:

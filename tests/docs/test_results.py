@@ -56,7 +56,7 @@ def test_the_figure_has_every_decided_effect(module):
 def test_a_sentence_cannot_claim_a_verdict_that_its_report_lacks(module):
     claims = module("claims")
     assert claims.with_figures("costs {worse: dropout}", "regularization") == "costs 0.10"
-    for text in ("{better: dropout}", "{worse: drop out}", "{worth: dropout}"):
+    for text in ("{better: dropout}", "{worse: drop out}", "{worth: dropout}", "{mean: drop out}"):
         with pytest.raises(claims.OutdatedText):
             claims.with_figures(text, "regularization")
 

@@ -8,10 +8,12 @@ import subprocess
 import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
-from support import patched, run_folders, shell
+from support import ROOT, patched, run_folders, shell
 from synthetic import bowl, launch_with, noise
 
+from ablate.analysis.findings import Findings
 from ablate.cli import run
+from ablate.report import tables
 
 HOSTILE = ["<script>document.title='ran'</script>", "=1+1", "a|b *c* _d_ [e](f) `g` $h$ &amp;", "日本語 $\\oops$"]
 CHANGES = ["norm=layernorm", "activation=relu", "block=parallel", "position=alibi"]
@@ -157,3 +159,10 @@ def test_it_counts_the_runs_of_each_precision(ablate, folder, tmp_path):
         path.write_text(json.dumps(record | {"precision": "bf16" if record["seed"] == 2 else "fp32"}))
     ablate("report", str(tmp_path / "sweeps" / "names"))
     assert "same precision (bf16 in 10, fp32 in 20)" in (tmp_path / "sweeps" / "names" / "report.md").read_text()
+
+
+def test_an_arm_that_trained_past_its_verdict_says_where_it_was_judged():
+    findings = Findings.read(ROOT / "results" / "mla_init" / "report.json")
+    table = tables.verdicts(findings)
+    seeds = [row[table.columns.index("seeds")] for row in table.rows]
+    assert seeds == ["10", "3 of 10", "5 of 10", "3 of 10"]
