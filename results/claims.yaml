@@ -45,7 +45,7 @@ findings:
     says: >-
       QK-norm and soft-capping both make the learning rate matter less, by {better: qk_norm} and {better: attn_softcap}
       nats on average over a thousandfold range.
-  - study: attention
+  - study: attention_caches
     says: >-
       MLA is {worse: mla} nats behind multi-head attention at equal parameters, which goes against the published result.
   - study: modern_recipe
@@ -132,10 +132,15 @@ studies:
     overrides: [worth=true]
     plot: kv_bytes.png
     claim: GQA is nearly free, MQA costs a little, and MLA is as good as multi-head attention.
-    published: &mqa >-
+    published: >-
       MQA is 0.010 nats behind multi-head attention at equal parameters (Shazeer 2019, second hand). MLA is ahead of it
       (DeepSeek-AI 2024, second hand).
     expects: {gqa: [equivalent, better], mqa: [worse], mla: [equivalent, better]}
+    answer: >-
+      MLA is {worse: mla} nats behind multi-head attention, and [four studies below](#mlas-rank-and-rotary-part) look for
+      the cause. GQA halves the cache and MQA quarters it, and any cost of theirs is small. They are worth {worth: gqa} and
+      {worth: mqa} in compute, although 30 seeds do not confine either to the margin. Five seeds under `recipe=standard`
+      give the same verdicts.
   stability_loss:
     title: What the stability tricks cost
     sweep: stability
@@ -329,14 +334,6 @@ studies:
     published: *shazeer
     expects: *gates
     answer: Five seeds show no clear difference between SwiGLU and any of the other four.
-  attention:
-    title: GQA, MQA and MLA, on five seeds
-    plot: kv_bytes.png
-    claim: GQA is nearly free, and MQA costs a little.
-    published: *mqa
-    expects: {gqa: [equivalent, better], mqa: [worse]}
-    answer: >-
-      MLA is {worse: mla} nats behind multi-head attention. Five seeds show no clear difference for GQA or MQA.
   stability:
     title: Stability tricks and the learning rate
     plot: rates.png
