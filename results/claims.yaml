@@ -200,9 +200,10 @@ studies:
       residuals are not in it, since they need two attention layers and the hybrid leaves one. The arm without the
       hybrid shares its runs with the screen.
   # Each arm then goes to Shakespeare with the optimizer under which its mean was lower here, at that learning rate.
+  # The budget was raised from 65m, which covered the tuning alone, before any arm had a seed.
   nanogpt_tuning:
     title: Tuning for nanoGPT's recipe, on English
-    budget: 65m
+    budget: 85m
     sets_itself: [model.d_model, optimizer.lr]
     corpus: English
     claim: The best small design also beats the default at twice the width, on other text, and under either optimizer.
