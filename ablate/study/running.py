@@ -1,6 +1,7 @@
 """Running a study: the protocol says what to train next, until it says that nothing is left."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -105,8 +106,13 @@ class _Rounds:
         untrained = self.driver.count_untrained(wanted)
         if untrained and record.most_seconds:
             pace = record.seconds / max(1, record.trained_runs)
-            if record.seconds + pace * (untrained + current.runs_to_next_look) > record.most_seconds:
-                log.info(f"The next {counted(untrained, 'run')} would go past the budget.")
+            runs = untrained + current.runs_to_next_look
+            seconds_needed = record.seconds + pace * runs
+            if seconds_needed > record.most_seconds:
+                log.info(
+                    f"The next {counted(runs, 'run')} would go past the budget. "
+                    f"With budget={math.ceil(seconds_needed / 60)}m or more, the same command goes on."
+                )
                 return None
         if untrained:
             log.info(current.title)

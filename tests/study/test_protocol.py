@@ -277,6 +277,18 @@ def test_a_budget_of_time_ends_a_sweep_between_looks(sweep):
     assert (result.code, result.report["ending"], len(result.trained)) == (0, "budget", 6)
 
 
+def test_a_sweep_that_is_out_of_time_names_a_budget_that_lets_it_go_on(sweep, out):
+    study = PRE_POST + "seeds: auto\ntune: none\nmax_seeds: 5\n"
+    sweep(study, a_close_call, "budget=0.001s")
+    (path,) = out.glob("sweeps/*/sweep.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": 600}))
+    # Six runs took 100 s each, and the look at five seeds needs four more: 1,000 s in all.
+    too_short = sweep(study, a_close_call, "budget=16m")
+    assert "The next 4 runs would go past the budget. With budget=17m or more" in too_short.text
+    assert not too_short.trained
+    assert len(sweep(study, a_close_call, "budget=17m").trained) == 4
+
+
 def test_conditions_that_disagree_are_named(sweep):
     def loss(spec):
         return 2 + noise(spec) + is_post(spec) * (0.1 if spec.optimizer.kind == "muon" else -0.05)
