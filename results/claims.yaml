@@ -8,6 +8,7 @@ scale: [size=tiny, model.d_model=64, train.compile=true]
 protocol: [recipe=quiet, train.precision=fp32, optimizer.lr=8e-3, seeds=auto]
 corpora:
   English: [data=text, data.path=outputs/gcide.txt, data.encoding=cp1252]
+  Shakespeare: [data=text, data.path=outputs/tinyshakespeare.txt, data.val_fraction=0.1, data.val_bytes=200000]
 
 findings:
   - study: position
@@ -208,6 +209,19 @@ studies:
     corpus: English
     claim: The best small design also beats the default at twice the width, on other text, and under either optimizer.
     published: No figure is published for this design.
+    expects: {best_small: [better]}
+    answer: >-
+      It does, by {better: best_small, pooled} nats over the two optimizers. The gain is decided under AdamW alone, but three
+      seeds do not decide it under Muon alone. Both designs end lower under Muon: the default at
+      {mean: default at optimizer=muon} against {mean: default at optimizer=adamw}, and `best_small` at
+      {mean: best_small at optimizer=muon} against {mean: best_small at optimizer=adamw}.
+  nanogpt_recipe:
+    title: nanoGPT's CPU recipe
+    budget: 35m
+    sets_itself: [model.d_model, optimizer.lr]
+    corpus: Shakespeare
+    claim: On the shape and the tokens of nanoGPT's CPU recipe, the best small design beats an equally tuned default, and reaches 1.55.
+    published: nanoGPT's README reports a loss of 1.88 for this recipe.
     expects: {best_small: [better]}
 
   recall_patterns:
