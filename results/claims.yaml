@@ -211,7 +211,7 @@ studies:
     published: No figure is published for this design.
     expects: {best_small: [better]}
     answer: >-
-      It does, by {better: best_small, pooled} nats over the two optimizers. The gain is decided under AdamW alone, but three
+      Over the two optimizers, it gains {better: best_small} nats. The gain is decided under AdamW alone, but three
       seeds do not decide it under Muon alone. Both designs end lower under Muon: the default at
       {mean: default at optimizer=muon} against {mean: default at optimizer=adamw}, and `best_small` at
       {mean: best_small at optimizer=muon} against {mean: best_small at optimizer=adamw}.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from claims import CLAIMS, DECIDED, report_of
+from claims import CLAIMS, DECIDED, effects_of, report_of
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -34,7 +34,7 @@ def rows_by_axis() -> dict[str, list[Row]]:
     panels: dict[str, list[Row]] = {}
     for name in CLAIMS.published:
         findings = report_of(name)
-        decided = [effect for effect in [*findings.comparisons, *findings.interactions] if effect.verdict in DECIDED]
+        decided = [effect for effect in effects_of(findings) if effect.verdict in DECIDED]
         if not decided:
             continue
         rows = panels.setdefault(_axis_label(findings), [])
@@ -46,6 +46,8 @@ def rows_by_axis() -> dict[str, list[Row]]:
 def _name(effect: Effect, findings: Findings) -> str:
     if effect in findings.interactions:
         return f"interaction of {effect.label}"
+    if effect in findings.pooled:
+        return f"{effect.arm}, pooled, against {effect.baseline}"
     if findings.design == "factorial":
         return effect.label
     return f"{effect.label}, against {effect.baseline}"

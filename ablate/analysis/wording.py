@@ -73,7 +73,7 @@ class _Writer:
             if len(effects) == 1:
                 yield f"{self._clause(effects[0], with_interval=len(judged) == 1)}."
             elif arm in pooled:
-                yield from self._over_conditions(pooled[arm], effects)
+                yield from self._over_conditions(pooled[arm], effects, with_interval=len(judged) == 1)
             else:
                 yield f"{self._rung_by_rung(effects)}."
         if rest := judged[_MOST_SENTENCES:]:
@@ -134,9 +134,9 @@ class _Writer:
             )
         return f"{name} shows no clear difference from {against}, at {self._signed(effect)}; {effect.reason}"
 
-    def _over_conditions(self, pooled: Effect, effects: Sequence[Effect]) -> Iterator[str]:
+    def _over_conditions(self, pooled: Effect, effects: Sequence[Effect], *, with_interval: bool) -> Iterator[str]:
         kind = "conditions" if any(arm.condition for arm in self.findings.arms) else "rungs"
-        yield f"Over the {len(effects)} {kind}, {self._clause(pooled)}."
+        yield f"Over the {len(effects)} {kind}, {self._clause(pooled, with_interval=with_interval)}."
         if any(disagreement.arm == pooled.arm for disagreement in self.findings.disagreements):
             yield f"The {kind} disagree: {self._rung_by_rung(effects)}."
         elif pooled.verdict in ("unstable", "withheld"):

@@ -44,7 +44,8 @@ def test_the_pages_are_what_the_reports_give(module):
 
 
 def test_the_figure_has_every_decided_effect(module):
-    effects = [effect for name in REPORTS for effect in stored(name)["comparisons"] + stored(name)["interactions"]]
+    kinds = ("comparisons", "interactions", "pooled")
+    effects = [effect for name in REPORTS for kind in kinds for effect in stored(name).get(kind, [])]
     decided = [effect["difference"] for effect in effects if effect["verdict"] in ("better", "worse", "equivalent")]
     figure = module("figure")
     drawn = [row.effect.difference for rows in figure.rows_by_axis().values() for row in rows if row.effect]

@@ -152,8 +152,9 @@ def test_an_arm_that_fares_alike_along_a_ladder_is_named_once(sweep):
         return 2 + noise(spec) + is_post(spec) * 0.1
 
     report = sweep(PRE_POST + "ladder: {model.n_layers: [1, 2, 8]}\ntune: none", loss).report
+    low, high = report["pooled"][0]["interval"]
     assert report["answer"] == (
-        "Over the 3 rungs, post is worse than pre by 0.1 nats per token. "
+        f"Over the 3 rungs, post is worse than pre by 0.1 nats per token (interval {low:.2g} to {high:.2g}). "
         "post at model.n_layers=8 gets no worth in compute: the baseline's loss does not fall with more compute."
     )
 
