@@ -34,6 +34,11 @@ findings:
     says: >-
       Of nine recent ideas, three are confirmed: a Mamba-2 hybrid gains {better: Mamba-2 hybrid} nats, Canon layers gain
       {better: Canon layers} and value residuals gain {better: value residual}.
+  - study: nanogpt_recipe
+    headline: true
+    says: >-
+      With the model size and the tokens for which nanoGPT reports 1.88 on Shakespeare, `preset=best_small` reaches
+      {mean: best_small}, and an equally tuned default reaches {mean: default}.
   - study: block
     headline: true
     says: >-
@@ -49,10 +54,6 @@ findings:
   - study: attention_caches
     says: >-
       MLA is {worse: mla} nats behind multi-head attention at equal parameters, which goes against the published result.
-  - study: modern_recipe
-    says: >-
-      The 2017 transformer is {worse: all of 2017 at usual width} nats behind today's, and its positions alone cost
-      {worse: sinusoidal at usual width}.
 
 studies:
   # The seven axes.
@@ -223,6 +224,13 @@ studies:
     claim: On the shape and the tokens of nanoGPT's CPU recipe, the best small design beats an equally tuned default, and reaches 1.55.
     published: nanoGPT's README reports a loss of 1.88 for this recipe.
     expects: {best_small: [better]}
+    answer: >-
+      `preset=best_small` ends at a mean of {mean: best_small} and the default at {mean: default}, so the design gains
+      {better: best_small} nats. That is just short of 1.55, and one of its three seeds is below it. Each arm has the
+      optimizer and the learning rate that were found for it on English, and nothing was tuned on Shakespeare, so the
+      interval leaves out the error of tuning. The shape, the non-embedding parameters and the tokens are nanoGPT's,
+      but Muon and the quiet recipe are not. With nanoGPT's own optimizer settings,
+      [the default ends higher](../docs/method.md#training-against-a-published-recipe).
 
   recall_patterns:
     title: Recall with cheaper layers
