@@ -72,6 +72,12 @@ class Estimate:
     def varies_with_the_seed(self) -> bool:
         return bool(np.ptp(self._values, axis=1).any())
 
+    @property
+    def changes_the_loss(self) -> bool:
+        """Whether the arms differ in their losses, which they may do while they tie in another metric."""
+        losses = np.array([[outcome.loss for outcome in cell.done(self._seeds)] for cell in self._cells], dtype=float)
+        return bool(np.nan_to_num(self._weights @ losses).any())
+
     def interval(self, level: float) -> tuple[float, float]:
         """Two-sided, at this level. Where the metric is a share, it stays within what is possible."""
         if self._hits:

@@ -17,6 +17,7 @@ LimitKind = Literal[
     "matching",
     "unequal_text",
     "divergence_rate",
+    "unsolved_rate",
     "unpaired",
     "seeds_added",
     "mixed_code",

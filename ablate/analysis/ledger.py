@@ -136,7 +136,8 @@ class Ledger:
         if not estimate.is_all_or_nothing and not estimate.differences.any():
             if self.metric.exact:
                 return replace(result, verdict="equivalent"), level
-            return result.withheld("the values are identical, so the change may not be wired in"), level
+            if self.metric.name in LOSSES or not estimate.changes_the_loss:
+                return result.withheld("the values are identical, so the change may not be wired in"), level
         if self.metric.name in LOSSES and not estimate.varies_with_the_seed:
             return result.withheld("every seed gave the same loss, so the seed may not be wired in"), level
         if max(map(abs, strict)) < self.margin:

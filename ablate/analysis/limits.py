@@ -31,6 +31,7 @@ def limits(sweep: SweepRecord, arms: Sequence[ArmRuns], margin: float) -> list[L
         *_course(sweep),
         *_matching(sweep, arms),
         *_seeds(sweep, arms),
+        *_unsolved_rate(sweep, arms),
         *_huge_logits(arms),
         *_mixed_code(sweep, records),
         *_mixed_runtimes(records),
@@ -180,6 +181,21 @@ def _seeds(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
             "seeds_added",
             f"This sweep was run before with {earlier} seeds. Adding seeds because of what a report showed makes "
             "false findings more likely than the intervals say. Confirm on new seeds, or start with seeds: auto.",
+        )
+
+
+def _unsolved_rate(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
+    """A run tends to learn a task wholly or not at all, and a few seeds cannot show the rare one that fails."""
+    if sweep.metric != "accuracy":
+        return
+    outcomes = [runs.values("solved") for runs in arms]
+    fewest = min((len(solved) for solved in outcomes if solved and all(solved)), default=0)
+    if fewest > 1:
+        bound = share_interval(0, fewest)[1]
+        yield Limit(
+            "unsolved_rate",
+            f"{fewest} seeds that all solve the task still allow up to {bound:.0%} of an arm's runs to fail it, "
+            "and the intervals leave that out. To compare how often the task is solved, use metric: solved.",
         )
 
 

@@ -21,7 +21,14 @@ _GRAVE: tuple[LimitKind, ...] = (
     "repeated_text",
     "stopped",
 )
-_ORDINARY: tuple[LimitKind, ...] = ("not_tuned", "matching", "screening", "carried_rate", "ideas_tried")
+_ORDINARY: tuple[LimitKind, ...] = (
+    "not_tuned",
+    "matching",
+    "screening",
+    "carried_rate",
+    "ideas_tried",
+    "unsolved_rate",
+)
 
 
 def terminal_report(findings: Findings, folder: SweepFolder) -> Text:

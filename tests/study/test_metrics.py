@@ -60,6 +60,34 @@ def test_accuracy_is_better_when_higher(sweep, out):
     assert result.report["comparisons"][0]["difference"] == pytest.approx(-0.5, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("metric", "value", "loss_gap", "verdict"),
+    [
+        ("accuracy", 1.0, 0.001, "equivalent"),
+        ("accuracy", 1.0, 0, "withheld"),
+        ("long_context_loss", 3.0, 0.001, "equivalent"),
+        ("long_context_loss", 3.0, 0, "withheld"),
+    ],
+)
+def test_a_tie_points_to_a_wiring_fault_only_if_the_losses_tie_too(metric, value, loss_gap, verdict, sweep, quick, out):
+    task = ["size=micro", "data=recall", f"output_dir={out}"]
+    result = sweep(
+        f"{TWO}metric: {metric}",
+        lambda spec: {metric: value},
+        lambda spec: 2 + spec.seed / 100 + loss_gap * other(spec),
+        overrides=task if metric == "accuracy" else quick,
+    )
+    assert result.report["comparisons"][0]["verdict"] == verdict
+
+
+def test_a_report_says_how_many_failures_its_solved_seeds_allow(sweep, out):
+    task = ["size=micro", "data=recall", f"output_dir={out}"]
+    result = sweep(f"{TWO}metric: accuracy\nseeds: 4", lambda spec: {"accuracy": 0.97 + noise(spec)}, overrides=task)
+    bound = stats.binomtest(0, 4).proportion_ci().high
+    expected = f"4 seeds that all solve the task still allow up to {bound:.0%}"
+    assert any(limit.startswith(expected) for limit in result.report["limits"])
+
+
 def test_a_logit_is_judged_by_its_order_of_magnitude(sweep):
     result = sweep(
         f"{TWO}metric: max_attention_logit", lambda spec: {"max_attention_logit": 10 ** (3 - other(spec) + noise(spec))}
