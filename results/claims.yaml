@@ -283,6 +283,11 @@ studies:
     claim: MLA loses because so few of its dimensions are rotated, so its gap narrows under ALiBi, which rotates none.
     published: *deepseek
     expects: {attention=mla and position=alibi: [better]}
+    answer: >-
+      Under RoPE, multi-head attention and MLA end at {mean: attention=mha position=rope} and
+      {mean: attention=mla position=rope}. Under ALiBi they end at {mean: attention=mha position=alibi} and
+      {mean: attention=mla position=alibi}. The gap narrows on every seed, but five seeds do not settle that
+      ({inconclusive: attention=mla and position=alibi}).
   mla_size:
     title: MLA in a larger model
     budget: 40m
