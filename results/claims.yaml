@@ -77,8 +77,13 @@ studies:
     budget: 55m
     overrides: [worth=true, baseline=RMSNorm with no biases]
     claim: RMSNorm and dropping the biases cost nothing.
-    published: &narang_norm RMSNorm is 0.015 nats ahead of LayerNorm (Narang et al. 2021, second hand).
+    published: RMSNorm is 0.015 nats ahead of LayerNorm (Narang et al. 2021, second hand).
     expects: {LayerNorm with biases: [equivalent, worse], LayerNorm with no biases: [equivalent, worse]}
+    answer: >-
+      The type of norm costs nothing, but dropping the biases does. Without biases, LayerNorm and RMSNorm are within
+      {equivalent: LayerNorm with no biases} nats of each other. With biases in its norms and projections, LayerNorm is
+      {better: LayerNorm with biases} ahead, which is worth {worth: LayerNorm with biases} in compute. Five seeds under
+      `recipe=standard` also find that the biases help.
   activation_optimizers:
     title: Activations under AdamW and Muon
     budget: 150m
@@ -339,14 +344,6 @@ studies:
     answer: >-
       Going without warmup costs pre-norm {worse: norm_placement=pre schedule.warmup=0} nats. It seems to cost post-norm
       far more, but that varies so much between seeds that five cannot confirm it.
-  norm:
-    title: Norm type and biases, on five seeds
-    claim: RMSNorm and dropping the biases cost nothing.
-    published: *narang_norm
-    expects: {LayerNorm with no biases: [equivalent, better], RMSNorm with no biases: [equivalent, better]}
-    answer: >-
-      Dropping LayerNorm's and the projections' biases costs {worse: LayerNorm with no biases} nats. RMSNorm with no
-      biases shows no clear difference from LayerNorm with them.
   activation:
     title: Activations
     claim: &gated Gated units beat plain ones at equal parameters, and the choice of gate hardly matters.
