@@ -43,7 +43,7 @@ findings:
     headline: true
     says: >-
       A parallel block costs {worse: parallel} nats, which leaves it worth {worth: parallel} in compute.
-  - study: stability_quality
+  - study: stability_loss
     says: >-
       QK-norm gains {better: qk_norm} nats, while soft-capping and z-loss each change the loss by less than
       {equivalent: attn_softcap}.
@@ -154,10 +154,14 @@ studies:
     budget: 50m
     overrides: [stress=false, optimizer.decay=coupled, worth=true]  # coupled, as in the other axes' baseline
     claim: Soft-capping alone costs quality, and QK-norm does not.
-    published: &rybakov >-
+    published: >-
       Perplexity is 11.19 with neither, 11.24 with the cap and 10.84 with QK-norm, each to within 0.1
       (Rybakov et al. 2024, second hand).
-    expects: &caps {attn_softcap: [worse], qk_norm: [equivalent, better]}
+    expects: {attn_softcap: [worse], qk_norm: [equivalent, better]}
+    answer: >-
+      QK-norm gains {better: qk_norm} nats, which is worth {worth: qk_norm} in compute. Soft-capping and z-loss each
+      change the loss by less than {equivalent: attn_softcap}. The logits stay below half of the cap here, so this says
+      nothing of a cap that binds. Five seeds under `recipe=standard` give the same verdicts.
 
   small_predicts_large:
     title: Does small predict large?
@@ -369,17 +373,6 @@ studies:
       They do. The measure is the mean loss above the best, over learning rates from 0.0003 to 0.3. QK-norm lowers it by
       {better: qk_norm} nats, and soft-capping by {better: attn_softcap}. No run diverged, so the published threshold is
       untested.
-  stability_quality:
-    title: What the stability tricks cost, on five seeds
-    sweep: stability
-    overrides: [stress=false]
-    claim: Soft-capping alone costs quality, and QK-norm does not.
-    published: *rybakov
-    expects: *caps
-    answer: >-
-      QK-norm gains {better: qk_norm} nats. Soft-capping and z-loss each change the loss by less than
-      {equivalent: attn_softcap}. This study has `optimizer.decay=independent`, unlike the one of output norm, in which
-      QK-norm's own gain is not clear.
   stability_log_z:
     title: Z-loss and log Z
     sweep: stability
