@@ -125,10 +125,11 @@ class Driver:
             (record.params, record.tokens, record.data_hash) in marks for record in self._store.readable_records()
         )
 
-    def count_untrained(self, wanted: Sequence[Wanted]) -> int:
+    def untrained(self, wanted: Sequence[Wanted]) -> list[Wanted]:
+        """Those that have no result yet. A run that arms share is listed once."""
         self._store.refresh()
-        jobs = {run.job.hash: run.within(self.folder, self.record.name).job for run in wanted}
-        return sum(not look_up(job, self._store).is_done for job in jobs.values())
+        runs = {run.job.hash: run.within(self.folder, self.record.name) for run in wanted}
+        return [run for run in runs.values() if not look_up(run.job, self._store).is_done]
 
     def conclude(self) -> Concluded:
         from ablate.report.write import write_report

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import cycle, islice
 from pathlib import Path
 
 from ablate.analysis.evidence import Outcome
@@ -17,13 +18,14 @@ from ablate.config.overrides import quote_text
 from ablate.config.planner import Planner
 from ablate.errors import Interrupted, UsageError
 from ablate.execute.executors import Executor
-from ablate.records.sweep_folder import readable_sweeps
+from ablate.records.sweep_folder import Arm, readable_sweeps
 from ablate.report.terminal import look_table
 from ablate.study.driver import Concluded, Driver, Wanted, driving
 from ablate.study.file import SweepFile
 from ablate.study.home import is_named_alike
 from ablate.study.plan import Study
 from ablate.study.protocol import Protocol, first_round, follow
+from ablate.study.run_lengths import RunLengths
 from ablate.study.trials import Results, Round, Trial
 from ablate.terminal import console, counted
 
@@ -99,18 +101,21 @@ class _Rounds:
 
     def __init__(self, study: Study, driver: Driver, protocol: Protocol) -> None:
         self.study, self.driver, self.protocol = study, driver, protocol
+        self._lengths = RunLengths()
+        self._last_round: list[Arm] = []
 
     def train(self, current: Round) -> Results | None:
         record = self.driver.record
         wanted = [self.study.wanted(trial) for trial in current.trials]
-        untrained = self.driver.count_untrained(wanted)
+        untrained = [run.arm for run in self.driver.untrained(wanted)]
         if untrained and record.most_seconds:
+            # The runs that follow this round are taken to be like those of the round before it.
+            ahead = [*untrained, *islice(cycle(self._last_round), current.runs_to_next_look)]
             pace = record.seconds / max(1, record.trained_runs)
-            runs = untrained + current.runs_to_next_look
-            seconds_needed = record.seconds + pace * runs
+            seconds_needed = record.seconds + pace * self._lengths.in_usual_runs(ahead)
             if seconds_needed > record.most_seconds:
                 log.info(
-                    f"The next {counted(runs, 'run')} would go past the budget. "
+                    f"The next {counted(len(ahead), 'run')} would go past the budget. "
                     f"With budget={math.ceil(seconds_needed / 60)}m or more, the same command goes on."
                 )
                 return None
@@ -126,7 +131,10 @@ class _Rounds:
             raise
         if untrained:
             record.seconds += time.monotonic() - began
-            record.trained_runs += untrained
+            record.trained_runs += len(untrained)
+        self._last_round = [run.arm for run in wanted]
+        for arm, of_run in zip(self._last_round, records, strict=True):
+            self._lengths.note(arm, of_run)
         return {
             trial: Outcome.of(record, self.protocol.metric)
             for trial, record in zip(current.trials, records, strict=True)

@@ -290,6 +290,20 @@ def test_a_sweep_that_is_out_of_time_names_a_budget_that_lets_it_go_on(sweep, ou
     assert len(sweep(study, a_close_call, "budget=17m").trained) == 4
 
 
+def test_a_budget_of_time_allows_for_a_rung_whose_runs_are_longer(sweep, out):
+    study = PRE_POST + "seeds: auto\ntune: none\nmax_seeds: 3\n"
+    study += "ladder: {a: [train.steps*=1], b: [train.steps*=2], c: [train.steps*=4]}\n"
+    study += "predict: {large: [train.steps*=40]}"
+    sweep(study, a_close_call, "budget=0.001s")
+    (path,) = out.glob("sweeps/*/sweep.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": 1790}))
+    # The ladder's 18 runs took just under 100 s each. Six more, of ten times the top rung's length, make 130 minutes.
+    too_short = sweep(study, a_close_call, "budget=60m")
+    assert "The next 6 runs would go past the budget. With budget=130m or more" in too_short.text
+    assert not too_short.trained
+    assert len(sweep(study, a_close_call, "budget=130m").trained) == 6
+
+
 def test_conditions_that_disagree_are_named(sweep):
     def loss(spec):
         return 2 + noise(spec) + is_post(spec) * (0.1 if spec.optimizer.kind == "muon" else -0.05)
