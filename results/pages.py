@@ -10,10 +10,12 @@ from jinja2 import Environment, StrictUndefined
 from ablate.analysis import wording
 from ablate.analysis.findings import Effect, Findings, Multiplier
 from ablate.analysis.wording import signed, span
+from ablate.records.sweep_folder import labelled
 from ablate.report.pages import markdown_text
 from ablate.report.scale_tables import worth_in_flops
 
 _HEADLINES = re.compile(r"(?<=<!-- results/publish.py writes this list. -->\n)(- .*\n)*")
+_YES_OR_NO = {True: "yes", False: "no", None: ""}
 
 
 class Section(NamedTuple):
@@ -21,6 +23,7 @@ class Section(NamedTuple):
     study: Study
     answer: str
     table: str
+    predictions: str
     scale: str
 
 
@@ -62,7 +65,7 @@ def _section(name: str) -> Section:
     study = CLAIMS.studies[name]
     findings = report_of(name)
     answer = with_figures(study.answer, name) if study.answer else markdown_text(findings.answer)
-    return Section(name, study, answer, _table(findings, study), _scale(findings, study))
+    return Section(name, study, answer, _table(findings, study), _predictions(findings), _scale(findings, study))
 
 
 def _table(findings: Findings, study: Study) -> str:
@@ -81,6 +84,27 @@ def _table(findings: Findings, study: Study) -> str:
         if worths:
             row["Worth in FLOPs"] = worths.get(effect.label, "")
         rows.append(row)
+    return _as_markdown(rows)
+
+
+def _predictions(findings: Findings) -> str:
+    """A table of the differences that were predicted for a larger rung. It is empty if the study has no such rung."""
+    rows = [
+        {
+            "Arm": markdown_text(labelled(prediction.arm, prediction.rung)),
+            "Predicted": signed(prediction.difference),
+            "Its interval": span(prediction.difference_interval),
+            "Measured": signed(prediction.measured_difference),
+            "The sign held": _YES_OR_NO[prediction.sign_held],
+            "The interval held": _YES_OR_NO[prediction.difference_held],
+        }
+        for prediction in findings.scale.predictions
+        if prediction.difference is not None
+    ]
+    return _as_markdown(rows) if rows else ""
+
+
+def _as_markdown(rows: list[dict[str, str]]) -> str:
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 

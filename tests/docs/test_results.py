@@ -103,7 +103,7 @@ def differences_of(effect, report, values):
         return {arm: by_seed[:seeds] for (its_rung, arm), by_seed in values.items() if its_rung == rung}
 
     if effect in report.get("pooled", []):
-        rungs = dict.fromkeys(rung for rung, _ in values)
+        rungs = dict.fromkeys(arm["rung"] for arm in report["arms"] if not arm.get("predicted"))
         return np.mean([of_rung(rung)[effect["arm"]] - of_rung(rung)[effect["baseline"]] for rung in rungs], 0)
     arms = of_rung(effect["rung"])
     baseline = arms.pop(effect["baseline"])
