@@ -53,7 +53,8 @@ findings:
       nats on average over a thousandfold range.
   - study: attention_caches
     says: >-
-      MLA is {worse: mla} nats behind multi-head attention at equal parameters, which goes against the published result.
+      MLA is {worse: mla} nats behind multi-head attention at equal parameters, against the published result, and its small
+      rotary part is the likeliest cause, though not a confirmed one.
 
 studies:
   # The seven axes.
@@ -144,10 +145,12 @@ studies:
       (DeepSeek-AI 2024, second hand).
     expects: {gqa: [equivalent, better], mqa: [worse], mla: [equivalent, better]}
     answer: >-
-      MLA is {worse: mla} nats behind multi-head attention, and [four studies below](#mlas-rank-and-rotary-part) look for
-      the cause. GQA halves the cache and MQA quarters it, and any cost of theirs is small. They are worth {worth: gqa} and
-      {worth: mqa} in compute, although 30 seeds do not confine either to the margin. Five seeds under `recipe=standard`
-      give the same verdicts.
+      MLA is {worse: mla} nats behind multi-head attention. [Four studies below](#mlas-rank-and-rotary-part) look for the
+      cause. The likeliest is that so few of MLA's dimensions are rotated, although no study confirms it: the gap narrows
+      on every seed when the rotary part is wider, and also when ALiBi replaces RoPE. Other initial weights do not close
+      the gap, a latent of full rank shows no gain, and the gap seems smaller in a larger model. GQA halves the cache and
+      MQA quarters it, and any cost of theirs is small. They are worth {worth: gqa} and {worth: mqa} in compute, although
+      30 seeds do not confine either to the margin. Five seeds under `recipe=standard` give the same verdicts.
   stability_loss:
     title: What the stability tricks cost
     sweep: stability
