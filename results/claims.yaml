@@ -262,6 +262,13 @@ studies:
       Mamba-2: [equivalent, better]
       DeltaNet and global: [equivalent, better]
       Mamba-2 and global: [equivalent, better]
+    answer: >-
+      The claim holds, except for Mamba-2 by itself. Full attention recalls every value. Windows alone stay at chance,
+      which is {worse: windows} lower in accuracy. One global layer repairs that, with or without positions, although
+      [the one with no positions fails at copying](#copying-with-cheaper-layers). DeltaNet needs no global layer. Mamba-2 solves the task
+      with one, and is {worse: Mamba-2} lower without. Its ten seeds range from 0.12 to 0.97 and most are still rising, so
+      it may only need more steps. Each equivalent arm solved the task on all of three seeds, which is too few to exclude
+      that some runs fail.
 
   # These three were first given an hour in all, which is too little for a look at seven seeds in the last two. Their
   # budgets were raised before either had a seed.

@@ -122,6 +122,21 @@ def interval_of(differences, confidence, tuning_error):
     return differences.mean() - half_width, differences.mean() + half_width
 
 
+def accuracy_interval_of(ours, theirs, confidence):
+    """Accuracies that fall into two distant groups are compared as proportions, as docs/method.md says."""
+    ordered = np.sort([*ours, *theirs])
+    failed, solved = np.split(ordered, [np.diff(ordered).argmax() + 1])
+    if solved[0] - failed[-1] < max(0.25, np.ptp(failed), np.ptp(solved)):
+        return np.clip(interval_of(ours - theirs, confidence, 0.0), -1, 1)
+    our, their = (stats.binomtest(int(sum(runs >= solved[0])), len(runs)) for runs in (ours, theirs))
+    (our_low, our_high), (their_low, their_high) = our.proportion_ci(confidence), their.proportion_ci(confidence)
+    difference = our.statistic - their.statistic
+    low = difference - math.hypot(our.statistic - our_low, their_high - their.statistic)
+    high = difference + math.hypot(our_high - our.statistic, their.statistic - their_low)
+    gap, mean = solved.mean() - failed.mean(), np.mean(ours - theirs)
+    return min(gap * low, mean), max(gap * high, mean)
+
+
 @pytest.mark.parametrize("name", REPORTS)
 def test_a_report_follows_from_its_runs(name, module):
     claims = module("claims").CLAIMS
@@ -146,6 +161,9 @@ def test_a_report_follows_from_its_runs(name, module):
         if report.get("rule", 1) == 1:
             assert len(differences) == 5
             low, high = interval_of(differences, 1 - 0.05 / len(effects), 0.0)
+        elif report["metric"] == "accuracy":
+            ours, theirs = (values[effect["rung"], effect[side]][: len(differences)] for side in ("arm", "baseline"))
+            low, high = accuracy_interval_of(ours, theirs, effect["confidence"])
         else:
             assert effect["confidence"] > 0.99  # even a lone comparison shares its 5% among more than five looks
             low, high = interval_of(differences, effect["confidence"], effect["tuning_error"] or 0.0)
