@@ -10,12 +10,10 @@ from jinja2 import Environment, StrictUndefined
 from ablate.analysis import wording
 from ablate.analysis.findings import Effect, Findings, Multiplier
 from ablate.analysis.wording import signed, span
-from ablate.records.sweep_folder import labelled
 from ablate.report.pages import markdown_text
-from ablate.report.scale_tables import worth_in_flops
+from ablate.report.scale_tables import predictions, worth_in_flops
 
 _HEADLINES = re.compile(r"(?<=<!-- results/publish.py writes this list. -->\n)(- .*\n)*")
-_YES_OR_NO = {True: "yes", False: "no", None: ""}
 
 
 class Section(NamedTuple):
@@ -88,19 +86,10 @@ def _table(findings: Findings, study: Study) -> str:
 
 
 def _predictions(findings: Findings) -> str:
-    """A table of the differences that were predicted for a larger rung. It is empty if the study has no such rung."""
-    rows = [
-        {
-            "Arm": markdown_text(labelled(prediction.arm, prediction.rung)),
-            "Predicted": signed(prediction.difference),
-            "Its interval": span(prediction.difference_interval),
-            "Measured": signed(prediction.measured_difference),
-            "The sign held": _YES_OR_NO[prediction.sign_held],
-            "The interval held": _YES_OR_NO[prediction.difference_held],
-        }
-        for prediction in findings.scale.predictions
-        if prediction.difference is not None
-    ]
+    """The report's table of what was predicted for a larger rung. It is empty if the study has no such rung."""
+    table = predictions(findings)
+    headings = [column.capitalize() for column in table.columns]
+    rows = [dict(zip(headings, map(markdown_text, cells), strict=True)) for cells in table.rows]
     return _as_markdown(rows) if rows else ""
 
 
