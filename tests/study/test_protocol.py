@@ -278,11 +278,15 @@ def test_a_budget_of_time_ends_a_sweep_between_looks(sweep):
     assert (result.code, result.report["ending"], len(result.trained)) == (0, "budget", 6)
 
 
+def set_seconds_spent(out, seconds):
+    (path,) = out.glob("sweeps/*/sweep.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": seconds}))
+
+
 def test_a_sweep_that_is_out_of_time_names_a_budget_that_lets_it_go_on(sweep, out):
     study = PRE_POST + "seeds: auto\ntune: none\nmax_seeds: 5\n"
     sweep(study, a_close_call, "budget=0.001s")
-    (path,) = out.glob("sweeps/*/sweep.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": 600}))
+    set_seconds_spent(out, 600)
     # Six runs took 100 s each, and the look at five seeds needs four more: 1,000 s in all.
     too_short = sweep(study, a_close_call, "budget=16m")
     assert "The next 4 runs would go past the budget. With budget=17m or more" in too_short.text
@@ -295,8 +299,7 @@ def test_a_budget_of_time_allows_for_a_rung_whose_runs_are_longer(sweep, out):
     study += "ladder: {a: [train.steps*=1], b: [train.steps*=2], c: [train.steps*=4]}\n"
     study += "predict: {large: [train.steps*=40]}"
     sweep(study, a_close_call, "budget=0.001s")
-    (path,) = out.glob("sweeps/*/sweep.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": 1790}))
+    set_seconds_spent(out, 1790)
     # The ladder's 18 runs took just under 100 s each. Six more, of ten times the top rung's length, make 130 minutes.
     too_short = sweep(study, a_close_call, "budget=60m")
     assert "The next 6 runs would go past the budget. With budget=130m or more" in too_short.text
