@@ -60,7 +60,8 @@ def findings(
         limit_kinds=[limit.kind for limit in found_limits],
         **verdicts._asdict(),
     )
-    found.answer = " ".join([answer(found), *scale_sentences(scale), *about_the_search(found, sweep.final)])
+    about_scale = scale_sentences(scale, verdicts.comparisons)
+    found.answer = " ".join([answer(found), *about_scale, *about_the_search(found, sweep.final)])
     return found
 
 

@@ -7,7 +7,7 @@ from ablate.analysis.findings import Scale
 from ablate.analysis.limits import Limit
 from ablate.analysis.prediction import LEAST_RUNGS
 from ablate.analysis.wording import listed
-from ablate.records.sweep_folder import SweepRecord
+from ablate.records.sweep_folder import SweepRecord, labelled
 
 
 def scale_limits(sweep: SweepRecord, arms: Sequence[ArmRuns], scale: Scale) -> Iterator[Limit]:
@@ -37,16 +37,27 @@ def scale_limits(sweep: SweepRecord, arms: Sequence[ArmRuns], scale: Scale) -> I
 
 
 def _of_carried_rates(arms: Sequence[ArmRuns]) -> Iterator[Limit]:
-    carried = [(runs.arm.rung, runs.carried) for runs in arms if runs.carried]
-    if sources := list(dict.fromkeys(carried_rate.arm.rung for _, carried_rate in carried if not carried_rate.drift)):
+    carried = [runs.carried for runs in arms if runs.carried]
+    if sources := list(dict.fromkeys(carried_rate.arm.rung for carried_rate in carried if not carried_rate.drift)):
         yield Limit(
             "carried_rate",
             f"Budgets that share a trunk share a learning rate, which was tuned at {listed(sources)}. The verdicts "
             "hold for that learning rate.",
         )
-    if rungs := list(dict.fromkeys(rung for rung, carried_rate in carried if carried_rate.drift)):
+    if places := list(_where_rates_were_carried_up(arms)):
         yield Limit(
             "carried_rate",
-            f"Learning rates were carried up to {listed(rungs)} and not tuned there. The intervals allow for a "
+            f"Learning rates were carried up to {listed(places)} and not tuned there. The intervals allow for a "
             "small drift of the best learning rate.",
         )
+
+
+def _where_rates_were_carried_up(arms: Sequence[ArmRuns]) -> Iterator[str]:
+    """A rung is named as a whole only if none of its arms was tuned there."""
+    for rung in dict.fromkeys(runs.arm.rung for runs in arms):
+        at_rung = [runs for runs in arms if runs.arm.rung == rung]
+        carried = [runs for runs in at_rung if runs.carried and runs.carried.drift]
+        if len(carried) == len(at_rung):
+            yield rung
+        else:
+            yield from (labelled(runs.arm.name, rung) for runs in carried)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ablate.analysis.findings import Bound, Factor, Multiplier, MultiplierTrend, Scale
+from ablate.analysis.findings import Bound, Effect, Factor, Multiplier, MultiplierTrend, Scale
 from ablate.analysis.wording import listed
 from ablate.records.sweep_folder import labelled
 
@@ -10,7 +10,7 @@ _MOST_ARMS = 8
 _SAME = 0.03  # two factors this near are not both named
 
 
-def sentences(scale: Scale) -> Iterator[str]:
+def sentences(scale: Scale, comparisons: Sequence[Effect] = ()) -> Iterator[str]:
     by_arm: dict[tuple[str, str], list[Multiplier]] = {}
     for multiplier in scale.multipliers:
         by_arm.setdefault((multiplier.arm, multiplier.condition), []).append(multiplier)
@@ -21,7 +21,7 @@ def sentences(scale: Scale) -> Iterator[str]:
         yield f"The learning rate did not transfer for {listed(failed)}, so it was tuned afresh from there up."
     if too_far := [labelled(transfer.arm, rung) for transfer in scale.transfers for rung in transfer.not_reached]:
         yield f"The check of the learning rate does not reach as far as {listed(too_far)}, so it was tuned there."
-    yield from _of_predictions(scale)
+    yield from _of_predictions(scale, comparisons)
 
 
 def _of_an_arm(rungs: Sequence[Multiplier], trend: MultiplierTrend | None) -> Iterator[str]:
@@ -60,7 +60,8 @@ def _by_side(factor: Factor, above: str, below: str, unclear: str) -> str:
     return below if high is not None and high < 1 else unclear
 
 
-def _of_predictions(scale: Scale) -> Iterator[str]:
+def _of_predictions(scale: Scale, comparisons: Sequence[Effect]) -> Iterator[str]:
+    of_unsure_sign = {(effect.arm, effect.rung) for effect in comparisons if effect.verdict not in ("better", "worse")}
     for rung in dict.fromkeys(prediction.rung for prediction in scale.predictions):
         made = [
             prediction
@@ -79,6 +80,8 @@ def _of_predictions(scale: Scale) -> Iterator[str]:
                 f"Of the differences predicted for {rung}, {signs} of {len(judged)} had the right sign, and "
                 f"{intervals} of {len(judged)} intervals held.{late}"
             )
+            if unsure := [prediction.arm for prediction in judged if (prediction.arm, rung) in of_unsure_sign]:
+                yield f"The measured sign is itself not certain for {listed(unsure)}."
         elif made:
             yield f"The predictions for {rung} are stored, and that rung has no results yet."
 

@@ -10,8 +10,10 @@ from scipy import stats
 from worlds import Scaling, covers_the_multiplier, covers_the_prediction, scaling_sweep
 
 from ablate import UsageError
-from ablate.analysis.findings import Factor, Multiplier, Scale
+from ablate.analysis.arms import ArmRuns, Carried
+from ablate.analysis.findings import Effect, Factor, Multiplier, Scale
 from ablate.analysis.inversion import NoInversion, invert
+from ablate.analysis.scale_limits import scale_limits
 from ablate.analysis.scale_wording import sentences
 from ablate.analysis.worth import Trained, multipliers
 from ablate.records.run import StepTimes
@@ -150,6 +152,19 @@ def test_a_prediction_follows_the_law_and_never_sees_its_rung():
     assert surprised.comparisons["new"].verdict == "better"  # the ladder's own pooled verdict
 
 
+@pytest.mark.parametrize(
+    ("verdict", "is_unsure"), [("inconclusive", True), ("equivalent", True), ("better", False), ("worse", False)]
+)
+def test_the_answer_says_when_the_sign_that_a_prediction_is_held_to_is_unsure(verdict, is_unsure):
+    sweep = scaling_sweep(STEPS, predict={"large": ["train.steps=8000"]})
+    scale = Scale(predictions=[simulate(sweep, Scaling(0, noise=1e-5)).predictions["new at large"]])
+    on_the_ladder = Effect.model_construct(arm="new", rung="train.steps=800", verdict="inconclusive")
+    measured = Effect.model_construct(arm="new", rung="large", verdict=verdict)
+    count, *caveats = sentences(scale, [on_the_ladder, measured])
+    assert "1 of 1 had the right sign" in count
+    assert caveats == (["The measured sign is itself not certain for new."] if is_unsure else [])
+
+
 def test_predictions_cover_a_worth_that_grows():
     sweep = scaling_sweep(STEPS, predict={"large": ["train.steps=8000"]})
     covered = [covers_the_prediction(seed, sweep, growth=1.2) for seed in range(40)]
@@ -166,6 +181,20 @@ def test_a_rate_that_holds_is_carried_up():
     assert tuning_runs(curve) == {"model.d_model=32", "model.d_model=64"}
     (carried,) = {run.lr for run in curve.asked if (run.arm, run.rung) == ("new", "model.d_model=256")}
     assert math.log2(carried) == pytest.approx(curve.best["new"], abs=0.3)
+
+
+@pytest.mark.parametrize(("carried_arms", "places"), [(["base", "new"], "wide"), (["base"], "base at wide")])
+def test_the_limits_call_a_rate_carried_only_for_the_arms_that_were_not_tuned(carried_arms, places):
+    arms = []
+    for name in ("base", "new"):
+        narrow, wide = (
+            Arm(name=name, rung=rung, baseline=name == "base", overrides=[], seeds=[]) for rung in ("narrow", "wide")
+        )
+        carried = Carried(narrow, [], drift=0.25) if name in carried_arms else None
+        arms += [ArmRuns(narrow, None, [], [], 0.01), ArmRuns(wide, None, [], [], 0.01, carried=carried)]
+    sweep = SweepRecord(name="", question="", design="arms", arms=[runs.arm for runs in arms])
+    (limit,) = scale_limits(sweep, arms, Scale())
+    assert limit.text.startswith(f"Learning rates were carried up to {places} and not tuned there.")
 
 
 def test_a_rate_that_does_not_hold_is_tuned_afresh():
