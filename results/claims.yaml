@@ -47,10 +47,10 @@ findings:
     says: >-
       QK-norm gains {better: qk_norm} nats, while soft-capping and z-loss each change the loss by less than
       {equivalent: attn_softcap}.
-  - study: stability
+  - study: small_predicts_large
     says: >-
-      QK-norm and soft-capping both make the learning rate matter less, by {better: qk_norm} and {better: attn_softcap}
-      nats on average over a thousandfold range.
+      A ladder predicted the sign of all three changes at 13 times its compute, as far as three seeds can tell, but it
+      overstated each one, and one of its three intervals missed.
   - study: attention_caches
     says: >-
       MLA is {worse: mla} nats behind multi-head attention at equal parameters, against the published result, and its small
@@ -169,10 +169,18 @@ studies:
   small_predicts_large:
     title: Does small predict large?
     budget: 160m
-    plot: ladder.png
+    plot: compute.png
     claim: A ladder of small models predicts the sign and the size of an effect at over ten times its compute.
     published: Loss follows a power law in compute over many orders of magnitude (Kaplan et al. 2020).
     expects: {ReLU: [worse], ALiBi: [worse], Canon layers: [better]}
+    answer: >-
+      The ladder predicted the direction better than the size. At 13 times the top rung's compute, 3 of 3 differences had the
+      predicted sign, and 2 of 3 intervals held, as did all four intervals for the losses themselves. Each difference
+      was smaller than predicted, and ALiBi's was a fifth of its prediction. This is weak evidence, because the budget
+      gave the large rung three seeds and no verdict. Canon layers won on all three and ALiBi lost on all three, but
+      ReLU's sign could be chance. One small model alone can mislead: ALiBi is {better: ALiBi at half width} nats
+      ahead of RoPE at half width, where a run has 115 steps, and {worse: ALiBi at three quarters} behind at three quarters.
+      The rungs grow in tokens as well as in width, and the default's best learning rate fell from 0.015 to 0.004 despite muP.
 
   # The ideas that are confirmed as `better` are then combined, and each is left out in turn. Of two that cannot be
   # combined, the one with the larger gain goes in. An idea stays unless leaving it out is `better` or `equivalent`.
