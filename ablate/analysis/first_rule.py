@@ -11,7 +11,7 @@ from ablate.analysis.arms import ArmRuns
 from ablate.analysis.comparability import ONE_SEED, incomparable
 from ablate.analysis.findings import Effect, Verdicts
 from ablate.analysis.metrics import LOSSES, Metric
-from ablate.analysis.verdict import ALPHA, Comparison, compare, judge, seeds_to_settle
+from ablate.analysis.verdict import ALPHA, SIGNED_VERDICTS, Comparison, compare, judge, seeds_to_settle
 from ablate.records.sweep_folder import Interaction, SweepRecord
 
 
@@ -115,7 +115,7 @@ def _judged(differences: np.ndarray, rules: _Rules) -> Comparison:
     result = judge(differences, rules.comparisons, rules.margin)
     if rules.metric.exact and len(differences) > 1 and not differences.any():
         return replace(result, verdict="equivalent", reason="")
-    if rules.metric.higher_is_better and result.verdict in ("better", "worse"):
+    if rules.metric.higher_is_better and result.verdict in SIGNED_VERDICTS:
         return replace(result, verdict="worse" if result.verdict == "better" else "better")
     return result
 

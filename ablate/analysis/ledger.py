@@ -14,10 +14,9 @@ from ablate.analysis.contrasts import Cell, Contrast
 from ablate.analysis.evidence import Estimate, Evidence
 from ablate.analysis.looks import level_at
 from ablate.analysis.metrics import LOSSES, Metric
-from ablate.analysis.verdict import ALPHA, Comparison, Verdict, seeds_to_settle
+from ablate.analysis.verdict import ALPHA, SIGNED_VERDICTS, Comparison, Verdict, seeds_to_settle
 
 _MANY_SEEDS = 10  # with at least this many, and no more than one in this many diverged, the others still count
-_WINNERS = ("better", "worse")
 
 
 @dataclass
@@ -55,12 +54,13 @@ class Ledger:
         # Holm's steps: each contrast that has a winner hands its share of the error rate to the rest.
         while True:
             winners = sum(
-                not standing.is_open and standing.result.verdict in _WINNERS for standing in self.standings.values()
+                not standing.is_open and standing.result.verdict in SIGNED_VERDICTS
+                for standing in self.standings.values()
             )
             alpha = ALPHA / max(1, len(self.standings) - winners)
             for contrast, estimate in estimates.items():
                 self._judge(contrast, estimate, cells, seeds, alpha)
-            won = [contrast for contrast in estimates if self.standings[contrast].result.verdict in _WINNERS]
+            won = [contrast for contrast in estimates if self.standings[contrast].result.verdict in SIGNED_VERDICTS]
             for contrast in won or list(estimates):
                 self._note_look(self.standings[contrast], estimates.pop(contrast), seeds)
             if not won:
@@ -174,7 +174,7 @@ class Ledger:
             return Comparison("unstable" if seeds > 1 else "withheld", seeds=seeds, reason=rates), may_prove_rare
         signs = {contrast.weights[cell] > 0 for cell, count in counts.items() if count}
         losers_diverged = signs == {finished.verdict == "worse"} and contrast.kind != "interaction"
-        if finished.verdict in _WINNERS and losers_diverged:
+        if finished.verdict in SIGNED_VERDICTS and losers_diverged:
             return replace(finished, reason=f"{finished.reason}; also, {rates}"), False
         reason = f"{rates}; the figures are of the other {pairs} seeds"
         unstable = replace(finished, verdict="unstable", reason=reason, seeds_needed=None)

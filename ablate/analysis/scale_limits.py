@@ -7,7 +7,7 @@ from ablate.analysis.findings import Scale
 from ablate.analysis.limits import Limit
 from ablate.analysis.prediction import LEAST_RUNGS
 from ablate.analysis.wording import listed
-from ablate.records.sweep_folder import SweepRecord, labelled
+from ablate.records.sweep_folder import SweepRecord
 
 
 def scale_limits(sweep: SweepRecord, arms: Sequence[ArmRuns], scale: Scale) -> Iterator[Limit]:
@@ -60,4 +60,4 @@ def _where_rates_were_carried_up(arms: Sequence[ArmRuns]) -> Iterator[str]:
         if len(carried) == len(at_rung):
             yield rung
         else:
-            yield from (labelled(runs.arm.name, rung) for runs in carried)
+            yield from (runs.arm.label for runs in carried)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ablate.analysis.findings import Bound, Effect, Factor, Multiplier, MultiplierTrend, Scale
+from ablate.analysis.verdict import SIGNED_VERDICTS
 from ablate.analysis.wording import listed
 from ablate.records.sweep_folder import labelled
 
@@ -61,7 +62,7 @@ def _by_side(factor: Factor, above: str, below: str, unclear: str) -> str:
 
 
 def _of_predictions(scale: Scale, comparisons: Sequence[Effect]) -> Iterator[str]:
-    of_unsure_sign = {(effect.arm, effect.rung) for effect in comparisons if effect.verdict not in ("better", "worse")}
+    of_unsure_sign = {(effect.arm, effect.rung) for effect in comparisons if effect.verdict not in SIGNED_VERDICTS}
     for rung in dict.fromkeys(prediction.rung for prediction in scale.predictions):
         made = [
             prediction

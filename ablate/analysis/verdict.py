@@ -12,6 +12,7 @@ from ablate.errors import UsageError
 from ablate.terminal import counted
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive", "unstable", "withheld"]
+SIGNED_VERDICTS = ("better", "worse")  # those that settle the sign of a difference
 
 ALPHA = 0.05
 _POWER = 0.8

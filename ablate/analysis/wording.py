@@ -7,6 +7,7 @@ import numpy as np
 
 from ablate.analysis.findings import ArmFindings, Effect, Findings
 from ablate.analysis.metrics import LOSSES
+from ablate.analysis.verdict import SIGNED_VERDICTS
 from ablate.records.sweep_folder import Final
 
 INTERACTIONS = {
@@ -57,7 +58,7 @@ class _Writer:
     def interactions(self) -> Iterator[str]:
         effects = self.findings.interactions
         for effect in effects:
-            if effect.verdict in ("better", "worse"):
+            if effect.verdict in SIGNED_VERDICTS:
                 yield f"{effect.label} {INTERACTIONS[effect.verdict]}, by {self._amount(effect)}."
             elif effect.verdict == "equivalent":
                 yield f"{effect.label} {INTERACTIONS[effect.verdict]}."
@@ -90,7 +91,7 @@ class _Writer:
             effects = self._by_arm[trend.arm]
             # A slope that leaves out the rung at which an arm diverged would flatter it.
             is_whole = len(trend.rungs) * len(conditions) == len(effects)
-            if trend.interval and is_whole and any(effect.verdict in ("better", "worse") for effect in effects):
+            if trend.interval and is_whole and any(effect.verdict in SIGNED_VERDICTS for effect in effects):
                 low, high = trend.interval
                 if low > 0 or high < 0:
                     verb = "gain" if (low > 0) == self.findings.higher_is_better else "lose"
@@ -111,7 +112,7 @@ class _Writer:
 
     def _clause(self, effect: Effect, *, with_interval: bool = False) -> str:
         name, against = self._name(effect), self._baseline
-        if effect.verdict in ("better", "worse"):
+        if effect.verdict in SIGNED_VERDICTS:
             clause = f"{name} is {effect.verdict} than {against} by {self._amount(effect)}"
             if with_interval and effect.interval:
                 low, high = sorted(map(abs, effect.interval))
@@ -152,7 +153,7 @@ class _Writer:
         return f"{name} against {self._baseline} is {', '.join(map(self._at_a_rung, effects))}"
 
     def _at_a_rung(self, effect: Effect) -> str:
-        if effect.verdict in ("better", "worse"):
+        if effect.verdict in SIGNED_VERDICTS:
             return f"{effect.verdict} by {self._amount(effect)} at {effect.rung}"
         if effect.verdict == "inconclusive":
             return f"unclear ({self._signed(effect)}) at {effect.rung}"
