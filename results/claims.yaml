@@ -3,8 +3,8 @@
 # A study's `answer` and the `findings` are written once it has run. Their figures come from its report: see claims.py.
 scale: [size=tiny, model.d_model=64, train.compile=true]
 # A study with a `budget` also takes these. The others have five fixed seeds, and were tuned by grid point.
-# The seven axes share seven hours. What one of them leaves goes to those that are undecided, the nearest to a verdict
-# first. With `seeds: auto` a larger budget keeps the error rate.
+# The seven axes share seven hours. The time that `activation_optimizers` did not need is unspent, because it is too little
+# for the 80 or more further seeds that each undecided arm needs. With `seeds: auto` a larger budget keeps the error rate.
 protocol: [recipe=quiet, train.precision=fp32, optimizer.lr=8e-3, seeds=auto]
 corpora:
   English: [data=text, data.path=outputs/gcide.txt, data.encoding=cp1252]
@@ -25,10 +25,11 @@ findings:
     says: >-
       A norm both before and after each branch, as in Gemma 2, beats pre-norm by {better: double} nats, which is worth
       {worth: double} in compute.
-  - study: norm_placement_depth
+  - study: activation_optimizers
     headline: true
     says: >-
-      Post-norm is close to pre-norm with 4 layers, but {worse: post at triple depth} nats behind it with 12.
+      SwiGLU ties with GeGLU, and beats ReLU by {worse: relu} nats and GELU by {worse: gelu}, with the same verdicts under
+      AdamW and Muon.
   - study: new_ideas
     headline: true
     says: >-
@@ -92,6 +93,14 @@ studies:
     claim: Gated units beat plain ones at equal parameters under either optimizer, and the choice of gate hardly matters.
     published: &shazeer ReLU is 0.053 nats behind SwiGLU and GELU 0.039, and GeGLU is 0.002 ahead (Shazeer 2020, second hand).
     expects: &gates {relu: [worse], gelu: [worse], geglu: [equivalent], reglu: [equivalent]}
+    answer: >-
+      SwiGLU beats both plain units under both optimizers. Over the two, ReLU is {worse: relu} nats behind it, and GELU
+      {worse: gelu}. The gate matters a little: GeGLU is within {equivalent: geglu} of SwiGLU, but ReGLU is {worse: reglu} behind.
+      Each arm gets the same verdict under AdamW as under Muon. ReLU's gap looks smaller under Muon
+      ({worse: relu at optimizer=muon} against {worse: relu at optimizer=adamw}), but the study does not test that change.
+      Five seeds under `recipe=standard` agree on ReGLU and leave the other three undecided. GELU was level with SwiGLU
+      there (-0.002, interval -0.044 to +0.040), so its rank may depend on the recipe. ReLU's slow step in the report
+      [comes from compiling it for a CPU](../docs/performance.md#every-option).
   position:
     title: Position schemes
     budget: 40m
@@ -366,18 +375,11 @@ studies:
     answer: >-
       Going without warmup costs pre-norm {worse: norm_placement=pre schedule.warmup=0} nats. It seems to cost post-norm
       far more, but that varies so much between seeds that five cannot confirm it.
-  activation:
-    title: Activations
-    claim: &gated Gated units beat plain ones at equal parameters, and the choice of gate hardly matters.
-    published: *shazeer
-    expects: *gates
-    answer: >-
-      ReGLU is {worse: reglu} nats behind SwiGLU. Five seeds show no clear difference for the other three.
   activation_english:
     title: Activations, on English
     sweep: activation
     corpus: English
-    claim: *gated
+    claim: Gated units beat plain ones at equal parameters, and the choice of gate hardly matters.
     published: *shazeer
     expects: *gates
     answer: Five seeds show no clear difference between SwiGLU and any of the other four.
