@@ -126,9 +126,10 @@ def _course(sweep: SweepRecord) -> Iterator[Limit]:
             "left out may be as good as one that it kept.",
         )
     if sweep.ending == "budget":
-        yield Limit(
-            "stopped", "The budget ended this sweep. With a larger one, the same command goes on and stays valid."
-        )
+        text = "The budget ended this sweep. With a larger one, the same command goes on and stays valid."
+        if sweep.sequential:
+            text += f" To go past {sweep.seed_count} seeds, raise max_seeds too."
+        yield Limit("stopped", text)
     elif sweep.ending == "seeds" and sweep.sequential:
         yield Limit(
             "stopped",

@@ -278,6 +278,13 @@ def test_a_budget_of_time_ends_a_sweep_between_looks(sweep):
     assert (result.code, result.report["ending"], len(result.trained)) == (0, "budget", 6)
 
 
+@pytest.mark.parametrize(("bound", "most_seeds"), [([], 40), (["max_seeds=12"], 10)])
+def test_a_sweep_that_is_out_of_budget_says_where_max_seeds_would_end_it(sweep, bound, most_seeds):
+    report = sweep(PRE_POST + "seeds: auto\ntune: none\nbudget: 6", a_close_call, *bound).report
+    stopped = report["limits"][report["limit_kinds"].index("stopped")]
+    assert stopped.endswith(f"To go past {most_seeds} seeds, raise max_seeds too.")
+
+
 def set_seconds_spent(out, seconds):
     (path,) = out.glob("sweeps/*/sweep.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": seconds}))
