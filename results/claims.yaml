@@ -178,7 +178,7 @@ studies:
   small_predicts_large:
     title: Does small predict large?
     budget: 160m
-    plot: compute.png
+    plot: ladder.png
     claim: A ladder of small models predicts the sign and the size of an effect at over ten times its compute.
     published: Loss follows a power law in compute over many orders of magnitude (Kaplan et al. 2020).
     expects: {ReLU: [worse], ALiBi: [worse], Canon layers: [better]}
@@ -187,7 +187,8 @@ studies:
       predicted sign, and 2 of 3 intervals held, as did all four intervals for the losses themselves. Each difference
       was smaller than predicted, and ALiBi's was a fifth of its prediction. This is weak evidence, because the budget
       gave the large rung three seeds and no verdict. Canon layers won on all three and ALiBi lost on all three, but
-      ReLU's sign could be chance. One small model alone can mislead: ALiBi is {better: ALiBi at half width} nats
+      ReLU's sign could be chance. ALiBi's miss is judged against the noise of the seeds alone. The plot's wider bars are the
+      verdicts' intervals, which also allow for tuning and for repeated looks. One small model alone can mislead: ALiBi is {better: ALiBi at half width} nats
       ahead of RoPE at half width, where a run has 115 steps, and {worse: ALiBi at three quarters} behind at three quarters.
       The rungs grow in tokens as well as in width, and the default's best learning rate fell from 0.015 to 0.004 despite muP.
 

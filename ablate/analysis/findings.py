@@ -190,6 +190,10 @@ class Scale(BaseModel):
     transfers: list[Transfer] = []
     points: list[ComputePoint] = []
 
+    def flops_of(self, rung: str, arm: str) -> float | None:
+        """An arm's own FLOPs. With `worth`, a baseline's shorter and longer runs come later, under the same name."""
+        return next((point.flops for point in self.points if (point.rung, point.arm) == (rung, arm)), None)
+
 
 class Verdicts(NamedTuple):
     comparisons: list[Effect]
@@ -204,6 +208,7 @@ class Findings(Stored):
     name: str
     question: str
     answer: str
+    answer_paragraphs: list[str] = Field(default_factory=list)  # the same text, with the verdicts first
     command: str
     design: str
     metric: str
@@ -237,6 +242,11 @@ class Findings(Stored):
             if self.design == "factorial" and not arm.factors:
                 arm.factors = factors_of(arm.overrides)
         return self
+
+    @property
+    def paragraphs(self) -> list[str]:
+        """The answer as it is shown. A report that stored no paragraphs is shown as one."""
+        return self.answer_paragraphs or [self.answer]
 
     @property
     def folders(self) -> set[str]:

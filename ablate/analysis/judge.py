@@ -14,10 +14,10 @@ from ablate.analysis.metrics import LOSSES, METRICS
 from ablate.analysis.replay import replayed_verdicts
 from ablate.analysis.scale import scale_of
 from ablate.analysis.scale_limits import scale_limits
-from ablate.analysis.scale_wording import sentences as scale_sentences
+from ablate.analysis.scale_wording import about_predictions, about_transfers, about_worth
 from ablate.analysis.trends import trends
-from ablate.analysis.wording import about_the_search, answer
-from ablate.records.sweep_folder import Prediction, SweepRecord
+from ablate.analysis.wording import about_the_search, answer, at_predicted_rungs
+from ablate.records.sweep_folder import Final, Prediction, SweepRecord
 
 
 def findings(
@@ -60,9 +60,18 @@ def findings(
         limit_kinds=[limit.kind for limit in found_limits],
         **verdicts._asdict(),
     )
-    about_scale = scale_sentences(scale, verdicts.comparisons)
-    found.answer = " ".join([answer(found), *about_scale, *about_the_search(found, sweep.final)])
+    found.answer_paragraphs = _paragraphs(found, sweep.final)
+    found.answer = " ".join(found.answer_paragraphs)
     return found
+
+
+def _paragraphs(found: Findings, final: Final | None) -> list[str]:
+    """The answer has a paragraph for each subject on which the sweep has something to say."""
+    verdicts = [answer(found), *about_the_search(found, final)]
+    predictions = [*about_predictions(found.scale, found.comparisons), *at_predicted_rungs(found)]
+    worth = list(about_worth(found.scale))
+    learning_rates = list(about_transfers(found.scale))
+    return [" ".join(sentences) for sentences in (verdicts, predictions, worth, learning_rates) if sentences]
 
 
 def _is_complete(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> bool:

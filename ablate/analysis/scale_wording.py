@@ -11,18 +11,20 @@ _MOST_ARMS = 8
 _SAME = 0.03  # two factors this near are not both named
 
 
-def sentences(scale: Scale, comparisons: Sequence[Effect] = ()) -> Iterator[str]:
+def about_worth(scale: Scale) -> Iterator[str]:
     by_arm: dict[tuple[str, str], list[Multiplier]] = {}
     for multiplier in scale.multipliers:
         by_arm.setdefault((multiplier.arm, multiplier.condition), []).append(multiplier)
     trends = {(trend.arm, trend.condition): trend for trend in scale.trends}
     for key, rungs in list(by_arm.items())[:_MOST_ARMS]:
         yield from _of_an_arm(rungs, trends.get(key))
+
+
+def about_transfers(scale: Scale) -> Iterator[str]:
     if failed := [labelled(transfer.arm, transfer.rungs[1]) for transfer in scale.transfers if not transfer.held]:
         yield f"The learning rate did not transfer for {listed(failed)}, so it was tuned afresh from there up."
     if too_far := [labelled(transfer.arm, rung) for transfer in scale.transfers for rung in transfer.not_reached]:
         yield f"The check of the learning rate does not reach as far as {listed(too_far)}, so it was tuned there."
-    yield from _of_predictions(scale, comparisons)
 
 
 def _of_an_arm(rungs: Sequence[Multiplier], trend: MultiplierTrend | None) -> Iterator[str]:
@@ -61,7 +63,7 @@ def _by_side(factor: Factor, above: str, below: str, unclear: str) -> str:
     return below if high is not None and high < 1 else unclear
 
 
-def _of_predictions(scale: Scale, comparisons: Sequence[Effect]) -> Iterator[str]:
+def about_predictions(scale: Scale, comparisons: Sequence[Effect]) -> Iterator[str]:
     of_unsure_sign = {(effect.arm, effect.rung) for effect in comparisons if effect.verdict not in SIGNED_VERDICTS}
     for rung in dict.fromkeys(prediction.rung for prediction in scale.predictions):
         made = [

@@ -25,8 +25,15 @@ def answer(findings: Findings) -> str:
         text = _alone(findings.arms[0], findings.unit)
     else:
         writer = _Writer(findings)
-        text = " ".join([*writer.interactions(), *writer.arms(), *writer.trends(), *writer.at_predicted_rungs()])
+        text = " ".join([*writer.interactions(), *writer.arms(), *writer.trends()])
     return text if findings.metric in LOSSES else f"{findings.title}: {text}"
+
+
+def at_predicted_rungs(findings: Findings) -> list[str]:
+    """A predicted rung is judged by itself, so its verdicts stand apart from the ladder's."""
+    if not findings.comparisons:
+        return []
+    return list(_Writer(findings).at_predicted_rungs())
 
 
 def about_the_search(findings: Findings, final: Final | None) -> Iterator[str]:

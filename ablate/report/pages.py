@@ -7,6 +7,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 
 def markdown_text(text: str) -> str:
     escaped = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    escaped = re.sub(r"^([-+])(?= )", r"\\\1", escaped)  # "+ canon" would open a list
+    escaped = re.sub(r"^(\d+)([.)])(?= )", r"\1\\\2", escaped)  # and so would "1. canon"
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 

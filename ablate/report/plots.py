@@ -12,17 +12,15 @@ from matplotlib.markers import CARETUP
 from ablate.analysis.curves import Curves
 from ablate.analysis.findings import ArmFindings, Findings
 from ablate.analysis.tuning import Tuning
-from ablate.records.sweep_folder import labelled
+from ablate.report.ladder_plot import ladder_figure
 from ablate.report.measure_plots import measure_figures
 from ablate.report.panels import (
     MOST_PANELS,
-    STYLES,
     WIDTH,
     CurvesOf,
     Style,
     at_top,
     draw_seeds,
-    grid,
     log_scale,
     panels_of,
     png,
@@ -30,7 +28,6 @@ from ablate.report.panels import (
     styled,
 )
 from ablate.report.scale_plots import scale_figures
-from ablate.terminal import count
 
 _VERDICT_COLOURS = {"better": "#0072B2", "worse": "#D55E00", "equivalent": "#009E73", "unstable": "#CC79A7"}
 _MOST_RISE_SHOWN = 0.15  # above an arm's best loss
@@ -79,7 +76,7 @@ def _figures(findings: Findings, curves: CurvesOf) -> Iterator[tuple[str, Figure
     if any(arm.tuning and arm.tuning.points for arm in findings.arms):
         yield "rates", _rates_figure(findings)
     if any(trend.x for trend in findings.trends):
-        yield "ladder", _ladder(findings)
+        yield "ladder", ladder_figure(findings)
 
 
 def _forest(findings: Findings) -> Figure:
@@ -156,22 +153,3 @@ def _rates(axes: Axes, tuning: Tuning, style: Style, view: tuple[float, float] |
         axes.plot(above, [0.97] * len(above), marker=CARETUP, linestyle="", color=colour, ms=7, **at_top(axes))
         axes.set_ylim(*view)
     log_scale(axes, "x")
-
-
-def _ladder(findings: Findings) -> Figure:
-    trends = findings.trends[:MOST_PANELS]
-    effects = {(effect.rung, effect.arm): effect for effect in findings.comparisons}
-    against = "training tokens" if trends[0].against == "tokens" else "non-embedding parameters"
-    figure, cells = grid(len(trends), against, f"minus the baseline, {findings.unit}", shared=True)
-    for axes, trend in zip(cells, trends, strict=True):
-        axes.axhspan(-findings.margin, findings.margin, color="#dcdcdc", linewidth=0, zorder=0)
-        axes.axhline(0, color="#222222", linewidth=1)
-        rungs = [effects[rung, trend.arm] for rung in trend.rungs]
-        axes.plot(trend.x, [effect.difference or 0 for effect in rungs], **STYLES[0])
-        for x, effect in zip(trend.x, rungs, strict=True):
-            axes.plot([x, x], effect.interval or (), color=STYLES[0]["color"], marker="_", markersize=8)
-        axes.set_title(short(labelled(trend.arm, trend.condition), 30))
-        axes.set_xscale("log")
-        axes.set_xticks(trend.x, [count(x) for x in trend.x])
-        axes.minorticks_off()
-    return figure

@@ -69,15 +69,13 @@ def _compute(findings: Findings) -> Figure:
 def _draw_predictions(axes: Axes, findings: Findings, condition: str) -> None:
     """Each stands a little to the right of what was then measured."""
     styles = _styles(findings)
-    flops = {(point.rung, point.arm): point.flops for point in findings.scale.points if point.condition == condition}
+    rungs = {point.rung for point in findings.scale.points if point.condition == condition}
     for prediction in findings.scale.predictions:
-        if (
-            prediction.loss
-            and prediction.loss_interval
-            and prediction.arm in styles
-            and (prediction.rung, prediction.arm) in flops
-        ):
-            x = flops[prediction.rung, prediction.arm] * 1.06 ** (1 + list(styles).index(prediction.arm))
+        flops = findings.scale.flops_of(prediction.rung, prediction.arm)
+        if prediction.rung not in rungs or prediction.arm not in styles:
+            continue
+        if flops and prediction.loss and prediction.loss_interval:
+            x = flops * 1.06 ** (1 + list(styles).index(prediction.arm))
             axes.plot([x, x], prediction.loss_interval, color=styles[prediction.arm]["color"], linewidth=1, marker="_")
             axes.plot(
                 x, prediction.loss, "o", color=styles[prediction.arm]["color"], markerfacecolor="white", markersize=5

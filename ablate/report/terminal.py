@@ -39,7 +39,7 @@ def terminal_report(findings: Findings, folder: SweepFolder) -> Text:
     shown.append(scale_tables.predictions(findings).without("note"))
     if findings.metric == "sensitivity":
         shown.append(tables.rates(findings))
-    parts = [Text(findings.question, "bold"), Text(findings.answer)]
+    parts = [Text(findings.question, "bold"), Text("\n\n".join(findings.paragraphs))]
     for laid_out in shown:
         if laid_out.rows:
             parts += [Text(), _table(laid_out)]

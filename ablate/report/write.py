@@ -149,8 +149,7 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
         ),
         _Section(
             "Along the ladder",
-            "The slopes' intervals hold at 95% together, apart from the verdicts'. "
-            "Anything beyond the last rung is extrapolation.",
+            _about_the_ladder(findings),
             tables.trends(findings),
             "ladder",
         ),
@@ -208,6 +207,13 @@ def _sections(findings: Findings, plots: Container[str | None]) -> list[_Section
         _Section("The arms", "What each arm changes.", tables.definitions(findings)),
     ]
     return [section for section in sections if section.plot in plots or (section.table and section.table.rows)]
+
+
+def _about_the_ladder(findings: Findings) -> str:
+    text = "The slopes' intervals hold at 95% together, apart from the verdicts'."
+    if findings.scale.predictions:
+        text += " A predicted rung has no part in the slopes. Once trained, it is drawn with its verdict's interval."
+    return f"{text} Anything beyond the last rung is extrapolation."
 
 
 def _about_rates(findings: Findings) -> str:

@@ -175,7 +175,8 @@ def test_a_report_follows_from_its_runs(name, module):
 
     findings = Findings(**report)
     assert findings.answer.startswith(answer(findings))
-    assert findings.answer in page.replace("\\", "")
+    assert " ".join(findings.paragraphs) == findings.answer
+    assert all(paragraph in page.replace("\\", "") for paragraph in findings.paragraphs)
 
     baselines = {arm["rung"]: arm for arm in report["arms"] if arm["baseline"]}
     for trend in (trend for trend in report["trends"] if trend["interval"] and findings.rule == 1):

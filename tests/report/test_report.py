@@ -14,6 +14,7 @@ from synthetic import bowl, launch_with, noise
 from ablate.analysis.findings import Findings
 from ablate.cli import run
 from ablate.report import tables
+from ablate.report.pages import markdown_text
 
 HOSTILE = ["<script>document.title='ran'</script>", "=1+1", "a|b *c* _d_ [e](f) `g` $h$ &amp;", "日本語 $\\oops$"]
 CHANGES = ["norm=layernorm", "activation=relu", "block=parallel", "position=alibi"]
@@ -166,3 +167,9 @@ def test_an_arm_that_trained_past_its_verdict_says_where_it_was_judged():
     table = tables.verdicts(findings)
     seeds = [row[table.columns.index("seeds")] for row in table.rows]
     assert seeds == ["10", "3 of 10", "5 of 10", "3 of 10"]
+
+
+@pytest.mark.parametrize("arm", ["+ canon", "- bias", "1. first", "20) last", "> wide", "# of heads", "-0.5"])
+def test_a_paragraph_that_opens_with_an_arms_name_stays_a_paragraph(arm):
+    sentence = f"{arm} is worth 1.20x the compute."
+    assert MarkdownIt().render(markdown_text(sentence)) == f"<p>{html.escape(sentence)}</p>\n"

@@ -14,7 +14,7 @@ from ablate.analysis.arms import ArmRuns, Carried
 from ablate.analysis.findings import Effect, Factor, Multiplier, Scale
 from ablate.analysis.inversion import NoInversion, invert
 from ablate.analysis.scale_limits import scale_limits
-from ablate.analysis.scale_wording import sentences
+from ablate.analysis.scale_wording import about_predictions, about_worth
 from ablate.analysis.worth import Trained, multipliers
 from ablate.records.run import StepTimes
 from ablate.records.sweep_folder import Arm, SweepRecord
@@ -78,7 +78,7 @@ def test_it_refuses_to_invert_far_outside_its_data(worth, side):
 def test_far_outside_its_data_it_gives_a_bound(worth, words):
     """`worth: true` trains the baseline for half and for twice its steps."""
     found = simulate(scaling_sweep(), Scaling(0, worth)).multipliers["new"]
-    assert f"new is worth {words} the compute" in next(sentences(Scale(multipliers=[found])))
+    assert f"new is worth {words} the compute" in next(about_worth(Scale(multipliers=[found])))
 
 
 def test_a_bound_needs_a_clear_gap_from_the_baselines_last_run():
@@ -92,7 +92,7 @@ def test_a_bound_needs_a_clear_gap_from_the_baselines_last_run():
 def test_the_answer_names_no_worth_whose_interval_has_no_end():
     anything = Factor(value=0.29, interval=(None, None))
     found = Multiplier(arm="new", rung="", flops=1.0, per_run=anything, per_flop=anything)
-    (sentence,) = sentences(Scale(multipliers=[found]))
+    (sentence,) = about_worth(Scale(multipliers=[found]))
     assert sentence.startswith("new has no clear worth in compute")
 
 
@@ -130,7 +130,8 @@ def test_the_answer_reads_as_a_sentence():
         "step_time": Factor(value=1.06, interval=(1.04, 1.08)),
     }
     scale = Scale(multipliers=[Multiplier(arm="new", rung="", flops=1, per_run=worth, per_flop=worth, **timed)])
-    assert list(sentences(scale)) == ["new is worth 1.18x the compute (1.09 to 1.27), and 1.11x after its slower step."]
+    (sentence,) = about_worth(scale)
+    assert sentence == "new is worth 1.18x the compute (1.09 to 1.27), and 1.11x after its slower step."
 
 
 def test_a_prediction_follows_the_law_and_never_sees_its_rung():
@@ -160,7 +161,7 @@ def test_the_answer_says_when_the_sign_that_a_prediction_is_held_to_is_unsure(ve
     scale = Scale(predictions=[simulate(sweep, Scaling(0, noise=1e-5)).predictions["new at large"]])
     on_the_ladder = Effect.model_construct(arm="new", rung="train.steps=800", verdict="inconclusive")
     measured = Effect.model_construct(arm="new", rung="large", verdict=verdict)
-    count, *caveats = sentences(scale, [on_the_ladder, measured])
+    count, *caveats = about_predictions(scale, [on_the_ladder, measured])
     assert "1 of 1 had the right sign" in count
     assert caveats == (["The measured sign is itself not certain for new."] if is_unsure else [])
 
