@@ -7,9 +7,11 @@ OLDEST_VENV ?= .venv-oldest
 OLDEST := $(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV) --resolution lowest-direct
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install demo test thorough tour lint rehearse gpu oldest
+.PHONY: install environments demo test thorough tour lint rehearse gpu oldest
 
 install: .venv/installed
+
+environments: .venv/installed-dev $(CUDA_VENV)/installed-$(CUDA_TORCH)
 
 demo: .venv/installed
 	$(BIN)/ablate sweep examples/demo.yaml
@@ -36,10 +38,10 @@ oldest:
 	$(PYTHON) -m venv --clear $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/python -m pip install --quiet uv pytest pytest-xdist
 	$(OLDEST) --editable .
-	$(OLDEST_VENV)/bin/pytest --quiet --numprocesses=2 tests/analysis tests/cli tests/data tests/report tests/tracking \
+	$(OLDEST_VENV)/bin/pytest --quiet --numprocesses=2 tests/method tests/diagnose tests/cli tests/data tests/report tests/tracking \
 		tests/config/test_config.py
 	$(OLDEST) --editable '.[hf,peers,slurm]'
-	$(OLDEST_VENV)/bin/pytest --quiet --numprocesses=2 tests/bench tests/hf tests/release/test_stored.py
+	$(OLDEST_VENV)/bin/pytest --quiet --numprocesses=2 tests/bench tests/hf tests/release/test_stored_*.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ A field's default in a spec is its *neutral* value, which a run's identity leave
 change. The defaults that users get are in `conf/`.
 """
 
+import functools
 import hashlib
 import json
 import logging
@@ -38,14 +39,19 @@ class Spec(BaseModel):
         """YAML has no tuples, and people write 1e4 for 10000."""
         if isinstance(value, list):
             return tuple(value)
-        return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            return int(value)
+        return value
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, value: Any) -> Any:
-        for key in value if isinstance(value, dict) else ():
-            if key not in cls.model_fields and key != "kind":
-                raise ValueError(f"unknown key {key!r}. {suggest(key, cls.model_fields)}")
+        if not isinstance(value, dict):
+            return value
+        fields = cls.model_fields
+        for key in value:
+            if key not in fields and key != "kind":
+                raise ValueError(f"unknown key {key!r}. {suggest(key, fields)}")
         return value
 
     @classmethod
@@ -72,42 +78,45 @@ class Option(Spec):
     """One option of a config group.
 
     `class Norm(Option, group="norm")` opens a group, and `class RMSNorm(Norm, kind="rmsnorm")` joins it.
-    A field typed `Norm` then takes `{"kind": "rmsnorm", ...}`. A class can also say, and no subclass inherits:
+    A field typed `Norm` then takes `{"kind": "rmsnorm", ...}`. A user's class replaces ablate's own of its kind.
 
-    - `static=True`: its modules do the same operations whatever the values, use every parameter, keep no tensor
-      outside their `state_dict`, and are right about their FLOPs and their cache.
-    - `replaceable=True`: a later class of the same kind takes its place. Every option that ablate adds says so,
-      since a user's plug-in may have had the name first.
+    `static=True`, which no subclass inherits, says that its modules do the same operations whatever the values, use
+    every parameter, keep no tensor outside their `state_dict`, and are right about their FLOPs and their cache.
     """
 
     group: ClassVar[str]
     kind: ClassVar[str]
     options: ClassVar[dict[str, type["Option"]]]
     says_static: ClassVar[bool] = False
-    says_replaceable: ClassVar[bool] = False
     replaced_option: ClassVar[type["Option"] | None] = None
     defined_in: ClassVar[FrameType | None] = None  # of an option that is not ablate's own
 
-    def __init_subclass__(
-        cls, group: str | None = None, kind: str | None = None, static: bool = False, replaceable: bool = False
-    ) -> None:
+    def __init_subclass__(cls, group: str | None = None, kind: str | None = None, static: bool = False) -> None:
         super().__init_subclass__()
-        cls.says_static, cls.says_replaceable, cls.replaced_option = static, replaceable, None
+        cls.says_static = static
+        cls.replaced_option = None
         if group is not None:
-            cls.group, cls.options = group, GROUPS.setdefault(group, {})
+            cls.group = group
+            cls.options = GROUPS.setdefault(group, {})
         if kind is not None:
-            cls.defined_in = _defining_frame()
-            if (earlier := cls.options.get(kind)) and _is_run_again(earlier, cls):
-                cls.replaced_option = earlier.replaced_option
-            elif earlier:
-                owner = earlier.__module__.partition(".")[0]
-                if not earlier.says_replaceable:
-                    raise UsageError(f"{cls.group}={kind} is already defined, by {owner}. Choose another kind.")
-                log.warning(f"{cls.group}={kind} is your {cls.__name__}, in place of {owner}'s option of that name.")
-                cls.replaced_option = earlier
             if not re.fullmatch(r"[A-Za-z_]\w*", kind, re.ASCII):
                 raise UsageError(f"kind={kind!r} should be a name of letters, digits and underscores.")
-            cls.kind, cls.options[kind] = kind, cls
+            cls.kind = kind
+            cls.defined_in = _defining_frame()
+            if kind in cls.options:
+                cls._take_place_of(cls.options[kind])
+            cls.options[kind] = cls
+
+    @classmethod
+    def _take_place_of(cls, earlier: type["Option"]) -> None:
+        if _is_run_again(earlier, cls):
+            cls.replaced_option = earlier.replaced_option
+            return
+        owner = earlier.__module__.partition(".")[0]
+        if earlier.defined_in:
+            raise UsageError(f"{cls.group}={cls.kind} is already defined, by {owner}. Choose another kind.")
+        log.warning(f"{cls.group}={cls.kind} is your {cls.__name__}, in place of {owner}'s option of that name.")
+        cls.replaced_option = earlier
 
     def is_static(self) -> bool:
         return self.says_static
@@ -125,18 +134,24 @@ class Option(Spec):
 
 
 def _defining_frame() -> FrameType | None:
+    """The frame of the class statement that called `__init_subclass__`, or None where that is in ablate itself."""
     frame: FrameType | None = sys._getframe(2)
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("abc", "pydantic"):
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if not within(module, ("abc", "pydantic")):
+            return None if module.startswith("ablate.") else frame
         frame = frame.f_back
-    return None if frame is None or str(frame.f_globals.get("__name__")).startswith("ablate.") else frame
+    return None
 
 
 def _is_run_again(earlier: type[Option], later: type[Option]) -> bool:
     """Whether a notebook's cell has been run again, or a module reloaded."""
-    before, now = earlier.defined_in, later.defined_in
-    return bool(
-        before and now and before.f_globals is now.f_globals is now.f_locals and before.f_code is not now.f_code
-    )
+    first = earlier.defined_in
+    second = later.defined_in
+    if first is None or second is None:
+        return False
+    is_at_top_of_same_module = first.f_globals is second.f_globals is second.f_locals
+    return is_at_top_of_same_module and first.f_code is not second.f_code
 
 
 def options_in(spec: Spec) -> Iterator[Option]:
@@ -156,7 +171,8 @@ def inner_groups(option: type[Option]) -> dict[str, str]:
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
     problems: dict[str, list[str]] = {}
     for item in error.errors():
-        path, node = [], values
+        path = []
+        node = values
         # The location also names the members of a union, which are no keys.
         for part in item["loc"]:
             if isinstance(node, Mapping) and (part in node or item["type"] == "missing"):
@@ -187,7 +203,14 @@ def key_of(override: str) -> str:
 
 def within(key: str, groups: Iterable[str]) -> bool:
     """Whether a dotted key is one of these keys, or lies under one of them."""
-    return any(key == group or key.startswith(f"{group}.") for group in groups)
+    return not _with_parents(key).isdisjoint(groups)
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_parents(key: str) -> frozenset[str]:
+    """`a.b.c`, `a.b` and `a`. A run's hash asks this of each of its keys."""
+    names = key.split(".")
+    return frozenset(".".join(names[:length]) for length in range(1, len(names) + 1))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,8 @@
-"""The one console, and how numbers are written on it."""
+"""The one console: its log, its progress bar and its JSON, and how numbers are written on it."""
 
 import json
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -27,10 +28,8 @@ def _console(*, stderr: bool) -> Console:
     )
 
 
-console, errors = _console(stderr=False), _console(stderr=True)
-JSON_FORMAT = 1
-
-Document = dict[str, object]
+console = _console(stderr=False)
+errors = _console(stderr=True)
 
 
 class _Handler(logging.Handler):
@@ -68,15 +67,18 @@ def byte_progress(what: str, total: int | None = None) -> Iterator[Callable[[int
     task = bar.add_task(what, total=total)
     done = 0
     shown = 0
-    said = time.monotonic()
+    last_line_at = time.monotonic()
 
     def advance(size: int) -> None:
-        nonlocal done, shown, said
-        if (done := done + size) - shown > 1 << 20:
-            bar.update(task, completed=(shown := done))
-            if not errors.is_terminal and time.monotonic() - said > 30:
-                said = time.monotonic()
-                errors.print(f"{what}: {count(done)}B" + (f" of {count(total)}B" if total else ""))
+        nonlocal done, shown, last_line_at
+        done += size
+        if done - shown <= 2**20:
+            return
+        shown = done
+        bar.update(task, completed=done)
+        if not errors.is_terminal and time.monotonic() - last_line_at > 30:
+            last_line_at = time.monotonic()
+            errors.print(f"{what}: {count(done)}B" + (f" of {count(total)}B" if total else ""))
 
     with bar if errors.is_terminal else nullcontext():
         yield advance
@@ -91,7 +93,8 @@ def duration(seconds: float) -> str:
     """A time as a person would say it."""
     for unit, length, least in (("year", 365.25 * 86400, 2), ("month", 30.44 * 86400, 3), ("day", 86400, 2)):
         if (number := seconds / length) >= least:
-            return f"{float(f'{number:.2g}'):,.10g} {unit}s"
+            two_digits = float(f"{number:.2g}")
+            return f"{two_digits:,.10g} {unit}s"
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     if hours:
@@ -107,13 +110,27 @@ def counted(number: int, noun: str) -> str:
 
 
 def count(number: float) -> str:
+    """Three digits and a suffix: "1.24M"."""
     for size, suffix in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(number) >= size * 0.9995:
             return f"{number / size:.3g}{suffix}"
     return f"{number:.3g}"
 
 
+JSON_FORMAT = 1
+Document = dict[str, object]
 _documents: list[Document] = []
+
+
+@contextmanager
+def sole_use_of_stdout() -> Iterator[None]:
+    """Only `sys.stdout` reaches standard output, and only within this. File descriptor 1 goes to standard error.
+
+    It stays so afterwards, since C's buffers, exit handlers and child processes may write until the process ends.
+    """
+    with os.fdopen(os.dup(1), "w", encoding="utf-8") as stdout, redirect_stdout(stdout):
+        os.dup2(2, 1)
+        yield
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What users' own tests call: `check` for a part, and `simulate` for a sweep's protocol."""
 
-from ablate.inspect.check import Report, Result, check
-from ablate.study.simulation import SimulatedRun, Simulation, simulate
+from ablate.api.checking import check
+from ablate.api.simulating import SimulatedRun, Simulation, simulate
+from ablate.checks.parts import Report, Result
 
 __all__ = ["Report", "Result", "SimulatedRun", "Simulation", "check", "simulate"]

@@ -21,7 +21,7 @@ LARGE = int(sys.argv[1]) if sys.argv[1:] else 1000
 
 
 def documents(megabytes: int) -> Iterator[str]:
-    source = "".join(file.read_text() for file in Stdlib(val_bytes=1024, cache_dir="").files()[0])
+    source = "".join(file.read_text() for file in Stdlib(val_bytes=1024, cache_dir="").files().train)
     starts = (index * 5000 % (len(source) - 5000) for index in range(megabytes * 200))
     return (f"{index} {source[start : start + 5000]}" for index, start in enumerate(starts))
 

@@ -27,7 +27,7 @@ def overhead(home: Path) -> None:
 
 def compile(home: Path) -> None:
     """Four runs that differ in seed and rate, from an empty compile cache."""
-    count = "import atexit, ablate.execute.run as r; from torch._dynamo.utils import counters; t = r._train\n"
+    count = "import ablate.execute.run as r; from torch._dynamo.utils import counters; t = r._train\n"
     count += "r._train = lambda *a: (t(*a), r.log.info(f\"misses={counters['inductor']['fxgraph_cache_miss']};\"))"
     overrides = ["-m", *MICRO, "train.compile=true", "seed=0,1", "optimizer.lr=1e-3,2e-3", f"output_dir={home}"]
     timed(*overrides, command=patched(count), env={"TORCHINDUCTOR_CACHE_DIR": str(home / "inductor")})

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 from support import job_for
 
-from ablate.measures.probes import probed_trainer
+from ablate.diagnose.probes import probed_trainer
 from ablate.spec import derive_seed
-from ablate.training.ranks import Ranks
-from ablate.training.runtime import choose_runtime
+from ablate.training.device.ranks import Ranks
+from ablate.training.device.runtime import choose_runtime
 
 SCALE = "size=tiny model.d_model=32 model.n_layers=2 model.n_heads=2 train.seq_len=64 train.probe_every=null"
 CHOOSING = ["activation=relu", "norm_placement=post", "attention=mqa"]

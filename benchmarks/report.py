@@ -17,7 +17,7 @@ with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patc
     factors = {"activation": options("activation"), "norm": options("norm")}
     (home / "large.yaml").write_text(f"one_factor: {factors}\nseeds: 29")
     launch_with(patch, lambda spec: 2 + noise(spec, 0.01) + bowl(spec) + 0.04 * (not spec.activation.gated))
-    patch.setattr("ablate.study.driver.Driver.conclude", lambda self: None)
+    patch.setattr("ablate.study.driving.Driver.conclude", lambda self: self._save())
     run(["sweep", str(home / "large.yaml"), "size=micro", "train.steps=10000", f"output_dir={home}"])
     seconds, gib = timed("report", home)
     page = (home / "sweeps/large/report.html").stat().st_size

@@ -10,9 +10,9 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from ablate.analysis.fits import Observation, at_rate
-from ablate.analysis.rate_fit import RateFit
-from ablate.records.store import Store
+from ablate.method.tuning.fits import Observation
+from ablate.method.tuning.rate_fit import RateFit
+from ablate.store.outputs import Store
 
 RATES = (1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2)
 SHARED = ["size=tiny", "train.seq_len=64", "train.steps=200", "train.eval_every=null", "train.probe_every=null"]
@@ -46,7 +46,7 @@ def best_rates(output_dir, axis):
 
 
 def fit_to(by_rate):
-    return RateFit([Observation(0, at_rate(rate), statistics.mean(losses)) for rate, losses in by_rate.items()])
+    return RateFit([Observation(0, (("lr", rate),), statistics.mean(losses)) for rate, losses in by_rate.items()])
 
 
 if __name__ == "__main__":

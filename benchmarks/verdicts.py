@@ -1,6 +1,6 @@
 """How often the protocol errs and how soon it decides, in simulated sweeps. docs/method.md has the figures.
 
-python benchmarks/verdicts.py [looks] [null] [margin] [published] [large] [SWEEPS]
+python benchmarks/verdicts.py [looks] [null] [multirun] [margin] [published] [large] [SWEEPS]
 """
 
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 import worlds
 from scipy import stats
 
-from ablate.analysis.looks import level_at, looks_up_to
+from ablate.method.stats.intervals import level_at, looks_up_to
 
 SWEEPS = next((int(word) for word in sys.argv[1:] if word.isdigit()), 10_000)
 SEED_COUNTS = (5, 20, "auto")
@@ -52,6 +52,11 @@ def null():
         print(f"a winner, with {name}, at {SEED_COUNTS} seeds: {shares}", flush=True)
 
 
+def multirun():
+    shares = [f"{over_seeds(worlds.multirun_names_a_winner, seeds=seeds).mean():.2%}" for seeds in (3, 5, 20)]
+    print(f"a winner in a multirun, at 3, 5 and 20 seeds: {shares}", flush=True)
+
+
 def margin():
     for noise in (worlds.NOISE, worlds.NOISE / 4):
         outcomes = [over_seeds(worlds.is_equivalent_at_the_margin, seeds=seeds, noise=noise) for seeds in SEED_COUNTS]
@@ -76,6 +81,6 @@ def large():
 
 
 if __name__ == "__main__":
-    studies = (looks, large, published, margin, null)
+    studies = (looks, large, published, margin, multirun, null)
     for study in [study for study in studies if study.__name__ in sys.argv] or studies:
         study()

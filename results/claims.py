@@ -7,8 +7,9 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel, ConfigDict
 
-from ablate.analysis.findings import Effect, Findings
-from ablate.report.scale_tables import worth_in_flops
+from ablate.method.findings import Effect
+from ablate.report.tables.sweep import worth_in_flops
+from ablate.store.report import Report
 
 HERE = Path(__file__).absolute().parent
 DECIDED = ("better", "worse", "equivalent")
@@ -77,11 +78,11 @@ CLAIMS = Claims(**yaml.safe_load((HERE / "claims.yaml").read_text(encoding="utf-
 
 
 @cache
-def report_of(name: str) -> Findings:
-    return Findings.read(HERE / name / "report.json")
+def report_of(name: str) -> Report:
+    return Report.read(HERE / name / "report.json")
 
 
-def effects_of(findings: Findings) -> list[Effect]:
+def effects_of(findings: Report) -> list[Effect]:
     return [*findings.comparisons, *findings.pooled, *findings.interactions]
 
 

@@ -8,8 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
-from ablate.analysis.findings import Effect, Findings
-from ablate.report.panels import png, styled
+from ablate.method.findings import Effect
+from ablate.report.plots.panels import png, styled
+from ablate.store.report import Report
 
 _LOOKS = {
     "better": {"color": "#0072B2", "marker": "o"},
@@ -43,7 +44,7 @@ def rows_by_axis() -> dict[str, list[Row]]:
     return panels
 
 
-def _name(effect: Effect, findings: Findings) -> str:
+def _name(effect: Effect, findings: Report) -> str:
     if effect in findings.interactions:
         return f"interaction of {effect.label}"
     if effect in findings.pooled:
@@ -53,7 +54,7 @@ def _name(effect: Effect, findings: Findings) -> str:
     return f"{effect.label}, against {effect.baseline}"
 
 
-def _axis_label(findings: Findings) -> str:
+def _axis_label(findings: Report) -> str:
     if findings.unit == "nats per token":
         return "The study's measure of loss minus the baseline's, in nats per token (logarithmic beyond 0.03)"
     return f"{findings.title} minus the baseline's, in {findings.unit}"

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from claims import CLAIMS, DECIDED, HERE, Study, effects_of, report_of, with_figures
 from jinja2 import Environment, StrictUndefined
 
-from ablate.analysis import wording
-from ablate.analysis.findings import Effect, Findings, Multiplier
-from ablate.analysis.wording import signed, span
-from ablate.report.pages import markdown_text
-from ablate.report.scale_tables import predictions, worth_in_flops
+from ablate.method.findings import Effect, Multiplier
+from ablate.report.index import markdown_text
+from ablate.report.tables.sweep import predictions, worth_in_flops
+from ablate.report.text import answer as wording
+from ablate.report.text.words import signed, span
+from ablate.store.report import Report
 
 _HEADLINES = re.compile(r"(?<=<!-- results/publish.py writes this list. -->\n)(- .*\n)*")
 
@@ -66,7 +67,7 @@ def _section(name: str) -> Section:
     return Section(name, study, answer, _table(findings, study), _predictions(findings), _scale(findings, study))
 
 
-def _table(findings: Findings, study: Study) -> str:
+def _table(findings: Report, study: Study) -> str:
     worths = {multiplier.label: _worth(multiplier) for multiplier in findings.scale.multipliers}
     baseline = markdown_text(findings.comparisons[0].baseline)
     rows = []
@@ -85,7 +86,7 @@ def _table(findings: Findings, study: Study) -> str:
     return _as_markdown(rows)
 
 
-def _predictions(findings: Findings) -> str:
+def _predictions(findings: Report) -> str:
     """The report's table of what was predicted for a larger rung. It is empty if the study has no such rung."""
     table = predictions(findings)
     headings = [column.capitalize() for column in table.columns]
@@ -98,7 +99,7 @@ def _as_markdown(rows: list[dict[str, str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _name(effect: Effect, findings: Findings) -> str:
+def _name(effect: Effect, findings: Report) -> str:
     if effect in findings.interactions:
         return "the interaction"
     if effect in findings.pooled:
@@ -122,8 +123,8 @@ def _verdict(effect: Effect, study: Study, margin: float) -> str:
     return effect.verdict
 
 
-def _scale(findings: Findings, study: Study) -> str:
-    size = findings.limits[findings.limit_kinds.index("scale") if findings.limit_kinds else 0]
+def _scale(findings: Report, study: Study) -> str:
+    size = findings.limits[findings.limit_kinds.index("scale")]
     size = size.removeprefix("Scale: ").partition(" (")[0]
     if study.corpus:
         size += f" of {study.corpus}"

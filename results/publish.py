@@ -14,7 +14,7 @@ from claims import CLAIMS, HERE, OutdatedText
 from figure import effects_png
 from pages import pages
 
-from ablate.analysis.findings import Findings
+from ablate.store.report import Report
 
 OUTPUTS = HERE.parent / "outputs"
 GCIDE = Path("/usr/share/dictd/gcide.dict.dz")  # from Debian's dict-gcide
@@ -29,7 +29,7 @@ def run(name: str) -> None:
     if code := subprocess.call([sys.executable, "-m", *command], cwd=HERE.parent):
         sys.exit(code)
     reports = [
-        path for path in OUTPUTS.glob("sweeps/*/report.json") if shlex.split(Findings.read(path).command) == command
+        path for path in OUTPUTS.glob("sweeps/*/report.json") if shlex.split(Report.read(path).command) == command
     ]
     newest = max(reports, key=lambda path: path.stat().st_mtime).parent
     shutil.rmtree(HERE / name, ignore_errors=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from startup import pretended_cpu
 from support import cli, start_mock_wandb
 
 from ablate import plugins
@@ -13,6 +14,26 @@ collect_ignore = [] if "NULL_GPU" in os.environ else ["rehearsal"]  # `make rehe
 
 torch.set_num_threads(1)
 gc.set_threshold(50_000)  # walking torch's and transformers' objects again and again takes a tenth of the suite's time
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--auto-precision",
+        choices=["fp32", "bf16"],
+        help="what train.precision=auto comes to on the CPU, whatever the processor, in subprocesses too",
+    )
+
+
+def pytest_configure(config):
+    precision = config.getoption("--auto-precision")
+    if precision is None:
+        return
+    if "NULL_GPU" in os.environ:
+        raise pytest.UsageError("--auto-precision is for the CPU. On the null GPU the card decides.")
+    startup = str(Path(pretended_cpu.__file__).parent)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+    os.environ[pretended_cpu.VARIABLE] = precision
+    pretended_cpu.pretend()
 
 
 @pytest.fixture(scope="session", autouse=True)

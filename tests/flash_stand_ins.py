@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from ablate.model.kernels import flash_packages
+from ablate.model.kernels import flash as flash_packages
 
 MODULE_NAMES = {2: "flash_attn", 3: "flash_attn_interface", 4: "flash_attn.cute"}
 

@@ -18,15 +18,15 @@ import torch
 from ablate.cli import run
 from ablate.config.composer import Composer
 from ablate.config.planner import Planner
-from ablate.measures.probes import probed_trainer
-from ablate.training.ranks import Ranks
-from ablate.training.runtime import choose_runtime
+from ablate.diagnose.probes import probed_trainer
+from ablate.training.device.ranks import Ranks
+from ablate.training.device.runtime import choose_runtime
 
 ROOT = Path(__file__).parent.parent
 MODEL_GROUPS = ["norm_placement", "norm", "activation", "position", "block", "attention", "ffn", "pattern"]
 MODEL_GROUPS += ["residual", "objective", "stability", "init", "parametrization", "preset"]
 # The reasons for which two options do not go together.
-REFUSALS = ["puts none there", "attention=mla", "shared_norm", "does not attend", "no such single stream", "ffn=none"]
+REFUSALS = ["puts none there", "shared_norm", "does not attend", "no such single stream", "ffn=none"]
 REFUSALS += ["no layer would differ", "which experts lack"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--module", "ablate"]

@@ -4,13 +4,13 @@ import json
 import math
 import random
 
-from ablate.execute.run import new_record
-from ablate.execute.standing import look_up
-from ablate.records.run import StepTimes
-from ablate.records.store import Store
-from ablate.training.devices import choose_device
-from ablate.training.ranks import Ranks
-from ablate.training.runtime import choose_runtime
+from ablate.execute.recording import new_record
+from ablate.execute.stored_match import look_up
+from ablate.store.outputs import Store
+from ablate.store.run import StepTimes
+from ablate.training.device.devices import choose_device
+from ablate.training.device.ranks import Ranks
+from ablate.training.device.runtime import choose_runtime
 
 
 def write_run(job, loss, **fields):
@@ -29,7 +29,7 @@ def write_run(job, loss, **fields):
         rows.append(row | ({"train/loss": None} if loss is None and step == record.step else {}))
     store = Store(job.spec.root)
     with store.claim(job.hash):
-        folder = store.new_folder(job.hash, job.code, job.label)
+        folder = store.new_folder(job.hash, job.numerics_id, job.label)
         (folder.path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         folder.write_config(job.spec.dump())
         folder.write_record(record.model_copy(update=fields))
@@ -42,9 +42,9 @@ def launch_with(monkeypatch, loss_of, measures_of=lambda spec: {}):
     def run(executor, jobs):
         failures = {}
         for job in jobs:
-            if job.rival:
+            if job.timed_against:
                 folder, record = look_up(job, Store(job.spec.root)).found
-                record.step_times[job.rival.hash] = StepTimes(device_name="", own=[1.0, 1.1], rival=[1.1, 1.0])
+                record.step_times[job.timed_against.hash] = StepTimes(device_name="", own=[1.0, 1.1], rival=[1.1, 1.0])
                 folder.write_record(record)
             elif not look_up(job, Store(job.spec.root)).is_done:
                 trained.append(job.spec)

@@ -9,11 +9,11 @@ import torch
 from support import ROOT, TORCHRUN, curves, job_for, metrics, only_run, record, run_folders, shell, tokens, trainer_for
 
 import ablate as library
-from ablate.measures.leaks import leak_in
+from ablate.checks.leaks import leak_in
 from ablate.model.cost import cost
 from ablate.spec import GROUPS
 from ablate.testing import check
-from ablate.training.optimizer_state import OptimizerState
+from ablate.training.checkpoints import OptimizerState
 
 PARTS, REACHING = ROOT / "tests" / "parts.py", ROOT / "tests" / "reaching_parts.py"
 EXAMPLES = {"first_keys": "attention", "previous_token": "objective", "shampoo": "optimizer"}
@@ -222,6 +222,7 @@ def test_a_plugins_mixer_goes_in_chosen_layers_and_a_fork_keeps_its_fields(ablat
     assert library.load(fork).architecture == library.load(parent).architecture
 
 
+@pytest.mark.thorough
 def test_a_report_plots_what_parts_report_and_gives_active_parameters(quick, out, tmp_path):
     sweep = {"arms": {"dense": [], "experts": ["ffn=moe"]}, "match": "active_params", "tune": "none", "seeds": 2}
     (tmp_path / "experts.yaml").write_text(json.dumps(sweep))

@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from support import ROOT, record, run_folders, shell
 
 
+@pytest.mark.thorough
 def test_the_wheel_trains_from_outside_the_checkout(tmp_path, micro):
     build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

@@ -28,7 +28,9 @@ def parts():
     library.load_plugin(PARTS)
 
 
-@pytest.mark.parametrize("part", [*SOUND.split(), "attention=mla pattern=hybrid_deltanet size=40m"])
+@pytest.mark.parametrize(
+    "part", [*SOUND.split(), pytest.param("attention=mla pattern=hybrid_deltanet size=40m", marks=pytest.mark.thorough)]
+)
 def test_a_sound_part_passes(part, parts):
     assert not check(["size=micro", *part.split()]).failures
 
@@ -65,7 +67,7 @@ def test_a_graph_break_only_warns(ablate):
 def test_a_sweep_refuses_a_leaking_arm_before_it_trains_any(ablate, quick, out):
     result = ablate("-m", "--plugin", PARTS, *quick, "norm=rmsnorm,over_time")
     assert (result.code, run_folders(out)) == (2, [])
-    assert "norm=over_time fails the leak check" in result.text
+    assert "over_time fails the leak check" in result.text
 
 
 def test_all_bases_train_together_and_resume_exactly(ablate, quick, out):
@@ -166,7 +168,6 @@ def test_opening_a_run_never_executes_its_copy(ablate, quick, out, tmp_path, no_
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (MISH.replace('"mish"', '"relu"'), "line 2: activation=relu is already defined, by ablate"),
         (MISH + "x = (\n", "line 5: SyntaxError"),
         (MISH + "import nowhere\n", "line 5: ModuleNotFoundError"),
         (MISH.replace("build", "make"), "line 2: Mish lacks the method build"),
@@ -181,6 +182,16 @@ def test_a_mistake_is_reported_with_its_file_and_line(source, message, ablate, t
     assert (result.code, message in result.text, "idea.py" in result.text) == (2, True, True), result.text
 
 
+def test_a_plugin_takes_the_place_of_any_of_ablates_parts_but_not_of_another_plugins(ablate, tmp_path):
+    for name in ("first.py", "second.py"):
+        (tmp_path / name).write_text(MISH.replace('"mish"', '"relu"') + f"# {name}\n")
+    first = ["describe", "activation=relu", "--plugin", tmp_path / "first.py"]
+    result = ablate(*first)
+    assert (result.code, "activation=relu is your Mish, in place of ablate's" in result.text) == (0, True)
+    result = ablate(*first, "--plugin", tmp_path / "second.py")
+    assert (result.code, "activation=relu is already defined, by first" in result.text) == (2, True)
+
+
 def test_an_error_in_training_names_its_line(ablate, quick, out):
     result = ablate("--plugin", PARTS, *quick, "activation=failing")
     line = next(n for n, text in enumerate(PARTS.read_text().splitlines(), 1) if "no_such_method" in text)
@@ -188,6 +199,7 @@ def test_an_error_in_training_names_its_line(ablate, quick, out):
     assert f"parts.py, line {line}: AttributeError" in result.text
 
 
+@pytest.mark.thorough
 def test_the_example_goes_from_its_file_to_a_verdict_and_an_edit_retrains_one_arm(quick, out, tmp_path):
     examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
     command = ["sweep", examples / "short_conv.yaml", *quick, "seeds=2", "tune=none"]
@@ -209,6 +221,7 @@ def test_plugins_reach_other_launchers_and_their_fields_sweep(quick, out):
     assert sorted(metrics(it)[0]["plugin/alpha"] for it in run_folders(out)) == pytest.approx([0.5, 0.6])
 
 
+@pytest.mark.thorough
 def test_plugins_reach_torchrun(quick, out, parts):
     chosen = [*quick, "ffn=experts", "ffn.balance=0", "train.steps=3"]
     result = shell("--plugin", PARTS, *chosen, command=TORCHRUN)

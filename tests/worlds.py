@@ -7,6 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ablate.backends.simulated import Simulated
+from ablate.method.judge import judge
+from ablate.method.plan import Arm, Plan
+from ablate.store.metrics import METRICS
 from ablate.testing import simulate
 
 NOISE = 0.0106  # of one run, which makes the median paired SD of the published comparisons
@@ -146,3 +150,20 @@ def covers_the_prediction(seed, sweep, **world):
     loss, gap = curve.true_loss("new", flops), curve.true_loss("new", flops) - curve.true_loss("base", flops)
     (low, high), (least, most) = found.loss_interval, found.difference_interval
     return low <= loss <= high, least <= gap <= most
+
+
+def multirun_names_a_winner(seed, seeds):
+    """On a grid of octaves, at their worst: one arm's best rate is on it, and the other's is between two points."""
+    rng, rates = np.random.default_rng(seed), [2.0**octave for octave in range(-2, 3)]
+    best = {"base": 0, "v0": -1 / (1 + math.sqrt(ABOVE / BELOW))}  # where both neighbours are equally far short
+
+    def loss(trial):
+        (_, arm), ((_, lr),) = trial.cell, trial.setting
+        octaves = math.log2(lr) - best[arm]
+        return 2 + (ABOVE if octaves > 0 else BELOW) * octaves**2 + NOISE * rng.normal()
+
+    judged_on = list(range(1, seeds))
+    arms = [Arm(name=name, baseline=name == "base", seeds=judged_on, tuning_seeds=[0], grid=rates) for name in best]
+    plan = Plan(arms=arms, metric=METRICS["val_loss"], procedure="grid")
+    (effect,) = judge(plan, Simulated(plan, loss, {arm.cell: arm.name for arm in arms})).comparisons
+    return effect.verdict in WINNERS

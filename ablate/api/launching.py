@@ -7,39 +7,41 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ablate.api.own_parts import adopt_own_parts
+from ablate import plugins
+from ablate.api.configuration import Configuration, Folder, check_overrides
+from ablate.api.own_parts import adopt_own_parts, recorded_copies, unlike_their_source
 from ablate.api.results import Run, Sweep, open_sweep
 from ablate.api.separate import sweep_in_new_process
+from ablate.api.studies import Launch
 from ablate.errors import Interrupted, UsageError
-from ablate.records.run import RunFolder
 from ablate.spec import options_in
-from ablate.study.commands import SweepRequest
 from ablate.study.file import as_text
 from ablate.terminal import log_to_terminal
-
-Folder = str | os.PathLike[str]
 
 
 def train(overrides: Sequence[str] = (), *, config_dir: Folder | None = None, config_name: str | None = None) -> Run:
     """What `ablate OVERRIDES` does, in this process. A divergence is a result, and a failure raises RunFailed."""
-    _check_overrides("train", overrides)
+    check_overrides("train", overrides)
     import torch
 
-    from ablate.config.planner import open_planner
     from ablate.execute.run import run
 
     log_to_terminal()
     refused = adopt_own_parts()
-    planner, lines = open_planner(overrides, config_dir, config_name)
-    for part in options_in(planner.spec(lines)):
-        if type(part) in refused:
-            raise UsageError(refused[type(part)])
+    planner, lines = Configuration(overrides, config_dir, config_name).planner()
+    used = [type(part) for part in options_in(planner.spec(lines))]
+    for option in used:
+        if option in refused:
+            raise UsageError(refused[option])
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
-        with torch.random.fork_rng(gpus), torch.enable_grad():  # the caller's random numbers go on undisturbed
-            folder: RunFolder = run(planner.job(lines))[0]
+        # The caller's random numbers go on undisturbed.
+        with recorded_copies(used), torch.random.fork_rng(gpus), torch.enable_grad():
+            folder, _ = run(planner.job(lines))
     except Interrupted as stop:
-        raise (KeyboardInterrupt() if stop.signum == signal.SIGINT else SystemExit(128 + stop.signum)) from None
+        if stop.signum == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(128 + stop.signum) from None
     return Run(folder)
 
 
@@ -55,19 +57,19 @@ def sweep(
 
     The launcher runs in a new process, since it forks, and a process that has used CUDA or torch's threads cannot.
     """
-    _check_overrides("sweep", overrides)
+    check_overrides("sweep", overrides)
     source = as_text(sweep) if isinstance(sweep, Mapping) else os.fspath(sweep)
-    request = SweepRequest(
-        source=source,
-        arguments=list(overrides),
-        command=_command(source, overrides, final, config_dir, config_name),
-        final=final,
-        config_dir=None if config_dir is None else os.fspath(config_dir),
-        config_name=config_name,
-    )
-    refused = adopt_own_parts()
+    folder = None if config_dir is None else os.fspath(config_dir)
+    configuration = Configuration(list(overrides), folder, config_name)
+    launch = Launch(_command(source, configuration, final=final), final=final)
+    refused = adopt_own_parts() | unlike_their_source()
+    for option, reason in refused.items():
+        if option.replaced_option:  # the launcher would take ablate's option of that name for it
+            raise UsageError(reason)
+    withheld = [plugin for option, plugin in plugins.changeable().items() if option in refused]
+    parts = [plugin for plugin in plugins.loaded() if plugin not in withheld]
     try:
-        result = open_sweep(sweep_in_new_process(request))
+        result = open_sweep(sweep_in_new_process((source, configuration, launch), parts))
     except UsageError as error:  # the launcher knows nothing of a part that could not be sent to it
         reasons = [reason for option, reason in refused.items() if repr(option.kind) in str(error)]
         raise UsageError(reasons[0] if reasons else str(error)) from None
@@ -78,20 +80,20 @@ def sweep(
     return result
 
 
-def _check_overrides(function: str, overrides: Sequence[str]) -> None:
-    if isinstance(overrides, str):
-        raise UsageError(f"{function} takes a list of overrides, such as {overrides.split()!r}.")
-    if isinstance(overrides, Mapping) or not all(isinstance(line, str) for line in overrides):
-        raise UsageError(f'{function} takes a list of overrides as text, such as ["size=micro", "seed=1"].')
-
-
-def _command(
-    source: str | dict[str, Any], overrides: Sequence[str], final: bool, config_dir: Folder | None, name: str | None
-) -> str:
-    """What the report gives as the way to reproduce it."""
-    flags = {"config_dir": config_dir and os.fspath(config_dir), "config_name": name}
+def _command(source: str | dict[str, Any], configuration: Configuration, *, final: bool) -> str:
+    """What the report gives as the way to reproduce it: a command, or for a dict the call."""
+    settings: dict[str, object] = {}
+    if configuration.config_dir:
+        settings["config_dir"] = os.fspath(configuration.config_dir)
+    if configuration.config_name:
+        settings["config_name"] = configuration.config_name
     if isinstance(source, str):
-        words = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items() if value]
-        return shlex.join(["ablate", "sweep", source, *overrides, *words, *(["--final"] if final else [])])
-    named = [f"{key}={value!r}" for key, value in {**flags, "final": final}.items() if value]
-    return f"ablate.sweep({', '.join([repr(source), repr(list(overrides)), *named])})"
+        flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+        if final:
+            flags.append("--final")
+        return shlex.join(["ablate", "sweep", source, *configuration.overrides, *flags])
+    if final:
+        settings["final"] = True
+    keywords = [f"{key}={value!r}" for key, value in settings.items()]
+    arguments = [repr(source), repr(list(configuration.overrides)), *keywords]
+    return f"ablate.sweep({', '.join(arguments)})"

@@ -3,19 +3,19 @@
 import html
 import os
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ablate.analysis.findings import Effect, Findings, Multiplier
-from ablate.analysis.verdict import Comparison
-from ablate.archive.inventory import runs_at
+from ablate.api.judging import Comparison, by_label
+from ablate.method.findings import Multiplier
 from ablate.paths import user_path
-from ablate.records.files import output_root
-from ablate.records.run import RunFolder
-from ablate.records.store import Store
-from ablate.records.sweep_folder import SweepFolder, sweep_at
-from ablate.report.stored import judged, stored_report
+from ablate.report.compose import current_report
+from ablate.store.files import output_root
+from ablate.store.inventory import runs_at
+from ablate.store.outputs import Store
+from ablate.store.report import Report
+from ablate.store.run import RunFolder
+from ablate.store.sweep import SweepFolder, sweep_at
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,17 +66,17 @@ class Sweep:
     With a ladder or `across`, an arm's name gives its pooled verdict, and "ARM at RUNG" the one at a rung.
     """
 
-    def __init__(self, folder: SweepFolder, findings: Findings) -> None:
+    def __init__(self, folder: SweepFolder, report: Report) -> None:
         self.path: Path = folder.path.absolute()
-        self.question: str = findings.question
-        self.answer: str = findings.answer
-        self.complete: bool = findings.complete
-        self.limits: list[str] = findings.limits
-        self.ideas_tried: int | None = findings.ideas_tried
-        self.comparisons: dict[str, Comparison] = _by_label([*findings.comparisons, *findings.pooled])
-        self.interactions: dict[str, Comparison] = _by_label(findings.interactions)
+        self.question: str = report.question
+        self.answer: str = report.answer
+        self.complete: bool = report.complete
+        self.limits: list[str] = report.limits
+        self.ideas_tried: int | None = report.ideas_tried
+        self.comparisons: dict[str, Comparison] = by_label([*report.comparisons, *report.pooled])
+        self.interactions: dict[str, Comparison] = by_label(report.interactions)
         self.multipliers: dict[str, Multiplier] = {
-            multiplier.label: multiplier for multiplier in findings.scale.multipliers
+            multiplier.label: multiplier for multiplier in report.scale.multipliers
         }
 
     @property
@@ -111,10 +111,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 def open_sweep(path: str | os.PathLike[str]) -> Sweep:
     """Open a sweep's folder, or the latest of an output folder. An unfinished one is judged as it stands."""
     folder = sweep_at(user_path(path))
-    if (stored := stored_report(folder)) and stored.complete:
-        return Sweep(folder, stored)
-    record = folder.record()
-    return Sweep(folder, judged(folder, record, folder.runs(record))[0])
+    return Sweep(folder, current_report(folder))
 
 
 def runs(path: str | os.PathLike[str] = "outputs") -> "pd.DataFrame":
@@ -126,8 +123,3 @@ def _frame(rows: Sequence[dict[str, Any]]) -> "pd.DataFrame":
     import pandas as pd
 
     return pd.DataFrame(rows) if rows else pd.DataFrame(columns=_ALWAYS_THERE)
-
-
-def _by_label(effects: Sequence[Effect]) -> dict[str, Comparison]:
-    names = {field.name for field in fields(Comparison)}
-    return {effect.label: Comparison(**effect.model_dump(include=names)) for effect in effects}

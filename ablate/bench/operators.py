@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
 
-from ablate.bench.throughput import Setting
+from ablate.bench.throughput import Workload
 from ablate.errors import UsageError
-from ablate.measures.probes import probed_trainer
-from ablate.training.ranks import Ranks
+from ablate.training.device.ranks import Ranks
+from ablate.training.loop import Trainer
 
 CLASSES = ("matrix products", "norms", "softmax", "element-wise", "data movement", "optimizer")
 _STEPS = 5
@@ -29,16 +29,15 @@ _PER_ELEMENT = {
 _FLOPS_TO_UPDATE_A_PARAMETER = 18  # clipping and AdamW
 
 
-def profile_operators(setting: Setting) -> dict[str, Any]:
-    asked = setting.job()[0].spec
+def profile_operators(workload: Workload) -> dict[str, Any]:
+    as_given, _ = workload.job()
+    asked = as_given.spec
     if asked.train.compile is True or getattr(asked.attention, "kernel", "auto") not in ("auto", "dense"):
         raise UsageError("A profile is of eager, dense attention, since a fused kernel mixes the classes.")
-    job, runtime = setting.job(
-        "train.compile=false", "attention.kernel=dense", "train.probe_every=null", f"train.steps={10**6}"
-    )
+    job, runtime = workload.job("train.compile=false", "attention.kernel=dense", f"train.steps={10**6}")
     cuda = runtime.device.type == "cuda"
     with runtime.applied():
-        trainer = probed_trainer(job, runtime, Ranks())
+        trainer = Trainer(job, runtime, Ranks())
         steps = trainer.steps(1, needs_model_at=lambda step: True)
         for _ in range(3):
             next(steps)
@@ -126,7 +125,8 @@ def plot(result: dict[str, Any]) -> bytes:
     from matplotlib.figure import Figure
 
     figure = Figure((7.5, 3.6), layout="constrained")
-    axes, rows = figure.subplots(), result["classes"]
+    axes = figure.subplots()
+    rows = result["classes"]
     for offset, key, colour, hatch in ((-0.2, "flops", "#0072B2", ""), (0.2, "time", "#E69F00", "//")):
         shares = [100 * row[f"{key}_share"] for row in rows]
         label = "share of the FLOPs" if key == "flops" else "share of the time"

@@ -15,8 +15,8 @@ from ablate.errors import UsageError
 from ablate.jobs.job import Job
 from ablate.measures.timing import Contender, race, speed_ratio
 from ablate.terminal import warn_once
-from ablate.training.devices import has_bf16
-from ablate.training.runtime import Runtime
+from ablate.training.device.devices import has_bf16
+from ablate.training.device.runtime import Runtime, deterministic
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,10 @@ _MODULES = {"transformers Llama": "transformers", "x-transformers": "x_transform
 
 def against_peers(default: Contender, job: Job, runtime: Runtime, seconds: float) -> list[dict[str, Any]]:
     finalists = []
-    for name in [name for name in PEERS if name not in missing_peers()]:
+    missing = missing_peers()
+    for name in PEERS:
+        if name in missing:
+            continue
         try:
             finalists.append(_contender(name, job, runtime, None, False, False))
         except torch.OutOfMemoryError:
@@ -118,7 +121,8 @@ def _best(name: str, job: Job, runtime: Runtime, seconds: float) -> list[Contend
     if not tried:
         return []
     fused, bf16, _ = fastest()
-    for form in [fused] if cuda else [True, False]:  # on a CPU, compiling can reverse their order
+    forms = [fused] if cuda else [True, False]  # on a CPU, compiling can reverse their order
+    for form in forms:
         attempt(form, bf16, True)
     return [tried[fastest()]]
 
@@ -132,7 +136,8 @@ def _contender(name: str, job: Job, runtime: Runtime, fused: bool | None, bf16: 
     ]
     label = f"{name}, {'as it comes' if fused is None else ', '.join(how)}"
     log.info(f"Timing {label}")
-    train, device = job.spec.train, runtime.device
+    train = job.spec.train
+    device = runtime.device
     model, logits = PEERS[name](job, fused)
     optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-4, fused=None if fused is None else True)
     numbers = itertools.count(1)
@@ -155,11 +160,7 @@ def _contender(name: str, job: Job, runtime: Runtime, fused: bool | None, bf16: 
 
     def as_their_users_would() -> None:
         """Take a step without the deterministic mode that ablate's own CPU steps pay for."""
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        torch.use_deterministic_algorithms(False)
-        try:
+        with deterministic(False):
             step()
-        finally:
-            torch.use_deterministic_algorithms(deterministic)
 
     return Contender(label, as_their_users_would, device, train.batch_size * train.seq_len)

@@ -1,11 +1,11 @@
-"""`ablate bench`: whole training steps, as a run takes them."""
+"""`ablate bench`: whole training steps as a run takes them, and decoding with each kind of cache."""
 
 import gc
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,34 +14,37 @@ import psutil
 
 from ablate.config.overrides import quoted
 from ablate.config.planner import Planner
+from ablate.diagnose.probes import probed_trainer
 from ablate.errors import UsageError
-from ablate.execute.run import new_record
+from ablate.execute.recording import new_record
 from ablate.jobs.job import Job
 from ablate.jobs.settings import Wandb
-from ablate.measures.probes import probed_trainer
-from ablate.measures.timing import Contender, race, speed_ratio
+from ablate.measures.taking import for_decoding
+from ablate.measures.timing import ENDLESS, Contender, race, speed_ratio, time_decoding
 from ablate.model.architecture import Design
 from ablate.model.cost import cost
 from ablate.model.kernels.compiler import many_recompiles
-from ablate.records.run import RunFolder
-from ablate.spec import key_of
+from ablate.model.transformer import Transformer
+from ablate.spec import key_of, within
+from ablate.store.run import RunFolder
 from ablate.terminal import warn_once
 from ablate.tracking.connection import choose_mode
 from ablate.tracking.mirror import Mirror
-from ablate.training.devices import choose_device
-from ablate.training.ranks import Ranks
-from ablate.training.runtime import Runtime, choose_runtime, matrix_rate
+from ablate.training.device.devices import choose_device
+from ablate.training.device.kernel_check import checked_kernel
+from ablate.training.device.memory import check_weights_fit
+from ablate.training.device.ranks import Ranks
+from ablate.training.device.runtime import Runtime, choose_runtime, matrix_rate, runtime_for_inference
 
 log = logging.getLogger(__name__)
 
-_ENDLESS = 10**9
 # What `--all` measures besides each group's options.
 _FIELDS = ["attention.value_residual=true", "attention.value_embeddings=true", "attention.share_kv=2"]
 _FIELDS += ["model.canon=true", "model.loops=2", "pattern=hybrid pattern.mixer=kda"]
 
 
 @dataclass(frozen=True)
-class Setting:
+class Workload:
     """The overrides to measure, and a folder for what the measuring writes."""
 
     planner: Planner
@@ -56,10 +59,10 @@ class Setting:
 
 
 @contextmanager
-def setting(planner: Planner, overrides: Sequence[str], vocab_size: int | None) -> Iterator[Setting]:
+def setting(planner: Planner, overrides: Sequence[str], vocab_size: int | None) -> Iterator[Workload]:
     with tempfile.TemporaryDirectory(prefix="ablate-") as name:
         data = [] if vocab_size is None else _random_tokens(planner, overrides, vocab_size, Path(name))
-        yield Setting(planner, [*overrides, *data], Path(name))
+        yield Workload(planner, [*overrides, *data], Path(name))
 
 
 def _random_tokens(planner: Planner, overrides: Sequence[str], vocab_size: int, folder: Path) -> list[str]:
@@ -77,8 +80,8 @@ def _random_tokens(planner: Planner, overrides: Sequence[str], vocab_size: int, 
 def ours(name: str, job: Job, runtime: Runtime, scratch: Path) -> Iterator[Contender]:
     """ablate's own step, with a run's logging: metrics.jsonl, and wandb offline unless it is disabled."""
     mode: Any = "disabled" if choose_mode(job.spec.wandb) == "disabled" else "offline"
-    changes: dict[str, Any] = {"train": job.spec.train.model_copy(update={"steps": _ENDLESS})}
-    job = replace(job, spec=job.spec.model_copy(update=changes | {"wandb": Wandb(mode=mode)}))
+    job = job.with_training(steps=ENDLESS)
+    job = replace(job, spec=job.spec.model_copy(update={"wandb": Wandb(mode=mode)}))
     folder = RunFolder(Path(tempfile.mkdtemp(dir=scratch)))
     record = new_record(job, runtime, Ranks(), None)
     with ExitStack() as stack:
@@ -95,14 +98,14 @@ def ours(name: str, job: Job, runtime: Runtime, scratch: Path) -> Iterator[Conte
         yield Contender(name, step, runtime.device, job.spec.train.batch_size * job.spec.train.seq_len)
 
 
-def measure(setting: Setting, seconds: float, *, peers: bool, every_option: bool) -> dict[str, Any]:
-    job, runtime = setting.job()
+def measure(workload: Workload, seconds: float, *, peers: bool, every_option: bool) -> dict[str, Any]:
+    job, runtime = workload.job()
     if peers:
         from ablate.bench.peers import missing_peers
 
         missing = missing_peers()
     before = 0 if runtime.device.type == "cuda" else psutil.Process().memory_info().rss
-    with runtime.applied(), ours("ablate", job, runtime, setting.scratch) as default:
+    with runtime.applied(), ours("ablate", job, runtime, workload.scratch) as default:
         race([default], seconds)
         costs = cost(job.architecture)
         peak = runtime.peak_memory()
@@ -127,23 +130,23 @@ def measure(setting: Setting, seconds: float, *, peers: bool, every_option: bool
                 result["peers"] = against_peers(default, job, runtime, seconds)
                 result["missing_peers"] = missing
             if every_option:
-                result["options"] = list(_against_options(setting, default, job, seconds))
+                result["options"] = list(_against_options(workload, default, job, seconds))
     return result
 
 
-def _against_options(setting: Setting, default: Contender, base: Job, seconds: float) -> Iterator[dict[str, Any]]:
-    groups = setting.planner.composer.groups()
+def _against_options(workload: Workload, default: Contender, base: Job, seconds: float) -> Iterator[dict[str, Any]]:
+    groups = workload.planner.composer.groups()
     # The init and the schedule leave a step's work as it is.
     measured = [name for name in [*Design.model_fields, "optimizer"] if name in groups and name != "init"]
     for option in [*(f"{group}={option}" for group in measured for option in groups[group]), *_FIELDS]:
         try:
-            job, runtime = setting.job(*option.split())
+            job, runtime = workload.job(*option.split())
         except UsageError as error:
             yield {"option": option, "refused": str(error)}
             continue
         if job.hash == base.hash:
             continue
-        with ours(option, job, runtime, setting.scratch) as variant:
+        with ours(option, job, runtime, workload.scratch) as variant:
             race([default, variant], seconds / 4, rounds=5)
         ratio = speed_ratio(variant, default)
         per_flop = ratio * cost(job.architecture).flops_per_token / cost(base.architecture).flops_per_token
@@ -152,3 +155,54 @@ def _against_options(setting: Setting, default: Contender, base: Job, seconds: f
         yield {"option": option, **speeds, "kernel": runtime.kernel}
         del variant
         gc.collect()
+
+
+_VARIANTS = [f"attention={kind}" for kind in ("mha", "gqa", "mqa", "mla", "mamba2", "gated_deltanet", "kda")]
+_VARIANTS += ["attention.share_kv=2"]
+_VARIANTS += [
+    f"pattern={kind}" for kind in ("sliding", "alternating", "local_global", "chunked", "hybrid", "hybrid_deltanet")
+]
+
+
+def measure_decoding(
+    planner: Planner, overrides: Sequence[str], vocab_size: int | None, batches: list[int], contexts: list[int] | None
+) -> dict[str, Any]:
+    """Overrides that say anything of the attention or the pattern are measured alone."""
+    spec = planner.spec(overrides)
+    runtime = runtime_for_inference(spec.train.device, spec.train.precision)
+    device, precision = runtime.device, runtime.precision
+    is_given = any(within(key_of(override), ("attention", "pattern", "preset", "init_from")) for override in overrides)
+    rows, notes = [], []
+    contexts = contexts or [spec.train.seq_len, 4 * spec.train.seq_len]
+    variants = [[]] if is_given else [[variant] for variant in _VARIANTS]
+    if min(contexts) < 2:
+        raise UsageError("--contexts should each be at least 2.")
+    for context in contexts:
+        for variant in variants:
+            label = " ".join(variant) or "as given"
+            try:
+                trained = planner.architecture(planner.spec([*overrides, *variant]), vocab_size)
+                architecture = trained.at_length(context)
+                check_weights_fit(architecture, device, bytes_each=4)
+                kernel, notices = checked_kernel(architecture, device, precision)
+                notes += notices
+            except UsageError as error:
+                if is_given:
+                    raise
+                notes.append(f"{label} is refused: {error}")
+                continue
+            model = for_decoding(Transformer(architecture, kernel, seed=0), runtime)
+            for batch in batches:
+                measured = asdict(time_decoding(model, batch, context))
+                predicted = batch * _predicted(model, context)
+                rows.append({"variant": label, **measured, "predicted_cache_bytes": predicted, "kernel": kernel})
+    if precision == "fp32":
+        notes.append("`describe` gives the cache at 16 bits, and in fp32 it is twice that. A recurrent state is fp32.")
+    return {**runtime.describe(), "rows": rows, "notes": list(dict.fromkeys(notes))}
+
+
+def _predicted(model: Transformer, context: int) -> int:
+    """What `describe` gives, at the model's own precision."""
+    at_16_bits = round(cost(model.architecture).kv_bytes_per_token * context)
+    fixed = model.loops * sum(getattr(module, "fp32_cache_bytes", 0) for module in model.modules())
+    return fixed + (at_16_bits - fixed) * model.embedding.weight.element_size() // 2

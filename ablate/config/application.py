@@ -1,6 +1,7 @@
-"""One command's use of Hydra: its settings, its callbacks, and the launcher or sweeper that they name."""
+"""One command's use of Hydra: its settings, callbacks, launcher and sweeper, and the loader that they call."""
 
 import argparse
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,19 +9,82 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.plugins import Plugins
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
-from ablate.config.composer import Composer, hydra_errors
-from ablate.config.loader import Loader
-from ablate.config.resolvers import own_globals
+from ablate import plugins
+from ablate.config.composer import Composer, composing
+from ablate.config.editing import as_config
+from ablate.config.library import set_override_dirname
+from ablate.config.overrides import as_lines, parse, quoted
 from ablate.errors import UsageError
-from ablate.spec import flatten, key_of, within
+from ablate.spec import key_of, within
+from ablate.store.files import make_folder
 from ablate.terminal import warn_once
+
+JOB_FILE = "job_file"  # the key under which a launcher's config names a frozen job
+_REQUEUES = 100  # at Slurm's time limit; submitit's own default is to give up
+
+
+def naming_job_file(path: Path) -> list[str]:
+    """The overrides by which any launcher hands a frozen job to the task."""
+    return [f"+{JOB_FILE}={quoted(str(path))}"]
+
+
+class Loader(ConfigLoaderImpl):
+    def __init__(self, composer: Composer) -> None:
+        super().__init__(composer.library.config_search_path)
+        self.composer = composer
+        self.repository = composer.library.repository
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A launcher may send the loader to another machine, and the plug-ins go with it."""
+        return self.__dict__ | {"plugins": plugins.loaded()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for plugin in state.pop("plugins"):
+            plugins.activate(plugin)
+        self.__dict__ |= state
+
+    def _process_config_searchpath(self, *arguments: object) -> None:
+        """The search path is whole from the start."""
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        if run_mode == RunMode.RUN:
+            config = as_config(self.composer.draft(overrides).values)
+        else:
+            config = as_config(self.composer.shared_values(overrides))
+        with open_dict(config):
+            config.hydra = self.composer.hydra_settings(overrides)
+        hydra = config.hydra
+        asked = [override for override in self.composer.parse(overrides) if not override.is_hydra_override()]
+        set_override_dirname(hydra, asked)
+        sets_requeues = "hydra.launcher.max_num_timeout" in map(key_of, overrides)
+        if hydra.runtime.choices["hydra/launcher"] == "submitit_slurm" and not sets_requeues:
+            hydra.launcher.max_num_timeout = hydra.launcher.max_num_timeout or _REQUEUES
+        return config
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        """A frozen job is not composed again. Its config is the multirun's own, with the name of its file."""
+        if not sweep_overrides or key_of(sweep_overrides[0]) != JOB_FILE:
+            return super().load_sweep_config(master_config, sweep_overrides)
+        config = master_config.copy()
+        with open_dict(config):
+            config[JOB_FILE] = parse(sweep_overrides[0]).value()
+        return config
+
 
 Task = Callable[[DictConfig], float]
 
@@ -36,7 +100,8 @@ def argument_parser() -> argparse.ArgumentParser:
         # argparse now checks help texts as they are added, and one of Hydra's is not yet a string then.
         argparse.ArgumentParser._check_help = lambda self, action: None
     parser = get_args_parser()
-    parser.prog, parser.usage = "ablate", "ablate [-m] [OVERRIDES]; see ablate --help"
+    parser.prog = "ablate"
+    parser.usage = "ablate [-m] [OVERRIDES]; see ablate --help"
     return parser
 
 
@@ -44,22 +109,20 @@ class Application:
     """Hydra, set up for one command. These methods are called within `open_application`."""
 
     def __init__(self, composer: Composer, lines: Sequence[str]) -> None:
-        self.composer, self.lines = composer, list(lines)
+        self.composer = composer
+        self.lines = list(lines)
         self.loader = Loader(composer)
         self.config_name = composer.library.config_name
         self.hydra = Hydra("ablate", self.loader)
-        self._config: DictConfig | None = None
 
-    @property
+    @functools.cached_property
     def config(self) -> DictConfig:
         """A multirun's own config: Hydra's settings, and the values that all its runs share."""
-        if self._config is None:
-            self._config = self.loader.load_configuration(self.config_name, self.lines, RunMode.MULTIRUN)
-        return self._config
+        return self.loader.load_configuration(self.config_name, self.lines, RunMode.MULTIRUN)
 
     @property
     def run_overrides(self) -> list[str]:
-        return [str(line.input_line) for line in self.composer.parse(self.lines) if not line.is_hydra_override()]
+        return as_lines(override for override in self.composer.parse(self.lines) if not override.is_hydra_override())
 
     @property
     def asks_for_multirun(self) -> bool:
@@ -105,7 +168,7 @@ class Application:
                 raise UsageError(f"{line} applies only to a multirun: add -m.")
         asked = self._asked()
         if "hydra.run.dir" in asked and not {"hydra.job.chdir", "hydra.output_subdir"} & asked:
-            self._refuse("hydra.run.dir", _IN_OUTPUT_DIR, unless=".")
+            self._refuse_another_run_dir()
         if any(within(key, ["hydra.sweeper.params"]) for key in asked) and "hydra.mode" not in asked:
             warn_once(["hydra.sweeper.params has no effect on one run. Add -m to sweep it."])
         self.hydra.run(self.config_name, task, self.lines)
@@ -115,55 +178,55 @@ class Application:
         """The span of a multirun or a sweep that ablate itself drives."""
         self._refuse_idle_settings()
         if self.pool_settings is not None and "hydra.sweep.dir" in self._asked():
-            self._refuse("hydra.sweep.dir", _IN_OUTPUT_DIR)
-        callbacks = Callbacks(self.config)
-        callbacks.on_multirun_start(config=self.config, config_name=self.config_name)
-        yield
-        callbacks.on_multirun_end(config=self.config, config_name=self.config_name)
+            raise _no_effect("hydra.sweep.dir", _IN_OUTPUT_DIR)
+        with self._between_callbacks():
+            yield
 
     def hand_to_sweeper(self, task: Task) -> None:
         self._refuse_idle_settings()
         # A sweeper writes its results there, and counts on the launcher to have made the folder.
-        self.sweep_dir.mkdir(parents=True, exist_ok=True)
-        context = HydraContext(self.loader, callbacks := Callbacks(self.config))
+        make_folder(self.sweep_dir)
+        with self._between_callbacks() as callbacks:
+            sweeper = Plugins.instance().instantiate_sweeper(
+                hydra_context=HydraContext(self.loader, callbacks), task_function=task, config=self.config
+            )
+            sweeper.sweep(self.run_overrides)
+
+    @contextmanager
+    def _between_callbacks(self) -> Iterator[Callbacks]:
+        callbacks = Callbacks(self.config)
         callbacks.on_multirun_start(config=self.config, config_name=self.config_name)
-        sweeper = Plugins.instance().instantiate_sweeper(hydra_context=context, task_function=task, config=self.config)
-        sweeper.sweep(self.run_overrides)
+        yield callbacks
         callbacks.on_multirun_end(config=self.config, config_name=self.config_name)
 
     def _refuse_idle_settings(self) -> None:
+        if "hydra.run.dir" in map(key_of, self.lines):
+            self._refuse_another_run_dir()
+        if self.pool_settings is None:
+            return
         asked = self._asked()
-        if any(key_of(line) == "hydra.run.dir" for line in self.lines):
-            self._refuse("hydra.run.dir", _IN_OUTPUT_DIR, unless=".")
-        for key in _NOT_IN_THE_POOL if self.pool_settings is not None else ():
+        for key in _NOT_IN_THE_POOL:
             if key in asked and OmegaConf.select(self.config, key, default=True, throw_on_resolution_failure=False):
-                self._refuse(key, "ablate's launcher keeps each run in its own folder under output_dir.")
-        if self.pool_settings is not None and self.config.hydra.callbacks:
+                raise _no_effect(key, "ablate's launcher keeps each run in its own folder under output_dir.")
+        if self.config.hydra.callbacks:
             warn_once(["ablate's launcher calls Hydra's callbacks around the multirun, and not around each job."])
 
-    def _refuse(self, key: str, advice: str, unless: str | None = None) -> None:
-        if unless is None or OmegaConf.select(self.config, key, throw_on_resolution_failure=False) != unless:
-            raise UsageError(f"{key} would have no effect. {advice}")
+    def _refuse_another_run_dir(self) -> None:
+        if OmegaConf.select(self.config, "hydra.run.dir", throw_on_resolution_failure=False) != ".":
+            raise _no_effect("hydra.run.dir", _IN_OUTPUT_DIR)
 
     def _asked(self) -> set[str]:
-        return {key_of(line) for line in self.lines} | hydra_keys_in_files(self.composer, self.lines)
+        return {key_of(line) for line in self.lines} | self.composer.hydra_keys_in_files(self.lines)
 
 
 @contextmanager
 def open_application(config_dir: str | None, config_name: str | None, lines: Sequence[str]) -> Iterator[Application]:
-    with hydra_errors(), own_globals():
+    with composing():
         yield Application(Composer(config_dir, config_name, lines), lines)
 
 
-def hydra_keys_in_files(composer: Composer, lines: Sequence[str]) -> set[str]:
-    """Hydra's settings that the user's own files set, under the overrides that all runs share."""
-    fixed = [str(override.input_line) for override in composer.parse(lines) if not override.is_sweep_override()]
-    keys: set[str] = set()
-    for file in composer.layers(fixed).files:
-        if file.path != "config":
-            keys |= {key for key, _ in flatten(file.values.get("hydra") or {}, "hydra.")}
-            keys |= {group for group in file.chooses if group.startswith("hydra/")}
-    return keys
+def _no_effect(key: str, advice: str) -> UsageError:
+    return UsageError(f"{key} would have no effect. {advice}")
 
 
 def _plain(node: DictConfig) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A stored run and some overrides, as the job that branches from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ablate.config.inheriting import GO_ON_TOP, Inherited
@@ -9,15 +9,14 @@ from ablate.config.planner import Planner
 from ablate.config.repository import plugged_in
 from ablate.config.resolvers import usual_decay
 from ablate.errors import UsageError
-from ablate.jobs.fork import Fork
-from ablate.jobs.job import Job
-from ablate.jobs.numerics import why_stale
+from ablate.jobs.job import Fork, Job
 from ablate.jobs.opening import stored_spec
 from ablate.jobs.reopening import check_same_data, relocated
 from ablate.jobs.run_spec import RunSpec, label_of
 from ablate.model.cost import parameter_shapes
-from ablate.records.run import RunFolder
 from ablate.spec import flatten, key_of, within
+from ablate.store.numerics import why_stale
+from ablate.store.run import RunFolder
 from ablate.terminal import warn_once
 
 _DECIDE_THE_RUNTIME = ("train.precision", "train.compile", "train.device", "attention", "pattern", "stability")
@@ -48,16 +47,15 @@ def forked(planner: Planner, folder: RunFolder, step: int, overrides: Sequence[s
     values = planner.values(overrides, inherited)
     for group in NAMING_GROUPS:
         values[group] = layers.options[group] if group in asked else getattr(before, group)
-    job = planner.job_from(_checked_names(values, before), [*record.overrides, *overrides])
+    _check_names(values, before)
+    job = planner.job_from(values, [*record.overrides, *overrides])
 
-    now = dict(flatten(job.spec.dump()))
-    then = dict(flatten(before.dump()))
-    changed = [key for key in now | then if now.get(key) != then.get(key)]
+    changed = _differing(dict(flatten(job.spec.dump())), dict(flatten(before.dump())))
     if not any(within(key, ("data", "tokenizer")) for key in changed):
         check_same_data(folder, job.corpus)
     if step:
         _check_goes_on(before, job, record.vocab_size, step)
-    if reasons := why_stale(before, record):
+    if reasons := why_stale(before.versioned_parts(), record):
         warn_once([f"The parent is stale, so the fork may not repeat it exactly: {reasons[0]}."])
     keeps_runtime = not any(within(key, _DECIDE_THE_RUNTIME) for key in [*changed, *asked])
     return replace(job, fork=Fork(folder, record, step, keeps_runtime))
@@ -65,7 +63,8 @@ def forked(planner: Planner, folder: RunFolder, step: int, overrides: Sequence[s
 
 def _inheritance(parent: RunSpec, label: str) -> Inherited:
     values = {key: value for key, value in parent.dump().items() if key not in NAMING_GROUPS}
-    values |= {"label": label, "stale": "retrain", "wandb": values["wandb"] | {"arm": None, "job_type": "fork"}}
+    values |= {"label": label, "stale": "retrain"}
+    values["wandb"] |= {"arm": None, "job_type": "fork"}
     values["train"]["tokens_per_param"] = None  # its steps are inherited as they came out
     # Where the parent left these to follow another key, the fork does too.
     usual = {
@@ -79,7 +78,7 @@ def _inheritance(parent: RunSpec, label: str) -> Inherited:
     return Inherited(values, [f"{group}={getattr(parent, group)}" for group in GO_ON_TOP], derived)
 
 
-def _checked_names(values: dict[str, object], parent: RunSpec) -> dict[str, object]:
+def _check_names(values: Mapping[str, object], parent: RunSpec) -> None:
     """A preset or a recipe can go on top of a parent that has none. The size and the first weights are the parent's."""
     for key in (*NAMING_GROUPS, "init_from"):
         goes_on_top = key in GO_ON_TOP and getattr(parent, key) == GO_ON_TOP[key]
@@ -87,7 +86,6 @@ def _checked_names(values: dict[str, object], parent: RunSpec) -> dict[str, obje
             raise UsageError(
                 f"{key}={values[key]} would have no effect on a fork, which goes on with its parent's model."
             )
-    return values
 
 
 def _check_goes_on(before: RunSpec, job: Job, vocab_size: int, step: int) -> None:
@@ -105,8 +103,12 @@ def _check_goes_on(before: RunSpec, job: Job, vocab_size: int, step: int) -> Non
         raise UsageError(f"train.skip_batches: step {past[0]} is already behind the checkpoint at {step}.")
     if spec.optimizer.kind != before.optimizer.kind:
         raise NeedsStepZero(f"The checkpoint holds the state of optimizer={before.optimizer.kind}, and of no other.")
-    theirs, ours = map(parameter_shapes, (before.sized(vocab_size, before.train.seq_len, 0), job.architecture))
-    if changed := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
+    in_checkpoint = parameter_shapes(before.sized(vocab_size, before.train.seq_len, 0))
+    if changed := _differing(in_checkpoint, parameter_shapes(job.architecture)):
         raise NeedsStepZero(
             f"These overrides change the parameters ({changed[0]}), so the checkpoint does not fit. Fork at 0."
         )
+
+
+def _differing(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
+    return [key for key in {**first, **second} if first.get(key) != second.get(key)]

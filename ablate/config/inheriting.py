@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ablate.config.layers import ConfigFile, Layers, Values, merged
+from ablate.config.editing import with_value
+from ablate.config.layers import ConfigFile, Layers, Values
 from ablate.config.overrides import NAMED_BY_THE_USER, escaped
 from ablate.errors import UsageError
-from ablate.spec import flatten
+from ablate.spec import flatten, key_of, within
 
 # The groups whose option can go on top of a stored run that has none, each with the option that stands for none.
 GO_ON_TOP = {"preset": "none", "recipe": "standard"}
@@ -25,17 +26,16 @@ class Inherited:
         groups = {group: fields for group, fields in self.values.items() if isinstance(fields, dict)}
         lines = [f"{group}={fields['kind']}" for group, fields in groups.items() if "kind" in fields]
         lines += [f"+stability={trick}" for trick, fields in groups.get("stability", {}).items() if fields is not None]
-        return [line for line in lines if line.lstrip("+").partition("=")[0] not in chosen]
+        return [line for line in lines if key_of(line) not in chosen]
 
     def asking(self, layers: Layers) -> list[ConfigFile]:
         """The files that speak for the user."""
-        chosen = {group: layers.options.get(group) for group in GO_ON_TOP}
-        new = [
-            group
-            for group, option in chosen.items()
-            if option != GO_ON_TOP[group] and f"{group}={option}" not in self.holds
-        ]
-        return [file for file in layers.files if file.is_users or file.group in new]
+        newly_chosen = []
+        for group, none in GO_ON_TOP.items():
+            option = layers.options.get(group)
+            if option != none and f"{group}={option}" not in self.holds:
+                newly_chosen.append(group)
+        return [file for file in layers.files if file.is_users or file.group in newly_chosen]
 
     def beneath(self, layers: Layers, defaults_of: Callable[[str, str], Values]) -> Values:
         """The files' values, with these in place of the defaults. `defaults_of` gives an option's own file."""
@@ -43,12 +43,14 @@ class Inherited:
         asked = {key for file in self.asking(layers) for key, _ in flatten(file.values)}
         values = layers.values
         for key, value in flatten(self.values):
-            # A file names only the kind of an inner option, such as `pattern.mixer`, and its fields follow later.
-            stands_on = f"{key.rpartition('.')[0]}.kind" if key.count(".") > 1 and key not in known else key
+            stands_on = key
+            if key not in known and key.count(".") > 1:
+                # A file names only the kind of an inner option, such as `pattern.mixer`, and its fields follow later.
+                stands_on = key.rpartition(".")[0] + ".kind"
             is_known = stands_on in known or key.startswith(f"{NAMED_BY_THE_USER}.")
             is_open = is_known and not asked & {key, stands_on} and key not in self.derived
             if is_open and self._outlives_its_option(key, value, layers, defaults_of):
-                values = merged(values, _nested(key, escaped(value) if isinstance(value, str) else value))
+                values = with_value(values, key, escaped(value) if isinstance(value, str) else value)
         return values
 
     def _outlives_its_option(
@@ -85,14 +87,10 @@ def from_origin(name: str, asked: Collection[str], preset: str | None) -> Inheri
     if origin.is_run and "size" not in asked:
         values["train"] = {"seq_len": architecture.seq_len}
     if tokenizer := origin.tokenizer():
-        if other := next((key for key in asked if key.partition(".")[0] == "tokenizer"), None):
-            raise UsageError(
-                f"init_from={name} brings its own tokenizer, whose ids its weights know. Leave out {other}."
-            )
+        for key in asked:
+            if within(key, ["tokenizer"]):
+                raise UsageError(
+                    f"init_from={name} brings its own tokenizer, whose ids its weights know. Leave out {key}."
+                )
         values["tokenizer"] = tokenizer.dump()
     return Inherited(values)
-
-
-def _nested(key: str, value: object) -> Values:
-    head, _, rest = key.partition(".")
-    return {head: _nested(rest, value) if rest else value}

@@ -1,16 +1,15 @@
-"""The config files on the search path, and which of them some choices select."""
+"""The config files on the search path, and what some choices of options make of them."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
 
-from hydra._internal import defaults_list as hydra_lists
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.default_element import GroupDefault, InputDefault, ResultDefault
+from hydra.core.default_element import GroupDefault, ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.plugins.config_source import ConfigResult
@@ -18,12 +17,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from ablate.config import overrides
-from ablate.config.bundled import bundled
+from ablate.config.defaults_list import defaults_list
 from ablate.config.layers import ConfigFile, Layers, Values, applicable, check_file, own_groups
-from ablate.config.repository import Repository, plugged_in
+from ablate.config.overrides import as_lines
+from ablate.config.repository import Repository, is_bundled, plugged_in
 from ablate.errors import UsageError
-from ablate.paths import user_path
-from ablate.spec import key_of, show
+from ablate.paths import bundled, user_path
+from ablate.spec import GROUPS, key_of, show
+
+_BEFORE_THE_SCHEMA = SearchPathQuery(provider="schema")  # which Hydra wants last on the search path
 
 
 class Library(ConfigLoaderImpl):
@@ -36,93 +38,64 @@ class Library(ConfigLoaderImpl):
         if config_dir:
             if not user_path(config_dir).is_dir():
                 raise UsageError(f"--config-dir {config_dir}: no such folder.")
-            folder = f"file://{user_path(config_dir).absolute()}"
-            search_path.prepend("command-line", folder, SearchPathQuery(provider="schema"))
+            search_path.prepend("command-line", f"file://{user_path(config_dir).absolute()}", _BEFORE_THE_SCHEMA)
         super().__init__(search_path)
         self.repository = Repository(search_path)
         self.config_name = config_name
-        self._files: dict[tuple[str | None, str | None], ConfigFile] = {}
+        self._files: dict[tuple[str, str], ConfigFile] = {}
         self._layers: dict[tuple[object, ...], Layers] = {}
+        self._hydra_nodes: dict[tuple[object, ...], DictConfig] = {}
         self._extend_search_path(lines)
 
     def __getstate__(self) -> dict[str, Any]:
         """A launcher may send it to a process that has not loaded the plug-ins, whose classes key the cache."""
         return self.__dict__ | {"_layers": {}}
 
-    def _extend_search_path(self, lines: Sequence[str]) -> None:
-        """Add the folders of `hydra.searchpath`, from the overrides or else from the primary config."""
-        primary = self.repository.load_config(self.config_name)
-        more = OmegaConf.select(primary.config, "hydra.searchpath") if primary else None
-        for line in (line for line in lines if key_of(line) == "hydra.searchpath"):
-            more = overrides.parse(line).value()
-        if isinstance(more, str) or not isinstance(more, Sequence | None):
-            raise UsageError("hydra.searchpath takes a list, as in 'hydra.searchpath=[file:///my/conf]'.")
-        for path in more or []:
-            self.config_search_path.prepend("hydra.searchpath", str(path), SearchPathQuery(provider="schema"))
-        self.repository = Repository(self.config_search_path)
-        for source in self.repository.get_sources():
-            if source.provider == "hydra.searchpath" and not source.available():
-                raise UsageError(f"hydra.searchpath: there is no {source.full_path()}.")
-
-    def _process_config_searchpath(self, *arguments: object) -> None:
-        """The search path is whole from the start."""
-
-    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
-        """Load only a file's settings for Hydra, and a copy of those, since Hydra's merging changes what it is
-        given."""
-        if str(default.config_path).startswith("hydra/"):
-            return copy.deepcopy(super()._load_single_config(default, repo))
-        values = self._file(default).values
-        settings = OmegaConf.create({"hydra": values["hydra"]} if "hydra" in values else {})
-        return ConfigResult("file", str(default.config_path), settings, {})
-
     def groups(self) -> dict[str, list[str]]:
         names = self.repository.get_group_options("", ObjectType.GROUP)
         shown = [name for name in names if name != "hydra" and not name.startswith("_")]
         return {name: self.repository.get_group_options(name) for name in shown}
 
-    def takes_one_option(self, group: str) -> bool:
-        """Whether config.yaml lists the group. A user's own group is added with `+`, any number of times."""
-        return group in own_groups()
-
     def layers(self, choices: Sequence[Override], implied: Sequence[Override] = ()) -> Layers:
-        # With the options' classes, since a plug-in can be defined anew.
-        key = tuple(
-            (choice.input_line, plugged_in(choice.key_or_group).get(str(choice.value())))
-            for choice in [*implied, *choices]
-        )
-        if (len(implied), *key) not in self._layers:
-            self._layers[len(implied), *key] = self._select(choices, implied)
-        return self._layers[len(implied), *key]
+        """The files that these choices select. `implied` are the choices of a stored run or model."""
+        chosen_lines = tuple(choice.input_line for choice in choices)
+        implied_lines = tuple(choice.input_line for choice in implied)
+        # A plug-in can take the place of any option, and can be defined anew.
+        classes = tuple(option for options in GROUPS.values() for option in options.values())
+        key = (chosen_lines, implied_lines, classes)
+        if key not in self._layers:
+            self._layers[key] = self._select(choices, implied)
+        return self._layers[key]
 
-    def with_hydra_node(self, choices: Sequence[Override], parsed: Sequence[Override]) -> DictConfig:
-        """Hydra's own composition, of which only the `hydra` node counts."""
-        settings = [override for override in parsed if override.is_hydra_override()]
-        self.validate_sweep_overrides_legal(settings, RunMode.MULTIRUN, from_shell=True)
-        lines = [str(override.input_line) for override in [*self._for_hydra(choices), *settings]]
-        with _quick_defaults_lists():
-            config = ConfigLoaderImpl.load_configuration(self, self.config_name, lines, RunMode.MULTIRUN)
-        config.hydra.overrides.task = [override.input_line for override in parsed if not override.is_hydra_override()]
-        return config
+    def hydra_node(self, choices: Sequence[Override], settings: Sequence[Override]) -> DictConfig:
+        """Hydra composes its node once for many runs, since ablate's own options add only their names to it."""
+        layers = self.layers(choices)
+        for_hydra = self._for_hydra(choices)
+        users_files = tuple(file.path for file in layers.files if not is_bundled(file.path))
+        key = (users_files, tuple(as_lines(settings)), Path.cwd())
+        if key not in self._hydra_nodes:
+            config = self.load_configuration(self.config_name, as_lines([*for_hydra, *settings]), RunMode.MULTIRUN)
+            self._hydra_nodes[key] = config.hydra
+        node = copy.deepcopy(self._hydra_nodes[key])
+        of_hydra = {group: option for group, option in node.runtime.choices.items() if group.startswith("hydra/")}
+        node.runtime.choices = {**layers.options, **of_hydra}
+        set_override_dirname(node, for_hydra)
+        return node
 
     def _select(self, choices: Sequence[Override], implied: Sequence[Override]) -> Layers:
-        for_hydra = self._for_hydra([*implied, *choices])
-        with _quick_defaults_lists():
-            listed = hydra_lists.create_defaults_list(self.repository, self.config_name, for_hydra, True, False)
-        defaults = [default for default in listed.defaults if not str(default.config_path).startswith("hydra/")]
-        options = listed.overrides.known_choices
-        files = [self._file(default) for default in defaults]
-        for file in files:
-            check_file(file, options)
+        listed = defaults_list(self.repository, self.config_name, self._for_hydra([*implied, *choices]))
+        files = []
+        tricks = []
+        for default in listed.files:
+            file = self._file(default)
+            check_file(file, listed.options)
+            files.append(file)
+            if file.group == "stability" and not str(default.parent).startswith("stability/"):
+                tricks.append(file.path.removeprefix("stability/"))
         # Adding to the tricks, or taking one away, leaves a preset's fields for the others.
         named = {choice.key_or_group for choice in choices if choice.type == OverrideType.CHANGE}
-        edited = {choice.key_or_group for choice in [*implied, *choices]} - named
-        tricks = [
-            str(default.config_path).removeprefix("stability/")
-            for default in defaults
-            if str(default.config_path).startswith("stability/") and not str(default.parent).startswith("stability/")
-        ]
-        return Layers(applicable(files, named, edited), options, tricks)
+        touched = {choice.key_or_group for choice in [*implied, *choices]}
+        return Layers(applicable(files, named, touched), listed.options, tricks)
 
     def _for_hydra(self, choices: Sequence[Override]) -> list[Override]:
         """The same choices, with `stability` as one list, and with a deleted group as its option `none`."""
@@ -146,43 +119,69 @@ class Library(ConfigLoaderImpl):
         return overrides.parse(f"{group}=none")
 
     def _file(self, default: ResultDefault) -> ConfigFile:
-        key = (default.config_path, default.package)
         path = str(default.config_path)
         group, _, option = path.partition("/")
-        if key not in self._files or option in plugged_in(group):
-            loaded = super()._load_single_config(default, self.repository)
-            values = cast(Values, OmegaConf.to_container(loaded.config))
-            values.get(default.package or "", values).pop("defaults", None)
-            overriding = [
-                line for line in loaded.defaults_list or [] if isinstance(line, GroupDefault) and line.override
-            ]
-            chooses = frozenset(str(line.group).removeprefix("/") for line in overriding)
-            self._files[key] = ConfigFile(path, default.package or "", values, chooses)
+        if option in plugged_in(group):
+            return self._read(default)
+        key = (path, default.package or "")
+        if key not in self._files:
+            self._files[key] = self._read(default)
         return self._files[key]
 
+    def _read(self, default: ResultDefault) -> ConfigFile:
+        loaded = super()._load_single_config(default, self.repository)
+        package = default.package or ""
+        values = cast(Values, OmegaConf.to_container(loaded.config))
+        values.get(package, values).pop("defaults", None)
+        entries = loaded.defaults_list or []
+        overriding = [entry for entry in entries if isinstance(entry, GroupDefault) and entry.override]
+        chooses = frozenset(str(entry.group).removeprefix("/") for entry in overriding)
+        return ConfigFile(str(default.config_path), package, values, chooses)
 
-@contextmanager
-def _quick_defaults_lists() -> Iterator[None]:
-    """Hydra builds a table of choices for each file's list, which takes most of its time. Only `${...}` needs it."""
-    build_table = hydra_lists._create_interpolation_map
-    no_table = OmegaConf.create()
+    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
+        """Give Hydra only its own settings from a file, and a copy of those, since its merge changes them."""
+        if str(default.config_path).startswith("hydra/"):
+            return copy.deepcopy(super()._load_single_config(default, repo))
+        values = self._file(default).values
+        settings = OmegaConf.create({"hydra": values["hydra"]} if "hydra" in values else {})
+        return ConfigResult("file", str(default.config_path), settings, {})
 
-    def build_if_needed(overrides: Any, defaults_list: list[InputDefault], self_added: bool) -> DictConfig:
-        is_needed = any(entry.is_interpolation() for entry in defaults_list)
-        return build_table(overrides, defaults_list, self_added) if is_needed else no_table
+    def _extend_search_path(self, lines: Sequence[str]) -> None:
+        """Add the folders of `hydra.searchpath`, from the overrides or else from the primary config."""
+        primary = self.repository.load_config(self.config_name)
+        folders = OmegaConf.select(primary.config, "hydra.searchpath") if primary else None
+        for line in lines:
+            if key_of(line) == "hydra.searchpath":
+                folders = overrides.parse(line).value()
+        if folders is None:
+            return
+        if isinstance(folders, str) or not isinstance(folders, Sequence):
+            raise UsageError("hydra.searchpath takes a list, as in 'hydra.searchpath=[file:///my/conf]'.")
+        for folder in folders:
+            self.config_search_path.prepend("hydra.searchpath", str(folder), _BEFORE_THE_SCHEMA)
+        self.repository = Repository(self.config_search_path)
+        for source in self.repository.get_sources():
+            if source.provider == "hydra.searchpath" and not source.available():
+                raise UsageError(f"hydra.searchpath: there is no {source.full_path()}.")
 
-    hydra_lists._create_interpolation_map = build_if_needed
-    try:
-        yield
-    finally:
-        hydra_lists._create_interpolation_map = build_table
+    def _process_config_searchpath(self, *arguments: object) -> None:
+        """The search path is whole from the start."""
+
+
+def set_override_dirname(hydra: DictConfig, asked: list[Override]) -> None:
+    style = hydra.job.config.override_dirname
+    hydra.job.override_dirname = get_overrides_dirname(asked, style.exclude_keys, style.item_sep, style.kv_sep)
 
 
 def _tricks_after(tricks: list[str], choice: Override) -> list[str]:
+    if choice.is_delete() and choice.value() in (None, []):
+        return []
     value = choice.value()
-    named = [] if value is None else [str(name) for name in (value if isinstance(value, list) else [value])]
+    named = [str(name) for name in value] if isinstance(value, list) else [str(value)]
     if choice.is_delete():
         if absent := [name for name in named if name not in tricks]:
             raise UsageError(f"{choice.input_line} deletes nothing, since {absent[0]} is not on.")
-        return [name for name in tricks if named and name not in named]
-    return list(dict.fromkeys([*tricks, *named] if choice.is_add() else named))
+        return [name for name in tricks if name not in named]
+    if choice.is_add():
+        named = [*tricks, *named]
+    return list(dict.fromkeys(named))

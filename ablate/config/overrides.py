@@ -3,7 +3,10 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString, RangeSweep
@@ -11,9 +14,12 @@ from hydra.errors import HydraException
 
 from ablate.errors import UsageError
 from ablate.paths import user_path
-from ablate.spec import key_of
+from ablate.spec import flatten, key_of, show
 
 MOST_RUNS = 100_000
+
+Changes = Mapping[str, Any]  # typed values by dotted key, which ablate itself sets on top of the overrides
+NO_CHANGES: Changes = MappingProxyType({})
 
 # Their values are text, which Hydra would otherwise refuse (~, accents, brackets) or read as a number.
 _ONE_TEXT = ("output_dir", "data.cache_dir", "wandb.project", "wandb.entity", "wandb.group")
@@ -34,6 +40,23 @@ TEXT_KEYS = (*_ONE_TEXT, *_SWEEPABLE_TEXT)
 NAMED_BY_THE_USER = "val_sets"  # the one key whose own keys are the user's to choose. Their values are text too
 
 
+def as_overrides(changes: Changes) -> list[str]:
+    """For people to read, and to type."""
+    return [f"{key}={show(value)}" for key, value in changes.items()]
+
+
+def as_lines(overrides: Iterable[Override]) -> list[str]:
+    return [str(override.input_line) for override in overrides]
+
+
+def keys_set_by(edit: Override) -> list[str]:
+    """Its key, or for `KEY={...}` the keys under it."""
+    value = edit.value()
+    if isinstance(value, dict) and value:
+        return [key for key, _ in flatten(value, f"{edit.key_or_group}.")]
+    return [edit.key_or_group]
+
+
 def quoted(text: str) -> str:
     """Text as an override's value, with nothing in it interpolated."""
     return _in_quotes(escaped(text))
@@ -51,16 +74,25 @@ def _in_quotes(text: str) -> str:
 def quote_text(override: str, *, multirun: bool = False) -> str:
     """Quote a path or a name for the user. In a multirun, commas separate paths unless the whole is one."""
     key, equals, value = override.partition("=")
-    is_text = key_of(key) in TEXT_KEYS or (key == "tokenizer" and names_a_tokenizer(value))
-    is_text |= key_of(key).startswith(f"{NAMED_BY_THE_USER}.")
-    if not is_text or not equals or value == "null":
-        return override
-    if len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]:
+    takes_text = key_of(key) in TEXT_KEYS or key_of(key).startswith(f"{NAMED_BY_THE_USER}.")
+    is_text = takes_text or (key == "tokenizer" and names_a_tokenizer(value))
+    is_quoted = len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]
+    if not is_text or not equals or is_quoted or value == "null":
         return override
     if value and len(value) < 255 and user_path(value).exists():
         return f"{key}={quoted(value)}"
     sweeps = multirun and key_of(key) not in _ONE_TEXT and "${" not in value
-    return f"{key}={','.join(map(_in_quotes, value.split(',') if sweeps else [value]))}"
+    texts = value.split(",") if sweeps else [value]
+    return f"{key}={','.join(map(_in_quotes, texts))}"
+
+
+def sweep_command(overrides: Sequence[str], flags: Sequence[str]) -> str:
+    """As a user would type it, without the quotes that `quote_text` would put back."""
+    words = []
+    for line in overrides:
+        plain = line.replace("'", "")
+        words.append(plain if quote_text(plain, multirun=True) == line else line)
+    return shlex.join(["ablate", "sweep", *words, *flags])
 
 
 def names_a_tokenizer(option: str) -> bool:
@@ -90,18 +122,23 @@ def _parser() -> OverridesParser:
 
 def axes(overrides: Sequence[Override]) -> list[list[str]]:
     """For each override of a multirun, its values as overrides of their own. KEY=VALUE replaces an earlier one."""
-    found: list[list[str]] = []
+    grid: list[list[str]] = []
     for override in overrides:
         if override.type == OverrideType.CHANGE and not isinstance(override.value(), dict):
-            same_key = f"{override.get_key_element()}="
-            found = [axis for axis in found if not axis[0].startswith(same_key) or axis[0].startswith(same_key + "{")]
-        found.append(values_of(override))
-    check_run_count(math.prod(map(len, found)))
-    return found
+            grid = [axis for axis in grid if not _replaces_value(axis[0], override.get_key_element())]
+        grid.append(values_of(override))
+    check_run_count(math.prod(map(len, grid)))
+    return grid
+
+
+def _replaces_value(line: str, key: str) -> bool:
+    """`KEY={...}` merges into the value, and leaves the rest of it."""
+    return line.startswith(f"{key}=") and not line.startswith(f"{key}={{")
 
 
 def values_of(override: Override) -> list[str]:
-    line, sweep = str(override.input_line), override.value()
+    line = str(override.input_line)
+    sweep = override.value()
     if not override.is_sweep_override():
         return [line]
     if not override.is_discrete_sweep():
@@ -109,7 +146,8 @@ def values_of(override: Override) -> list[str]:
     if isinstance(sweep, RangeSweep):  # counted without listing it, which shuffle() would do
         length = ((sweep.stop or 0) - (sweep.start or 0)) / sweep.step
         check_run_count(math.ceil(length) if math.isfinite(length) else MOST_RUNS + 1)
-    if not (values := list(override.sweep_string_iterator())):
+    values = list(override.sweep_string_iterator())
+    if not values:
         raise UsageError(f"{line} has no values.")
     return [f"{override.get_key_element()}={value}" for value in values]
 

@@ -3,26 +3,25 @@
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ablate import plugins
-from ablate.config.application import hydra_keys_in_files
+from ablate.checks.idle import refuse_ignored_settings
 from ablate.config.composer import Composer
+from ablate.config.editing import with_value
 from ablate.config.inheriting import Inherited
-from ablate.config.overrides import quote_text
+from ablate.config.overrides import NO_CHANGES, Changes, as_overrides, quote_text
+from ablate.data.copies import refuse_copy_in_val_path, refuse_copy_in_val_set
 from ablate.data.corpus import Corpus, prepare
-from ablate.data.scored_tasks import find_task
-from ablate.data.val_sets import read_val_set
+from ablate.data.scored_tasks import find_task, read_val_set
+from ablate.data.sources import TokenFiles
 from ablate.errors import UsageError
 from ablate.jobs.job import Job
-from ablate.jobs.opening import open_origin
-from ablate.jobs.origin import Origin
+from ablate.jobs.opening import Origin, open_origin
 from ablate.jobs.run_spec import RunSpec, label_of
-from ablate.measures.idle import refuse_ignored_settings
 from ablate.measures.taking import check_measures
 from ablate.model.architecture import Architecture, Design
 from ablate.model.cost import cost
@@ -30,7 +29,7 @@ from ablate.model.growth import weights_of
 from ablate.model.parametrization import Ratios
 from ablate.model.shape import Shape
 from ablate.model.transformer import Transformer
-from ablate.optim.scaling import RoleFactors
+from ablate.optim.optimizers import RoleFactors
 from ablate.spec import key_of, within
 from ablate.terminal import warn_once
 
@@ -39,34 +38,48 @@ _NAMES = ("label", "wandb.group", "wandb.arm", "wandb.job_type")
 
 
 class Planner:
+    """One command's jobs. It composes each list of overrides once, and prepares each corpus once."""
+
     def __init__(self, composer: Composer) -> None:
         self.composer = composer
+        self._draft = functools.lru_cache(maxsize=1024)(composer.draft)
         self._prepare = functools.cache(prepare)
+        self._check_val_path = functools.cache(refuse_copy_in_val_path)
+        self._check_val_set = functools.cache(refuse_copy_in_val_set)
+        self._check_separator = functools.cache(_check_separator)
         self._origin = functools.cache(open_origin)
         self._val_set = functools.cache(read_val_set)
         self._task = functools.cache(find_task)
         self._jobs: dict[tuple[str, ...], Job] = {}
 
-    def spec(self, overrides: Sequence[str]) -> RunSpec:
-        return RunSpec.parse(self.values(overrides))
+    def spec(self, overrides: Sequence[str], changes: Changes = NO_CHANGES) -> RunSpec:
+        return RunSpec.parse(self.values(overrides, changes=changes))
 
-    def values(self, overrides: Sequence[str], inherited: Inherited | None = None) -> dict[str, Any]:
-        """The config's values, with the steps that `train.tokens_per_param` comes to, and the keys that follow the
-        steps."""
-        values = self.composer.values(overrides, inherited)
+    def values(
+        self, overrides: Sequence[str], inherited: Inherited | None = None, changes: Changes = NO_CHANGES
+    ) -> dict[str, Any]:
+        """The config's values, with the steps that `train.tokens_per_param` comes to."""
+        draft = self.composer.draft(overrides, inherited) if inherited else self._draft(tuple(overrides))
+        values = draft.resolved(changes)
         if not isinstance(values.get("train"), dict) or values["train"].get("tokens_per_param") is None:
             return values
-        if "train.steps" in map(key_of, overrides):
+        if "train.steps" in changes or "train.steps" in map(key_of, overrides):
             raise UsageError(
                 "train.steps and train.tokens_per_param both set the budget. Leave one out, or set the second to null."
             )
-        spec = RunSpec.parse(values | {"train": values["train"] | {"steps": 2**53}})
+        spec = RunSpec.parse(with_value(values, "train.steps", 2**53))  # long enough for any warmup
         tokens = (spec.train.tokens_per_param or 0) * cost(self.architecture(spec)).params
         steps = max(1, round(tokens / (spec.train.batch_size * spec.train.seq_len)))
-        return self.composer.values([*overrides, f"train.steps={steps}"], inherited)
+        return draft.resolved({**changes, "train.steps": steps})
 
     def corpus(self, spec: RunSpec) -> Corpus:
-        return self._prepare(spec.data, spec.tokenizer)
+        corpus = self._prepare(spec.data, spec.tokenizer)
+        self._check_val_path(corpus, spec.data)
+        for name, path in spec.val_sets.items():
+            self._check_val_set(corpus, spec.data, name, path)
+        if spec.model.mask_documents and isinstance(spec.data, TokenFiles):
+            self._check_separator(corpus)
+        return corpus
 
     def origin(self, spec: RunSpec) -> Origin | None:
         return self._origin(spec.init_from) if spec.init_from else None
@@ -79,18 +92,22 @@ class Planner:
         if origin := self.origin(spec):
             if vocab_size not in (None, origin.architecture.vocab_size):
                 raise UsageError(f"init_from={origin.name} has a vocabulary of {origin.architecture.vocab_size:,}.")
-            separator = spec.tokenizer.vocabulary(spec.data.cache)[1] if spec.model.mask_documents else None
+            separator = None
+            if spec.model.mask_documents:
+                _, separator = spec.tokenizer.vocabulary(spec.data.cache)
             return spec.sized(origin.architecture.vocab_size, spec.train.seq_len, separator)
-        if vocab_size := vocab_size or getattr(spec.data, "vocab_size", None):
+        vocab_size = vocab_size or getattr(spec.data, "vocab_size", None)
+        if vocab_size:
             return spec.sized(vocab_size, spec.train.seq_len, vocab_size - 1)
         vocab_size, separator = spec.tokenizer.vocabulary(spec.data.cache)
         return spec.sized(vocab_size, spec.train.seq_len, separator)
 
-    def job(self, overrides: Sequence[str]) -> Job:
-        key = tuple(overrides)
-        if key not in self._jobs:
-            self._jobs[key] = self.job_from(self.values(key), key)
-        return self._jobs[key]
+    def job(self, overrides: Sequence[str], changes: Changes = NO_CHANGES) -> Job:
+        """`overrides` are as the user wrote them. `changes` set keys on top, and choose no options."""
+        written = (*overrides, *as_overrides(changes))
+        if written not in self._jobs:
+            self._jobs[written] = self.job_from(self.values(overrides, changes=changes), written)
+        return self._jobs[written]
 
     def job_from(self, values: Mapping[str, Any], overrides: Sequence[str]) -> Job:
         spec = RunSpec.parse(values)
@@ -99,17 +116,17 @@ class Planner:
         corpus.check_length(spec.train.batch_size, spec.train.seq_len)
         asked = tuple(line for line in overrides if key_of(line) not in _NAMES and not line.startswith("hydra"))
         origin = self.origin(spec)
-        vocab_size = origin.architecture.vocab_size if origin else None
-        val_sets = tuple(self._val_set(name, path, spec.data) for name, path in spec.val_sets.items())
-        job = Job(spec, corpus, asked, spec.label or label_of(asked), origin, vocab_size=vocab_size)
-        job = replace(job, val_sets=val_sets, tasks=tuple(map(self._task, dict.fromkeys(spec.tasks))))
-        if spec.optimizer.lr_factors != RoleFactors():
-            with torch.device("meta"):
-                spec.optimizer.lr_factors.check(Transformer(job.architecture, "dense"))
-        if spec.ratios != Ratios():
-            weights_of(job.architecture, Transformer)
-        if not job.architecture.is_static() or plugins.used_by(job.architecture.parts()):
-            refuse_ignored_settings(job.architecture, default_design)
+        job = Job(
+            spec=spec,
+            corpus=corpus,
+            overrides=asked,
+            label=spec.label or label_of(asked),
+            origin=origin,
+            vocab_size=origin.architecture.vocab_size if origin else None,
+            val_sets=tuple(self._val_set(name, path, spec.data) for name, path in spec.val_sets.items()),
+            tasks=tuple(self._task(name) for name in dict.fromkeys(spec.tasks)),
+        )
+        _check_model(job)
         check_measures(job)
         if job.origin:
             _check_origin(job, job.origin)
@@ -117,7 +134,7 @@ class Planner:
 
     def refuse_own_hydra_settings(self, overrides: Sequence[str], shared: Sequence[str]) -> None:
         """Hydra's settings hold for a whole command, so a file that only some runs use cannot have any."""
-        if keys := hydra_keys_in_files(self.composer, overrides) - hydra_keys_in_files(self.composer, shared):
+        if keys := self.composer.hydra_keys_in_files(overrides) - self.composer.hydra_keys_in_files(shared):
             raise UsageError(f"one of its files sets {min(keys)}, which has an effect only from the command line.")
 
 
@@ -141,7 +158,7 @@ def open_planner(
         composer = Composer(os.fspath(config_dir) if config_dir else None, config_name, lines)
     else:
         composer = Composer.bundled()
-    if any(within(key, ["hydra.sweeper.params"]) for key in hydra_keys_in_files(composer, lines)):
+    if any(within(key, ["hydra.sweeper.params"]) for key in composer.hydra_keys_in_files(lines)):
         raise UsageError("One of these files sets hydra.sweeper.params, which makes many runs. Only one is built here.")
     return Planner(composer), [line for line in lines if line not in settings]
 
@@ -157,6 +174,30 @@ def _check_decay(spec: RunSpec) -> None:
         )
 
 
+def _check_separator(corpus: Corpus) -> None:
+    """Token files have only the separators that their maker put in."""
+    if corpus.separator is None:
+        return  # the architecture asks for the tokenizer
+    if not any(corpus.separator in piece for piece in corpus.train.survey()):
+        raise UsageError(
+            f"model.mask_documents=true would mask nothing: the separator, token {corpus.separator}, was not found in "
+            f"{corpus.label}. Name the tokenizer that made it, and in tokenizer.separator the token between its "
+            "documents, or leave the mask off."
+        )
+
+
+def _check_model(job: Job) -> None:
+    """What only a built model can show. An ordinary job needs none built."""
+    lr_factors = job.spec.optimizer.lr_factors
+    if lr_factors != RoleFactors():
+        with torch.device("meta"):
+            lr_factors.check(Transformer(job.architecture, "dense"))
+    if job.spec.ratios != Ratios():
+        weights_of(job.architecture, Transformer)
+    if not job.architecture.is_static() or plugins.used_by(job.architecture.parts()):
+        refuse_ignored_settings(job.architecture, default_design)
+
+
 def _check_origin(job: Job, origin: Origin) -> None:
     origin.files()
     if job.corpus.vocab_size > origin.architecture.vocab_size:
@@ -168,12 +209,8 @@ def _check_origin(job: Job, origin: Origin) -> None:
             f"has {job.corpus.vocab_size:,}.{advice}"
         )
     fresh, unused = origin.differences(job.architecture)
-    if not fresh and job.spec.init.kind != "fan_in":
-        raise UsageError(f"init={job.spec.init.kind} would be ignored: init_from gives every weight.")
-    if not fresh and job.spec.init.zero_outputs:
-        raise UsageError("init.zero_outputs would be ignored: init_from gives every weight.")
-    if not fresh and job.spec.init.by_position and job.spec.recipe == "standard":  # a recipe also sets the schedule
-        raise UsageError("init.by_position would be ignored: init_from gives every weight.")
+    if not fresh and (setting := _init_setting(job.spec)):
+        raise UsageError(f"{setting} would be ignored: init_from gives every weight.")
     if job.architecture.base_layer().multipliers != origin.architecture.base_layer().multipliers:
         warn_once(
             [
@@ -181,8 +218,25 @@ def _check_origin(job: Job, origin: Origin) -> None:
                 f"was trained with, so its weights compute something else at first."
             ]
         )
-    for names, what in ((fresh, "lacks these parameters, which start afresh"), (unused, "has no use here for")):
-        if kinds := dict.fromkeys(re.sub(r"\.\d+", ".*", name) for name in names):
-            warn_once([f"init_from={origin.name} {what}: {', '.join(kinds)}."])
+    if fresh:
+        warn_once([f"init_from={origin.name} lacks these parameters, which start afresh: {_in_any_layer(fresh)}."])
+    if unused:
+        warn_once([f"init_from={origin.name} has no use here for: {_in_any_layer(unused)}."])
     if origin.tokenizer() is None:
         warn_once([f"init_from={origin.name} has no tokenizer.json. Make sure that `tokenizer` is the one it knows."])
+
+
+def _init_setting(spec: RunSpec) -> str | None:
+    """One that the user has given for the first weights."""
+    if spec.init.kind != "fan_in":
+        return f"init={spec.init.kind}"
+    if spec.init.zero_outputs:
+        return "init.zero_outputs"
+    if spec.init.by_position and spec.recipe == "standard":  # a recipe also sets the schedule
+        return "init.by_position"
+    return None
+
+
+def _in_any_layer(parameters: Iterable[str]) -> str:
+    patterns = [re.sub(r"\.\d+", ".*", name) for name in parameters]
+    return ", ".join(dict.fromkeys(patterns))

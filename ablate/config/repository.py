@@ -17,9 +17,9 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ablate.config.bundled import bundled
 from ablate.config.overrides import names_a_tokenizer
 from ablate.errors import UsageError
+from ablate.paths import bundled
 from ablate.spec import GROUPS, Option, Spec
 from ablate.terminal import warn_once
 
@@ -59,8 +59,8 @@ def _header_of(text: str) -> str:
 
 
 class Repository(ConfigRepository):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, search_path: ConfigSearchPath) -> None:
+        super().__init__(search_path)
         self.files: dict[str, ConfigResult | None] = {}
         self.groups: dict[str, bool] = {}
 
@@ -72,6 +72,7 @@ class Repository(ConfigRepository):
         ]
 
     def __deepcopy__(self, memo: object) -> Self:
+        """Hydra copies its repository for each composition, and a copy would read the files again."""
         return self
 
     def load_config(self, config_path: str) -> ConfigResult | None:
@@ -110,8 +111,10 @@ class Repository(ConfigRepository):
         return is_read or option in plugged_in(group) or super().config_exists(config_path)
 
     def get_group_options(self, group_name: str, results_filter: ObjectType | None = ObjectType.CONFIG) -> list[str]:
-        more = plugged_in(group_name) if results_filter == ObjectType.CONFIG else {}
-        return sorted({*super().get_group_options(group_name, results_filter), *more})
+        names = set(super().get_group_options(group_name, results_filter))
+        if results_filter == ObjectType.CONFIG:
+            names.update(plugged_in(group_name))
+        return sorted(names)
 
     def _defaults(self, part: type[Option]) -> dict[str, Any]:
         """The class's own, and for what it inherits from one of ablate's options, that option's file."""
@@ -135,4 +138,9 @@ def plugged_in(group: str) -> dict[str, type[Option]]:
 def _has_own_file(option: type[Option]) -> bool:
     if "kind" not in vars(option) or option.replaced_option:
         return False
-    return (bundled("conf") / option.group / f"{option.kind}.yaml").is_file()
+    return is_bundled(f"{option.group}/{option.kind}")
+
+
+@functools.cache
+def is_bundled(config_path: str) -> bool:
+    return (bundled("conf") / f"{config_path}.yaml").is_file()

@@ -30,7 +30,8 @@ def _root(whole: object) -> int:
 def _kv_heads(n_heads: object, group: int) -> int:
     """The fewest key-value heads with at most `group` query heads each, but two where that is possible."""
     heads = _part(n_heads, 1)
-    return heads // max(size for size in range(1, group + 1) if heads % size == 0 and size <= max(1, heads // 2))
+    largest_group = min(group, max(1, heads // 2))
+    return heads // max(size for size in range(1, largest_group + 1) if heads % size == 0)
 
 
 def _product(*factors: object) -> int:
@@ -63,17 +64,25 @@ def _environment(name: str, *default: object, _node_: Node, _parent_: Container)
     """`oc.env` gives text. Where it is the whole value of a key that takes none, it is read as an override is."""
     text = oc.env(name, *default)
     is_whole_value = re.fullmatch(r"\$\{oc\.env:[^{}]*\}", str(_node_._value()))
-    if (
-        is_whole_value
-        and _node_._get_full_key("") not in TEXT_KEYS
-        and not _node_._get_full_key("").startswith("hydra")
-    ):
+    key = _node_._get_full_key("")
+    takes_text = key in TEXT_KEYS or key.startswith("hydra")
+    if is_whole_value and not takes_text:
         with suppress(GrammarParseError):
             return oc.decode(text, _parent_, _node_)
     return text
 
 
-_OWN = (_part, _root, _kv_heads, _product, usual_decay, _window_if_used, _if_local_and_global, _ratio_within)
+_OWN: dict[str, Callable[..., object]] = {
+    "part": _part,
+    "root": _root,
+    "kv_heads": _kv_heads,
+    "product": _product,
+    "usual_decay": usual_decay,
+    "window_if_used": _window_if_used,
+    "if_local_and_global": _if_local_and_global,
+    "ratio_within": _ratio_within,
+    "oc.env": _environment,
+}
 
 
 @contextmanager
@@ -100,7 +109,6 @@ def own_globals(hydra_setting: Callable[[str], object] | None = None) -> Iterato
 def _resolvers() -> dict[str, Any]:
     """Hydra's resolvers and ablate's, as OmegaConf holds them once they are registered."""
     setup_globals()
-    by_name: dict[str, Any] = {resolver.__name__.lstrip("_"): resolver for resolver in _OWN} | {"oc.env": _environment}
-    for name, resolver in by_name.items():
+    for name, resolver in _OWN.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
-    return {name: BaseContainer._resolvers[name] for name in [*by_name, "now", "hydra", "python_version"]}
+    return {name: BaseContainer._resolvers[name] for name in [*_OWN, "now", "hydra", "python_version"]}

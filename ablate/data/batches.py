@@ -1,12 +1,19 @@
-"""Batches as a function of the seed and the step, and of nothing else."""
+"""Batches as a function of the seed and the step, and of nothing else; and whether one is odd in itself."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from ablate.data.corpus import Corpus
 from ablate.data.tasks import IGNORE, Batch
 from ablate.spec import derive_seed
+
+_COUNTED = 24  # batches that `is_unusual` fits its model to
+_COMPARED = 24  # and that it compares with
+_MOST_TOKENS = 1 << 17  # of each of those
+_SPREADS = 5
+_SD_PER_MEDIAN_DEVIATION = 1.4826  # of a normal distribution
 
 
 def training_batch(corpus: Corpus, seed: int, step: int, batch_size: int, seq_len: int) -> Batch:
@@ -18,7 +25,8 @@ def training_batch(corpus: Corpus, seed: int, step: int, batch_size: int, seq_le
     for row, draw in zip(rows, range((step - 1) * batch_size, step * batch_size), strict=True):
         epoch, index = divmod(draw, n_windows)
         keys = _keys(seed, epoch)
-        start = keys[0] % (slack + 1) + shuffled(index, n_windows, keys) * seq_len
+        offset = keys[0] % (slack + 1)
+        start = offset + shuffled(index, n_windows, keys) * seq_len
         row[:] = corpus.train[start : start + seq_len + 1]
     return rows[:, :-1], rows[:, 1:]
 
@@ -58,3 +66,28 @@ def shuffled(index: int, size: int, keys: tuple[int, ...]) -> int:
         index = left << half | right
         if index < size:
             return index
+
+
+def is_unusual(batch_at: Callable[[int], Batch], step: int, vocab_size: int) -> bool:
+    """A bigram model is fitted to other batches. This batch is unusual if its loss is far from that of further ones."""
+
+    def pairs_at(step: int, most: int | None = _MOST_TOKENS) -> np.ndarray:
+        """Each two neighbouring tokens, as one number."""
+        tokens, _ = batch_at(step)
+        return np.asarray((tokens[:, :-1] * vocab_size + tokens[:, 1:]).ravel()[:most])
+
+    counted = np.concatenate([pairs_at(step + n) for n in range(1, _COUNTED + 1)])
+    known_pairs, pair_counts = np.unique(counted, return_counts=True)
+    token_counts = np.bincount(counted // vocab_size, minlength=vocab_size)
+
+    def loss(pairs: np.ndarray) -> float:
+        first, second = np.divmod(pairs, vocab_size)
+        place = np.searchsorted(known_pairs, pairs).clip(max=len(known_pairs) - 1)
+        seen = np.where(known_pairs[place] == pairs, pair_counts[place], 0)
+        unigram = (token_counts[second] + 0.5) / (len(counted) + vocab_size / 2)
+        probability = (seen + unigram) / (token_counts[first] + 1)
+        return float(-np.log(probability).mean())
+
+    usual = np.array([loss(pairs_at(step + _COUNTED + n)) for n in range(1, _COMPARED + 1)])
+    spread = _SD_PER_MEDIAN_DEVIATION * np.median(abs(usual - np.median(usual)))
+    return bool(abs(loss(pairs_at(step, None)) - np.median(usual)) > _SPREADS * spread)

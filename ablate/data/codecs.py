@@ -1,27 +1,34 @@
-"""Tokenizers that are ready for use."""
+"""The `tokenizer` group, and the codecs between text and tokens that its options build."""
 
 import functools
 import io
 import itertools
 import json
+import logging
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from pydantic import Field
 
-from ablate.data.text import SEPARATOR
+from ablate.data.files import open_text
+from ablate.data.text import SEPARATOR, SplitText, is_inside_character, passages, preparing
 from ablate.errors import UsageError
-from ablate.spec import digest
+from ablate.paths import user_path
+from ablate.spec import Option, digest
+from ablate.store.files import write_text
 
 _BLOCK = 1 << 22  # bytes in one call to the tokenizer
 _PIECE = 1 << 16  # a longer document is cut, so that all cores get work and memory stays flat
 # Tokenizers split at a lone space before a word anyway, so a cut there changes no token.
 _LAST_GAP = re.compile(rb"(?s).*[!-~](?= [!-~])")
 _ONE_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
-_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "<|eos|>", "[EOS]", "[SEP]")
+_END = "<|endoftext|>"  # added to a tokenizer that has none of these
+_ENDS = (_END, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "<|eos|>", "[EOS]", "[SEP]")
 
 
 class Codec:
@@ -82,7 +89,9 @@ class Codec:
 
 
 class ByteCodec(Codec):
-    vocab_size, separator, hash = 256, SEPARATOR[0], "bytes"
+    vocab_size = 256
+    separator = SEPARATOR[0]
+    hash = "bytes"
 
     def encode_stream(self, text: BinaryIO) -> Iterator[np.ndarray]:
         while block := text.read(_BLOCK):
@@ -100,11 +109,11 @@ class ByteCodec(Codec):
         # The library spells a byte as itself where that is printable, and the others from U+0100 up.
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         stand_ins = (letter for letter in alphabet if ord(letter) > 255)
-        spellings = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(255)] + [_ENDS[0]]
+        spellings = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(255)] + [_END]
         tokenizer = Tokenizer(models.BPE({spelling: byte for byte, spelling in enumerate(spellings)}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.add_special_tokens([_ENDS[0]])
+        tokenizer.add_special_tokens([_END])
         return tokenizer
 
 
@@ -130,14 +139,15 @@ class LibraryCodec(Codec):
         if separator is not None and (len(separator) < 2 or tokenizer.token_to_id(separator) is None):
             raise UsageError(f"tokenizer.separator={separator} is no special token of {origin}.")
         usual = next((spelling for spelling in _ENDS if spelling in special), None)
-        self._end = separator or usual or _ENDS[0]
+        self._end = separator or usual or _END
         self.adds_separator = tokenizer.token_to_id(self._end) is None
         tokenizer.add_special_tokens([self._end])  # a new token only where it has none of its own
         tokenizer.encode_special_tokens = True  # their spellings are ordinary text
         self.separator = int(tokenizer.token_to_id(self._end) or 0)
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
-        self.json, self._definition = tokenizer.to_str(), definition
-        is_usual = self._end == (usual or _ENDS[0])
+        self.json = tokenizer.to_str()
+        self._definition = definition
+        is_usual = self._end == (usual or _END)
         self.hash = digest(definition)[:16] if is_usual else digest(definition, separator)[:16]
 
     def encode_stream(self, text: BinaryIO) -> Iterator[np.ndarray]:
@@ -199,8 +209,98 @@ def _cut(document: bytes) -> Iterator[bytes]:
     while len(document) - start > _PIECE:
         gap = _LAST_GAP.match(document, start, start + _PIECE)
         end = gap.end() if gap else start + _PIECE
-        while document[end] >> 6 == 0b10:  # with no space to cut at, at least not inside a character
+        while is_inside_character(document[end]):  # as it may be where there is no space to cut at
             end -= 1
         yield document[start:end]
         start = end
     yield document[start:]
+
+
+log = logging.getLogger(__name__)
+
+
+class Tokenizer(Option, group="tokenizer"):
+    @abstractmethod
+    def build(self, text: SplitText | None, cache: Path) -> Codec:
+        """`text` is None where the data is tokens already."""
+
+    def vocabulary(self, cache: Path) -> tuple[int, int]:
+        """The vocabulary's size and its separator."""
+        codec = self.build(None, cache)
+        return codec.vocab_size, codec.separator
+
+
+class Bytes(Tokenizer, kind="bytes"):
+    def build(self, text: SplitText | None, cache: Path) -> Codec:
+        return ByteCodec()
+
+
+class Pretrained(Tokenizer, kind="pretrained"):
+    name: str | None = None
+    separator: str | None = None
+
+    def build(self, text: SplitText | None, cache: Path) -> Codec:
+        if not self.name:
+            raise UsageError("tokenizer=pretrained needs tokenizer.name=OWNER/MODEL, or a path to a tokenizer.json.")
+        path = user_path(self.name)
+        if path.exists() or path.suffix.lower() == ".json" or self.name.startswith(("/", ".", "~")):
+            with open_text(path / "tokenizer.json" if path.is_dir() else path, "utf-8") as file:
+                return LibraryCodec(file.read(), self.name, self.separator)
+        # A copy in the cache lets a cluster's nodes do without the network.
+        return LibraryCodec(_kept(cache, digest("hub", self.name), self._download), self.name, self.separator)
+
+    def _download(self) -> str:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return Path(hf_hub_download(str(self.name), "tokenizer.json")).read_text(encoding="utf-8")
+        except Exception as error:  # a bad name, a gated model and no connection have no common base
+            reason = str(error).strip().splitlines()[0]
+            raise UsageError(
+                f"tokenizer {self.name} is no file, and the hub gave no tokenizer.json: {reason}"
+            ) from None
+
+
+class BytePairs(Tokenizer, kind="bpe"):
+    """Byte-level BPE with GPT-2's word splitting, trained on the training split. Sennrich et al. 2016."""
+
+    vocab_size: int = Field(ge=257, le=2**22)  # the bytes and the separator come first
+    train_bytes: int = Field(default=100_000_000, ge=1024)
+
+    def build(self, text: SplitText | None, cache: Path) -> Codec:
+        if text is None:
+            raise UsageError("tokenizer=bpe is trained on text. For data=tokens, name the tokenizer that made them.")
+        json = _kept(cache, digest(self.dump(neutral=False), text.meta.hash), lambda: self._train(text))
+        return LibraryCodec(json, "tokenizer=bpe")
+
+    def vocabulary(self, cache: Path) -> tuple[int, int]:
+        return self.vocab_size, 0
+
+    def _train(self, text: SplitText) -> str:
+        from tokenizers import Tokenizer as Library
+        from tokenizers import decoders, models, pre_tokenizers, trainers
+
+        log.info(f"Training a vocabulary of {self.vocab_size:,}.")
+        tokenizer = Library(models.BPE())
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        trainer = trainers.BpeTrainer(
+            vocab_size=self.vocab_size, special_tokens=["<|endoftext|>"], initial_alphabet=alphabet, show_progress=False
+        )
+        # The trainer needs a hundred times the size of each text that it holds.
+        sample = passages(text.train, self.train_bytes, count=max(1, self.train_bytes >> 18))
+        pieces = (passage[start : start + 2**14] for passage in sample for start in range(0, len(passage), 2**14))
+        tokenizer.train_from_iterator(pieces, trainer)
+        if (reached := tokenizer.get_vocab_size()) < self.vocab_size:
+            raise UsageError(f"tokenizer.vocab_size={self.vocab_size} is more than this text has: at most {reached}.")
+        return str(tokenizer.to_str())
+
+
+def _kept(cache: Path, key: str, make: Callable[[], str]) -> str:
+    path = cache / "tokenizers" / f"{key[:16]}.json"
+    if not path.exists():
+        with preparing(cache):
+            if not path.exists():
+                write_text(path, make())
+    return path.read_text(encoding="utf-8")

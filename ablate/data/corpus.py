@@ -1,22 +1,24 @@
 """A source and a tokenizer, made into tokens to train on and a fixed set to score."""
 
 import logging
+import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 import ablate.data.hub  # noqa: F401  (it joins its group as it is imported)
-from ablate.data.codecs import ByteCodec, Codec
+from ablate.data.codecs import ByteCodec, Codec, Tokenizer
 from ablate.data.sources import Source, TextSource, TokenFiles
 from ablate.data.tasks import Task
 from ablate.data.text import SplitText, is_whole, passages, preparing, split_text, stretches
-from ablate.data.tokenizers import Tokenizer
 from ablate.data.tokens import Shard, Tokens
 from ablate.errors import UsageError
-from ablate.records.files import Stored, remove_drafts, staged
 from ablate.spec import digest
+from ablate.store.files import Stored, in_use, remove_drafts, staged, unless_read_only
+from ablate.store.ownership import CACHE_MARK
 from ablate.terminal import byte_progress
 
 log = logging.getLogger(__name__)
@@ -89,6 +91,17 @@ def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
         return _of_task(source, tokenizer)
     assert isinstance(source, TextSource)
     text = split_text(source)
+    with ExitStack() as mark:
+        with unless_read_only():
+            mark.enter_context(in_use(source.cache / CACHE_MARK))
+        if not text.train.exists():  # `ablate clean` came before the mark
+            text = split_text(source)
+        corpus = _of_text(source, text, tokenizer)
+        weakref.finalize(corpus.train, mark.pop_all().close)  # the cache is in use while its tokens can be read
+    return corpus
+
+
+def _of_text(source: TextSource, text: SplitText, tokenizer: Tokenizer) -> Corpus:
     codec = tokenizer.build(text, source.cache)
     shard, text_tokens = _tokenized(text, codec, source.cache)
     scored_text = list(passages(text.val, source.val_bytes, skip=source.val_skip))
@@ -162,15 +175,16 @@ def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
         raise UsageError("data.vocab_size is for tokens whose tokenizer is not at hand. Give it or a tokenizer.")
     codec = None if source.vocab_size else tokenizer.build(None, source.cache)
     vocab_size = codec.vocab_size if codec else source.vocab_size or 0
-    train, held_out = (
-        Tokens([Shard.open(file, source.dtype, vocab_size) for file in files], vocab_size) for files in source.files()
-    )
+    files = source.files()
+    train = Tokens([Shard.open(file, source.dtype, vocab_size) for file in files.train], vocab_size)
+    held_out = Tokens([Shard.open(file, source.dtype, vocab_size) for file in files.val], vocab_size)
     if not len(held_out):
         train, held_out = train.split(int(len(train) * (1 - source.held_out)))
     parts = [held_out[span] for span in stretches(len(held_out), source.val_bytes, skip=source.val_skip)]
-    masks = [(np.arange(len(part)) > 0) & (part != (codec.separator if codec else -1)) for part in parts]
     val = np.concatenate(parts).astype(np.int64)
-    scored = np.concatenate(masks)
+    scored = np.concatenate([np.arange(len(part)) > 0 for part in parts])  # a stretch's first token has no context
+    if codec:
+        scored &= val != codec.separator
     held_out.check_unchanged()
     val_hash = digest(val[scored].tolist())[:16]
     tokenizer_hash = codec.hash if codec else f"unknown-{vocab_size}"
@@ -195,15 +209,15 @@ def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
 def _of_task(task: Task, tokenizer: Tokenizer) -> Corpus:
     if tokenizer.kind != "bytes":
         raise UsageError(f"{task.label} makes its own tokens, so it takes no tokenizer but bytes.")
-    codec, nothing = ByteCodec(), np.zeros(0, np.int64)
+    codec = ByteCodec()
     identity = digest({key: value for key, value in task.dump(neutral=False).items() if key != "cache_dir"})[:16]
     return Corpus(
         label=task.label,
         codec=codec,
         vocab_size=codec.vocab_size,
         train=Tokens([], codec.vocab_size),
-        val=nothing,
-        scored=nothing.astype(bool),
+        val=np.zeros(0, np.int64),
+        scored=np.zeros(0, bool),
         val_bytes=None,
         val_hash=identity,
         tokenizer_hash=codec.hash,

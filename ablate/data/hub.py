@@ -1,23 +1,30 @@
-"""`data=hub`: a dataset that the datasets library reads, from the hub or from a folder."""
+"""`data=hub`: a dataset that the datasets library reads, from the hub or from a folder.
+
+The rows that have arrived are kept until the text is prepared, so that a failure or a kill loses none.
+"""
 
 import itertools
+import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from ablate.data.download import Download
-from ablate.data.files import stamp
-from ablate.data.finding import find_files, is_saved_dataset
-from ablate.data.sources import Document, TextSource, document_in
+from ablate.data.files import find_files, is_saved_dataset, stamp
+from ablate.data.records import document_in
+from ablate.data.sources import DataFiles, Document, TextSource
 from ablate.errors import UsageError
 from ablate.paths import user_path
-from ablate.records.files import remove
 from ablate.spec import digest
+from ablate.store.files import Stored, make_folder, remove
+from ablate.store.ownership import foreign_in_prepared
 
 log = logging.getLogger(__name__)
+
+_ROWS_BETWEEN_MARKS = 10_000
 
 
 class Hub(TextSource, kind="hub"):
@@ -39,30 +46,35 @@ class Hub(TextSource, kind="hub"):
     def label(self) -> str:
         return f"data.name={self.name}"
 
-    def files(self) -> tuple[list[Path], list[Path]]:
+    def files(self) -> DataFiles:
         if not self.name:
             raise UsageError("data=hub needs data.name=OWNER/DATASET, or the folder of a dataset.")
-        return find_files("data.name", self.name) if user_path(self.name).is_dir() else [], []
+        if not user_path(self.name).is_dir():
+            return DataFiles([], [])
+        return DataFiles(find_files("data.name", self.name), [])
 
     def documents(self, files: list[Path]) -> Iterator[Document]:
-        room = 1 if self.val_split else 1 - self.held_out
-        return self._up_to(self.split, self.max_tokens * self.bytes_per_token / room)
+        trained_share = 1 if self.val_split else 1 - self.held_out
+        return self._up_to(self.split, self.max_tokens * self.bytes_per_token / trained_share)
 
     def validation_documents(self, files: list[Path]) -> Iterator[Document] | None:
         return self._up_to(self.val_split, self.max_tokens * self.bytes_per_token) if self.val_split else None
 
     def on_prepared(self) -> None:
         for split in filter(None, [self.split, self.val_split]):
-            remove(self._download(split).folder)
+            folder = self._download(split).folder
+            if not foreign_in_prepared(folder):
+                remove(folder)
 
-    def _download(self, split: str) -> Download:
+    def _download(self, split: str) -> "Download":
         """The budget is no part of its name, so what has arrived serves any budget."""
-        stamps = [stamp(file) for file in self.files()[0]]
+        stamps = [stamp(file) for file in self.files().train]
         name = digest(self.name, self.subset, self.revision, split, self.field, stamps)[:16]
         return Download(self.cache / "downloads" / name)
 
     def _up_to(self, split: str, budget: float) -> Iterator[Document]:
-        download, taken = self._download(split), 0
+        download = self._download(split)
+        taken = 0
         try:
             for text in itertools.chain(download.replay(), self._arriving(split, download)):
                 yield [text]
@@ -77,7 +89,7 @@ class Hub(TextSource, kind="hub"):
                 kept += f" To train on them alone, set data.max_tokens={enough}."
             raise UsageError(f"{error}\n{kept}") from None
 
-    def _arriving(self, split: str, download: Download) -> Iterator[str]:
+    def _arriving(self, split: str, download: "Download") -> Iterator[str]:
         """The texts after those that the download has."""
         if download.rows:
             log.info(f"Going on after the {download.rows:,} rows of {split} that had arrived.")
@@ -108,3 +120,56 @@ class Hub(TextSource, kind="hub"):
         if split not in splits:
             raise UsageError(f"{self.label} has no split {split!r}. Its splits are: {', '.join(splits)}.")
         return splits[split].with_format(None).to_iterable_dataset()
+
+
+class Bookmark(Stored):
+    """Where the stream stood after some number of rows."""
+
+    rows: int
+    library: str  # the version of datasets, whose own format `state` is in
+    state: dict[str, Any]
+
+
+class Download:
+    """Call `replay` first, and then `continuing`. The caller holds the cache's lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.rows = 0  # so far
+        self._size = 0  # of those rows in the file
+        self._texts = folder / "rows.jsonl"
+        self._bookmark = folder / "bookmark.json"
+
+    def replay(self) -> Iterator[str]:
+        """The texts that arrived before, up to a line that a kill has torn."""
+        if not self._texts.exists():
+            return
+        with self._texts.open("rb") as file:
+            for line in itertools.takewhile(lambda line: line.endswith(b'"\n'), file):
+                self.rows += 1
+                self._size += len(line)
+                yield json.loads(line)
+
+    @contextmanager
+    def continuing(self, stream: Any) -> Iterator[tuple[Iterator[object], Callable[[str], None]]]:
+        """The stream's further records, and a function that keeps the text of each."""
+        import datasets
+
+        mark = Bookmark.read(self._bookmark) if self._bookmark.exists() else None
+        passed = 0
+        if mark and mark.rows <= self.rows and mark.library == datasets.__version__:
+            stream.load_state_dict(mark.state)
+            passed = mark.rows
+        make_folder(self.folder)
+        with self._texts.open("a", encoding="utf-8") as file:
+            file.truncate(self._size)
+
+            def keep(text: str) -> None:
+                file.write(json.dumps(text, ensure_ascii=False) + "\n")
+                self.rows += 1
+                if self.rows % _ROWS_BETWEEN_MARKS == 0:
+                    file.flush()
+                    here = Bookmark(rows=self.rows, library=datasets.__version__, state=stream.state_dict())
+                    here.write(self._bookmark)
+
+            yield itertools.islice(stream, self.rows - passed, None), keep

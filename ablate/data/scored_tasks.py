@@ -1,6 +1,6 @@
-"""What `tasks` names: a task of lm-evaluation-harness, a task file in its format, or a file of questions.
+"""What a run is scored on besides its validation text: the tasks that `tasks` names, and the texts of `val_sets`.
 
-Nothing in a file is executed.
+A task is one of lm-evaluation-harness, a task file in its format, or a file of questions.
 """
 
 import json
@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from ablate.data.files import open_text
-from ablate.data.finding import find_files
-from ablate.data.text import file_hash
+from ablate.data.files import NotInEncoding, find_files, open_text, refuse_nul, unambiguous_encoding
+from ablate.data.sources import Source, Stdlib, TextSource, source_for
+from ablate.data.task_files import read_task_file
+from ablate.data.text import file_hash, passages, sample_of, split_text
 from ablate.errors import UsageError
 from ablate.paths import user_path
-from ablate.records.files import slug
 from ablate.spec import digest
+from ablate.store.files import slug
 
 MOST_BYTES = {".yaml": 1_000_000, ".yml": 1_000_000, ".jsonl": 200_000_000}
 
@@ -28,6 +28,12 @@ class Question(BaseModel, strict=True):
     context: str
     choices: list[str] = Field(min_length=2)
     answer: int = Field(ge=0)
+
+    @field_validator("answer", mode="before")
+    @classmethod
+    def _whole(cls, answer: object) -> object:
+        """pandas often writes 1 as 1.0."""
+        return int(answer) if isinstance(answer, float) and answer.is_integer() else answer
 
 
 @dataclass(frozen=True)
@@ -52,14 +58,18 @@ def find_task(given: str) -> ScoredTask:
 
 
 def _of_questions(path: Path) -> ScoredTask:
-    with open_text(path, "utf-8") as file:
-        lines = [(number, line) for number, line in enumerate(file, start=1) if line.strip()]
+    try:
+        with open_text(path, "utf-8") as file:
+            text = file.read()
+        refuse_nul(text, path, "utf-8")
+    except NotInEncoding as error:
+        raise UsageError(f"{error} Save it as UTF-8.") from None
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
     questions = [_question(line, f"{path}, line {number}") for number, line in lines]
     if not questions:
         raise UsageError(f"{path} holds no questions.")
-    return ScoredTask(
-        slug(path.stem), digest([question.model_dump() for question in questions])[:16], questions=questions
-    )
+    content = digest([question.model_dump() for question in questions])
+    return ScoredTask(slug(path.stem), content[:16], questions=questions)
 
 
 def _question(line: str, where: str) -> Question:
@@ -78,33 +88,53 @@ def _question(line: str, where: str) -> Question:
 
 
 def _of_task_file(path: Path) -> ScoredTask:
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except (yaml.YAMLError, RecursionError) as error:
-        if "!function" in str(error):
-            raise UsageError(f"{path} calls a !function, and ablate runs no code from a task file.") from None
-        raise UsageError(f"{path} is not YAML: {error}") from None
-    if not isinstance(config, dict) or not isinstance(config.get("task"), str):
-        raise UsageError(f"{path} should name one task, as in `task: my_task`.")
-    if elsewhere := {"include", "class", "custom_dataset"} & set(config):
-        raise UsageError(f"{path} has `{min(elsewhere)}:`. A task file has to hold the whole task, without code.")
-    files: list[Path] = []
-    if isinstance(config.get("dataset_kwargs"), dict) and "data_files" in config["dataset_kwargs"]:
-        config["dataset_kwargs"]["data_files"] = _located(config["dataset_kwargs"]["data_files"], path, files)
+    config, files = read_task_file(path)
     return ScoredTask(config["task"], digest(file_hash(path), list(map(file_hash, files)))[:16], config)
 
 
-def _located(named: Any, task_file: Path, found: list[Path]) -> Any:
-    """`data_files` with whole paths, which are also added to `found`. One beside the task file comes first."""
-    if isinstance(named, dict):
-        return {split: _located(of_name, task_file, found) for split, of_name in named.items()}
-    paths = []
-    for name in map(str, named if isinstance(named, list) else [named]):
-        if "://" in name:
-            paths.append(name)
-            continue
-        beside = task_file.parent / name
-        files = find_files(f"{task_file}: data_files", str(beside) if beside.exists() else name)
-        found += files
-        paths += map(str, files)
-    return paths
+@dataclass(frozen=True)
+class ValSet:
+    name: str
+    hash: str
+    passages: tuple[str, ...] = field(repr=False)
+
+
+def read_val_set(name: str, path: str, data: Source) -> ValSet:
+    """Read as much of the text as `data.val_bytes` allows.
+
+    `stdlib` is the part of Python's library that is held out.
+    """
+    key = f"val_sets.{name}"
+    if path == "stdlib":
+        own_split = data if isinstance(data, Stdlib) else Stdlib(val_bytes=data.val_bytes, cache_dir=data.cache_dir)
+        found = list(passages(split_text(own_split).val, data.val_bytes, skip=data.val_skip))
+    else:
+        found = _of_files(key, path, data)
+    if not found:
+        raise UsageError(f"{key}={path} is empty: it holds no text.")
+    return ValSet(name, digest(found)[:16], tuple(found))
+
+
+def _of_files(key: str, path: str, data: Source) -> list[str]:
+    files = find_files(key, path)
+    if trained := {file.resolve() for file in files} & {file.resolve() for file in data.files().train}:
+        raise UsageError(f"{key}: {min(trained)} is also trained on. Name text that is not.")
+    if other := next((file for file in files if source_for(file) is not source_for(files[0])), None):
+        raise UsageError(f"{key}: {files[0]} and {other} are of different formats. Choose one with a glob.")
+    documents = (document for file in files for document in _source_like(data, file).documents([file]))
+    try:
+        return sample_of(documents, data.val_bytes)
+    except NotInEncoding as error:
+        raise UsageError(f"{key}: {error} Save it as UTF-8.") from None
+    except UsageError as error:
+        raise UsageError(f"{key}: {error}") from None
+
+
+def _source_like(data: Source, file: Path) -> TextSource:
+    """A source that reads the file as the run's own data is read, except that UTF-8 is always read as UTF-8."""
+    kind = source_for(file)
+    shared = {"field", "encoding", "quoting"} & kind.model_fields.keys()
+    fields = {name: getattr(data, name) for name in shared if hasattr(data, name)}
+    if fields.get("encoding", "utf-8") != "utf-8" and unambiguous_encoding(file):
+        del fields["encoding"]
+    return kind.parse({"val_bytes": data.val_bytes, "cache_dir": data.cache_dir, **fields})

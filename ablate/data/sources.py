@@ -1,27 +1,24 @@
 """Where data comes from: the `data` group."""
 
-import itertools
-import json
 import logging
 import os
 import sysconfig
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self, TextIO
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from ablate.data.files import ENCODING_ADVICE, format_of, open_text, reading, refuse_lfs_pointer
-from ablate.data.finding import find_files, is_saved_dataset
+from ablate.data.files import find_files, format_of, is_saved_dataset, open_text, refuse_nul
+from ablate.data.records import Record, csv_records, document_in, json_records, parquet_records, starts_with_json_lines
 from ablate.errors import UsageError
 from ablate.paths import user_path
 from ablate.spec import Option
 
 log = logging.getLogger(__name__)
 
-# For a document in JSON Lines, Parquet or a dataset, which has to be held whole. A text file is streamed.
-MOST_CHARACTERS = 100_000_000
+_PIECE = 1 << 20  # characters
 _USUAL_VAL_FRACTION = 0.05
 
 # A document comes in pieces, so that one of any size streams through.
@@ -37,6 +34,11 @@ def _known_encoding(encoding: str) -> str:
 
 
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
+
+
+class DataFiles(NamedTuple):
+    train: list[Path]
+    val: list[Path]  # those that the user names for validation
 
 
 class Source(Option, group="data"):
@@ -59,8 +61,7 @@ class Source(Option, group="data"):
         return user_path(self.cache_dir).absolute()
 
     @abstractmethod
-    def files(self) -> tuple[list[Path], list[Path]]:
-        """The files to train on, and those that the user names for validation."""
+    def files(self) -> DataFiles: ...
 
     def _one_validation(self, key: str) -> Self:
         if getattr(self, key) is not None and self.val_fraction is not None:
@@ -93,7 +94,7 @@ class _AtPath(Source):
     def label(self) -> str:
         return f"data.path={self.path}"
 
-    def files(self) -> tuple[list[Path], list[Path]]:
+    def files(self) -> DataFiles:
         if not self.path:
             raise UsageError(f"data={self.kind} needs data.path=FILE, FOLDER or GLOB.")
         for given in filter(None, [self.path, self.val_path]):
@@ -103,18 +104,19 @@ class _AtPath(Source):
         train = [file for file in find_files("data.path", self.path, self.suffixes) if file not in val]
         if not train:
             raise UsageError(f"{self.label} holds nothing that is not in data.val_path.")
-        return train, val
+        return DataFiles(train, val)
 
 
 class Stdlib(TextSource, kind="stdlib"):
-    def files(self) -> tuple[list[Path], list[Path]]:
+    def files(self) -> DataFiles:
         left_out = ("test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__")
         found = []
         for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
             # `config-*` and `_sysconfig*` describe the machine that built this Python.
             folders[:] = [name for name in folders if name not in left_out and not name.startswith("config-")]
-            found += [Path(folder, n) for n in names if n.endswith(".py") and not n.startswith("_sysconfig")]
-        return sorted(file for file in found if file.stat().st_size), []
+            modules = [name for name in names if name.endswith(".py") and not name.startswith("_sysconfig")]
+            found += [Path(folder, name) for name in modules]
+        return DataFiles(sorted(file for file in found if file.stat().st_size), [])
 
     def documents(self, files: list[Path]) -> Iterator[Document]:
         return (_text_of(file, "utf-8") for file in files)
@@ -123,10 +125,17 @@ class Stdlib(TextSource, kind="stdlib"):
 class Text(_AtPath, TextSource, kind="text"):
     encoding: Encoding = "utf-8"
 
+    def files(self) -> DataFiles:
+        files = super().files()
+        for file in [*files.train, *files.val]:
+            if (source := source_for(file)) is not Text:
+                raise UsageError(
+                    f"data=text would take {file} as plain text. Use data={source.kind}, or leave the file out, "
+                    "as a glob such as 'FOLDER/**/*.txt' does."
+                )
+        return files
+
     def documents(self, files: list[Path]) -> Iterator[Document]:
-        for kind in (JsonLines, Parquet):
-            if other := next((file for file in files if format_of(file) == f".{kind.kind}"), None):
-                raise UsageError(f"data=text would take {other} as plain text. Use data={kind.kind}.")
         return (_text_of(file, self.encoding) for file in files)
 
 
@@ -134,64 +143,60 @@ def _text_of(path: Path, encoding: str) -> Iterator[str]:
     """A file's text in pieces, without the newlines at its end, which editors add and remove."""
     held = ""
     with open_text(path, encoding) as file:
-        while piece := file.read(1 << 20):
-            _refuse_nul(piece, path, encoding)
+        piece = file.read(_PIECE)
+        if starts_with_json_lines(piece):
+            raise UsageError(f"{path} holds JSON Lines, and not plain text. End its name in .jsonl, for data=jsonl.")
+        while piece:
+            refuse_nul(piece, path, encoding)
             if body := piece.rstrip("\n"):
                 yield held + body
                 held = ""
             held += piece[len(body) :]
+            piece = file.read(_PIECE)
 
 
-def _refuse_nul(text: str, path: Path, encoding: str) -> None:
-    if "\0" in text:
-        raise UsageError(f"{path} holds NUL characters, so it is not {encoding} text. {ENCODING_ADVICE}")
-
-
-class JsonLines(_AtPath, TextSource, kind="jsonl"):
-    suffixes = (".jsonl", ".ndjson", ".json")
+class _OfRecords(_AtPath, TextSource):
     field: str = "text"
+
+    @abstractmethod
+    def records(self, path: Path) -> Iterator[Record]: ...
+
+    def documents(self, files: list[Path]) -> Iterator[Document]:
+        for path in files:
+            for record in self.records(path):
+                yield document_in(record.fields, self.field, record.where)
+
+
+class JsonLines(_OfRecords, kind="jsonl"):
+    suffixes = (".jsonl", ".ndjson", ".json")
     encoding: Encoding = "utf-8"
 
-    def documents(self, files: list[Path]) -> Iterator[Document]:
-        for path in files:
-            with open_text(path, self.encoding) as file:
-                yield from self._lines(file, path)
-
-    def _lines(self, file: TextIO, path: Path) -> Iterator[Document]:
-        for number in itertools.count(1):
-            if not (line := file.readline(MOST_CHARACTERS + 1)):
-                return
-            where = f"{path}, line {number}"
-            _refuse_large(line, where)
-            if line.isspace():
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                _refuse_nul(line, path, self.encoding)
-                reason = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-                raise UsageError(f"{where} is not JSON ({reason}): {line[:60].strip()!r}") from None
-            yield document_in(record, self.field, where)
+    def records(self, path: Path) -> Iterator[Record]:
+        return json_records(path, self.encoding)
 
 
-class Parquet(_AtPath, TextSource, kind="parquet"):
+class Csv(_OfRecords, kind="csv"):
+    suffixes = (".csv", ".tsv")
+    encoding: Encoding = "utf-8"
+    quoting: bool = True
+
+    def records(self, path: Path) -> Iterator[Record]:
+        return csv_records(path, self.encoding, self.field, self.quoting)
+
+
+class Parquet(_OfRecords, kind="parquet"):
     suffixes = (".parquet", ".pq")
-    field: str = "text"
 
-    def documents(self, files: list[Path]) -> Iterator[Document]:
-        import pyarrow.parquet
+    def records(self, path: Path) -> Iterator[Record]:
+        return parquet_records(path, self.field)
 
-        for path in files:
-            refuse_lfs_pointer(path)
-            try:
-                with reading(path), pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                    if self.field not in (columns := file.schema_arrow.names):
-                        document_in(dict.fromkeys(columns), self.field, str(path))
-                    batches = file.iter_batches(256, columns=[self.field], use_threads=False)
-                    for row, record in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
-                        yield document_in(record, self.field, f"{path}, row {row}")
-            except pyarrow.ArrowException as error:
-                raise UsageError(f"{path} is truncated, or is not Parquet: {error}") from None
+
+def source_for(file: Path) -> type[TextSource]:
+    """The source that reads a file of this name."""
+    for source in (JsonLines, Csv, Parquet):
+        if format_of(file) in source.suffixes:
+            return source
+    return Text
 
 
 class TokenFiles(_AtPath, kind="tokens"):
@@ -199,41 +204,17 @@ class TokenFiles(_AtPath, kind="tokens"):
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     vocab_size: int | None = Field(default=None, ge=2)
 
-    def files(self) -> tuple[list[Path], list[Path]]:
+    def files(self) -> DataFiles:
         """nanoGPT and llm.c keep their validation files beside the rest, named `val`."""
         train, val = super().files()
         named = [file for file in train if {"val", "valid", "validation"} & set(_words(file))]
         if not named or len(named) == len(train):
-            return train, val
+            return DataFiles(train, val)
         if not val and self.val_fraction is not None:
             raise UsageError(f"data.val_fraction has no effect, since {named[0]} is for validation.")
         log.info(f"{named[0].name} is validation data by its name, and is not trained on.")
-        return [file for file in train if file not in named], val or named
+        return DataFiles([file for file in train if file not in named], val or named)
 
 
 def _words(file: Path) -> list[str]:
     return "".join(letter if letter.isalpha() else " " for letter in file.stem.lower()).split()
-
-
-def document_in(record: object, field: str, where: str) -> list[str]:
-    """The text in a record's field, as a document of one piece."""
-    if not isinstance(record, Mapping):
-        raise UsageError(f"{where} is a {type(record).__name__}, and should be an object with the field {field!r}.")
-    if field not in record:
-        present = ", ".join(itertools.islice(record, 30)) or "none"
-        raise UsageError(f"{where} has no field {field!r}. Its fields are: {present}. Choose one with data.field.")
-    if not isinstance(text := record[field], str):
-        found = "null" if text is None else f"of type {type(text).__name__}"
-        raise UsageError(f"{where}: the field {field!r} is {found}, and should be text.")
-    _refuse_large(text, where)
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{where} holds {text[error.start]!r}, which is half of a character.") from None
-    return [text]
-
-
-def _refuse_large(text: str, where: str) -> None:
-    if len(text) > MOST_CHARACTERS:
-        raise UsageError(f"{where} is over the limit of {MOST_CHARACTERS:,} characters. A text file has no limit.")

@@ -4,13 +4,12 @@ A sequence is a prompt, a gap and a part to answer, at a random place among dots
 """
 
 from abc import abstractmethod
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from ablate.data.sources import Source
+from ablate.data.sources import DataFiles, Source
 
 IGNORE = -100  # a target that is not scored
 Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets, each (sequences, positions)
@@ -33,8 +32,8 @@ class Task(Source):
             raise ValueError(f"data.val_fraction has no effect: data={self.kind} draws its validation set afresh.")
         return self
 
-    def files(self) -> tuple[list[Path], list[Path]]:
-        return [], []
+    def files(self) -> DataFiles:
+        return DataFiles([], [])
 
     @abstractmethod
     def episode(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -43,7 +42,8 @@ class Task(Source):
     @property
     def length(self) -> int:
         """The least context that holds an episode."""
-        return len(self.episode(np.random.default_rng(0))[0]) - 1
+        tokens, _ = self.episode(np.random.default_rng(0))
+        return len(tokens) - 1
 
     def batch(self, seed: int, sequences: int, seq_len: int) -> Batch:
         rng = np.random.default_rng(seed)

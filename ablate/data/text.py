@@ -5,6 +5,7 @@ train.txt and val.txt hold UTF-8 documents, each after the byte 0xFF, which UTF-
 
 import hashlib
 import logging
+import os
 import struct
 import tempfile
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -15,11 +16,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ablate.data.files import stamp
-from ablate.data.sources import Document, TextSource
+from ablate.data.files import NotInEncoding, stamp
+from ablate.data.sources import DataFiles, Document, TextSource
 from ablate.errors import UsageError
-from ablate.records.files import Stored, locked, remove, remove_drafts, staged, write_text
 from ablate.spec import digest
+from ablate.store.files import Stored, draft_for, locked, put_in_place, remove_drafts, write_text
 from ablate.terminal import byte_progress
 
 log = logging.getLogger(__name__)
@@ -78,13 +79,19 @@ def passages(path: Path, limit: int, count: int = _STRETCHES, skip: int = 0) -> 
             yield from filter(None, (part.decode(errors="ignore") for part in parts))
 
 
+def is_inside_character(byte: int) -> bool:
+    """Whether it is a later byte of a character in UTF-8."""
+    return byte >> 6 == 0b10
+
+
 def preparing(cache: Path) -> AbstractContextManager[None]:
     return locked(cache / "lock", lambda: log.info("Another command is preparing data; waiting."))
 
 
 def split_text(source: TextSource) -> SplitText:
     """Read and split the source, unless its files are as they were when that was last done."""
-    cache, files = source.cache, source.files()
+    cache = source.cache
+    files = source.files()
     of_scoring = ("val_bytes", "val_skip", "cache_dir")
     fields = {key: value for key, value in source.dump(neutral=False).items() if key not in of_scoring}
     stamps = [list(map(stamp, group)) for group in files]
@@ -96,15 +103,16 @@ def split_text(source: TextSource) -> SplitText:
             return found
         remove_drafts(cache)
         log.info(f"Preparing {source.label} in {cache}")
-        with staged(cache / "new") as draft, byte_progress("reading") as advance:
+        with draft_for(cache / "text") as draft, byte_progress("reading") as advance:
             draft.mkdir()
-            meta = _prepare(source, files, draft, advance)
-        folder = cache / f"text-{meta.hash}"
-        if _open(folder):
-            remove(cache / "new")
-        else:
-            remove(folder)
-            (cache / "new").rename(folder)
+            try:
+                meta = _prepare(source, files, draft, advance)
+            except NotInEncoding as error:
+                advice = "If it is text, name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16."
+                raise UsageError(f"{error} {advice}") from None
+            folder = cache / f"text-{meta.hash}"
+            if not _open(folder):
+                put_in_place(draft, folder)
         write_text(pointer, folder.name)
         source.on_prepared()
         return SplitText(folder, meta)
@@ -137,18 +145,22 @@ def is_whole(path: Path, size: int) -> bool:
     return whole
 
 
-def _prepare(
-    source: TextSource, files: tuple[list[Path], list[Path]], folder: Path, advance: Callable[[int], None]
-) -> TextMeta:
+def _prepare(source: TextSource, files: DataFiles, folder: Path, advance: Callable[[int], None]) -> TextMeta:
     with (folder / "train.txt").open("wb") as train, (folder / "val.txt").open("wb") as val:
-        if (named := source.validation_documents(files[1])) is None:
-            documents, size = _hold_out(source, source.documents(files[0]), train, val, advance)
+        named = source.validation_documents(files.val)
+        if named is None:
+            documents, size = _hold_out(source, source.documents(files.train), train, val, advance)
         else:
             scored = [key for key, _ in _write(named, val, advance)]
-            documents = len(scored) + sum(1 for _ in _write(source.documents(files[0]), train, advance, set(scored)))
+            trained = sum(1 for _ in _write(source.documents(files.train), train, advance, taken=set(scored)))
+            documents = len(scored) + trained
             size = train.tell() + val.tell() - documents
-            if not scored or not train.tell():
-                raise UsageError(f"{source.label} is empty: it has no {'training' if scored else 'validation'} text.")
+            if not scored:
+                raise UsageError(f"{source.label} is empty: it has no validation text.")
+            if not trained:
+                raise UsageError(
+                    f"{source.label} has no training text: it is empty, or the validation text is a copy of it."
+                )
         train_size, val_size = train.tell(), val.tell()
     content = digest(file_hash(folder / "train.txt"), file_hash(folder / "val.txt"))[:16]
     meta = TextMeta(hash=content, documents=documents, bytes=size, train_size=train_size, val_size=val_size)
@@ -162,7 +174,8 @@ def _write(
     """Write each document that is neither empty nor `taken`, and yield its hash and its size in the file."""
     empty = copies = 0
     for document in documents:
-        hasher, size = hashlib.sha256(), 0
+        hasher = hashlib.sha256()
+        size = 0
         for piece in (piece.encode() for piece in document if piece):
             size += file.write(piece if size else SEPARATOR + piece)
             hasher.update(piece)
@@ -171,7 +184,7 @@ def _write(
             empty += 1
         elif hasher.digest() in taken:
             copies += 1
-            file.truncate(file.seek(-size, 1))
+            file.truncate(file.seek(-size, os.SEEK_CUR))
         else:
             yield hasher.digest(), size
     if empty and file.tell():
@@ -183,7 +196,10 @@ def _write(
 def _hold_out(
     source: TextSource, documents: Iterable[Document], train: BinaryIO, val: BinaryIO, advance: Callable[[int], None]
 ) -> tuple[int, int]:
-    """Split by buckets of the documents' hashes, so that copies stay together and no list grows with the text."""
+    """Split by buckets of the documents' hashes, so that copies stay together and no list grows with the text.
+
+    Returns the number of documents, and their bytes without the separators.
+    """
     sizes = [0] * _BUCKETS
     count = 0
     folder = Path(train.name).parent
@@ -212,7 +228,8 @@ def _held_out_buckets(sizes: np.ndarray, source: TextSource) -> set[int]:
     filled = [int(bucket) for bucket in np.flatnonzero(sizes)]
     if len(filled) == 1:
         raise UsageError(f"{source.label}: its documents are copies of one text, so none can be held out.")
-    missing, taken = source.held_out * sizes.sum(), set[int]()
+    missing = source.held_out * sizes.sum()
+    taken: set[int] = set()
     for bucket in filled:
         if sizes[bucket] < 2 * missing and len(taken) < len(filled) - 1:
             taken.add(bucket)
@@ -229,7 +246,7 @@ def _held_out_buckets(sizes: np.ndarray, source: TextSource) -> set[int]:
 
 def _split_by_position(spool: BinaryIO, size: int, fraction: float, train: BinaryIO, val: BinaryIO) -> None:
     _copy(spool, train, 1 + int((size - 1) * (1 - fraction)))
-    while (byte := spool.read(1)) and byte[0] >> 6 == 0b10:  # finish the character
+    while (byte := spool.read(1)) and is_inside_character(byte[0]):
         train.write(byte)
     val.write(SEPARATOR + byte)
     _copy(spool, val, size - spool.tell())

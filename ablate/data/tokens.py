@@ -11,7 +11,7 @@ from tokenize import TokenError
 
 import numpy as np
 
-from ablate.data.files import Stamp, reading, refuse_lfs_pointer, stamp
+from ablate.data.files import Stamp, is_compressed, reading, refuse_lfs_pointer, stamp, unambiguous_encoding
 from ablate.data.text import stretches
 from ablate.errors import UsageError
 
@@ -35,6 +35,8 @@ class Shard:
     def open(cls, path: Path, dtype: str | None, vocab_size: int) -> "Shard":
         """`dtype` is what the user says it holds."""
         refuse_lfs_pointer(path)
+        if is_compressed(path):
+            raise UsageError(f"{path} is compressed, and token files are mapped in place. Unpack it.")
         state = stamp(path)
         with reading(path):
             declared = _npy(path) if _has_npy_header(path) else _with_header(path)
@@ -74,6 +76,8 @@ def _doubt_about(path: Path, dtype: np.dtype, vocab_size: int) -> str | None:
             "name their width, as in data.dtype=uint32."
         )
     ids = np.fromfile(path, dtype, _LOOKED_AT)
+    if len(ids) >= 64 and unambiguous_encoding(path):
+        return "holds text, and not token ids. Use data=text, or data.dtype=uint8 if its bytes are the ids."
     reading_it = f"has no header, and is read as {dtype} for a vocabulary of {vocab_size:,}."
     if dtype == "uint32" and (ids >= vocab_size).any():
         return f"{reading_it} That gives the id {ids.max():,}. Set data.dtype, or name the tokenizer that made it."
@@ -99,7 +103,8 @@ def _npy(path: Path) -> Shard:
 
 
 def _with_header(path: Path) -> Shard | None:
-    magic, version, length = map(int, [*np.fromfile(path, "<i4", 3), 0, 0, 0][:3])
+    start = np.fromfile(path, "<i4", 3)
+    magic, version, length = np.pad(start, (0, 3 - len(start))).tolist()
     if magic not in {known for known, _ in _HEADERS}:
         return None
     if (magic, version) not in _HEADERS:
@@ -115,7 +120,8 @@ class Tokens:
     """Shards as one sequence that can be sliced. Every id that is read is checked against the vocabulary."""
 
     def __init__(self, shards: Sequence[Shard], vocab_size: int) -> None:
-        self.shards, self.vocab_size = shards, vocab_size
+        self.shards = shards
+        self.vocab_size = vocab_size
         self._mapped = functools.lru_cache(maxsize=256)(_map)  # each map holds a file descriptor
         self._starts = [0, *itertools.accumulate(shard.length for shard in shards)]
 
@@ -130,7 +136,8 @@ class Tokens:
         start, stop, _ = span.indices(len(self))
         index = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
-            shard, first = self.shards[index], self._starts[index]
+            shard = self.shards[index]
+            first = self._starts[index]
             shard.check_unchanged()  # reading a mapped file that was cut short would kill the process
             part = self._mapped(shard)[start - first : stop - first]
             if part.max() >= self.vocab_size or (part.dtype.kind == "i" and part.min() < 0):
@@ -141,7 +148,8 @@ class Tokens:
                     "or set data.vocab_size or data.dtype."
                 )
             yield part
-            start, index = start + len(part), index + 1
+            start += len(part)
+            index += 1
 
     def check_unchanged(self) -> None:
         for shard in self.shards:
@@ -158,13 +166,21 @@ class Tokens:
                 after.append(rest)
         return Tokens(before, self.vocab_size), Tokens(after, self.vocab_size)
 
+    def survey(self) -> Iterator[np.ndarray]:
+        """All of the ids in pieces, or of a large set, evenly spaced pieces."""
+        most = _READ_WHOLE // 4
+        step = max(_SAMPLED, len(self) * _SAMPLED // most)
+        for start in range(0, len(self), step):
+            yield self[start : start + _SAMPLED]
+
     def fingerprint(self) -> str:
         """A hash of the ids, whatever their format. Of a large set, it takes a sample and the files' times."""
         hasher = hashlib.sha256(str(len(self)).encode())
-        spans = [slice(start, start + _SAMPLED) for start in range(0, len(self), _SAMPLED)][: _READ_WHOLE // _SAMPLED]
         if 4 * len(self) > _READ_WHOLE:
             spans = stretches(len(self), _SAMPLED)
             hasher.update(str([shard.stamp.modified for shard in self.shards if shard.stamp]).encode())
+        else:
+            spans = [slice(start, start + _SAMPLED) for start in range(0, len(self), _SAMPLED)]
         for span in spans:
             hasher.update(self[span].astype("<u4").tobytes())
         self.check_unchanged()

@@ -3,18 +3,19 @@
 import logging
 
 from ablate.jobs.job import Job
-from ablate.records.run import RunRecord
-from ablate.records.signs import LOGIT_HURTS
 from ablate.spec import options_in
+from ablate.store.run import RunRecord
+from ablate.store.signs import LOGIT_HURTS
 from ablate.terminal import count
 from ablate.tracking.connection import OFFLINE_HINT, needs_hint
-from ablate.training.runtime import Runtime
+from ablate.training.device.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
 
 def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> None:
-    spec, train = job.spec, job.spec.train
+    spec = job.spec
+    train = spec.train
     parts = [f"{spec.norm_placement.kind}-norm", spec.norm.kind, spec.activation.kind, f"position {spec.position.kind}"]
     parts += [spec.block.kind, spec.attention.kind, spec.pattern.kind]
     parts += [option.kind for option in options_in(spec.pattern)]
@@ -27,12 +28,13 @@ def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> No
     amount = "drawn afresh" if job.corpus.task else f"{count(len(job.corpus.train))} tokens"
     in_parts = f", {runtime.micro_batch} at a time" if runtime.micro_batch * record.ranks < train.batch_size else ""
     active = f", {count(record.params_active_non_embedding)} of those active" if record.params_idle else ""
+    _, _, source = job.corpus.label.partition("=")
     lines = {
         "run": f"{record.label}, resuming after step {record.step}" if record.step else record.label,
         "model": ", ".join(parts),
         "size": f"{spec.model.n_layers} layers of width {spec.model.d_model}, {count(record.params)} parameters "
         f"({count(record.params_non_embedding)} non-embedding{active})",
-        "data": f"{job.corpus.label.partition('=')[2]}, {amount}, vocabulary {record.vocab_size:,}",
+        "data": f"{source}, {amount}, vocabulary {record.vocab_size:,}",
         "budget": f"{train.steps} steps of {train.batch_size} x {train.seq_len} tokens{in_parts}: "
         f"{record.epochs:.2g} epochs, {record.tokens_per_param:.3g} tokens per parameter",
         "runtime": f"{record.ranks} ranks ({train.parallel}) on {runtime}" if record.ranks > 1 else str(runtime),

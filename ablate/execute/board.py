@@ -11,14 +11,15 @@ from typing import Self
 from rich.live import Live
 from rich.text import Text
 
-from ablate.records.listing import Listed
-from ablate.report.run_table import describe, failure, runs_table, tally
+from ablate.report.tables.runs import describe, failure, runs_table, tally
+from ablate.store.inventory import Listed
 from ablate.terminal import console, duration, errors
 
 log = logging.getLogger(__name__)
 
 _ORDER = ("running", "failed", "diverged", "queued", "interrupted", "finished")
-_LIVE_EVERY_S, _PLAIN_EVERY_S = 0.5, 60.0
+_LIVE_EVERY_S = 0.5
+_PLAIN_EVERY_S = 60.0
 
 
 class Board:

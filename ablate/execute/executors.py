@@ -1,29 +1,33 @@
 """An executor trains jobs: on this machine's pool of devices, or through any launcher of Hydra's."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-from hydra.core.utils import JobStatus
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
+from omegaconf import DictConfig, OmegaConf
 
-from ablate.config.application import Application
-from ablate.config.loader import naming_job_file
+from ablate.config.application import JOB_FILE, Application, Loader, naming_job_file
+from ablate.config.planner import Planner
 from ablate.errors import RunFailed, UsageError
+from ablate.execute import run as one_run
 from ablate.execute.announcing import epochs_notice
-from ablate.execute.devices import PoolSettings, Seats, usable_cores, visible_gpus
-from ablate.execute.hydra_task import HydraTask
 from ablate.execute.pool import Pool
-from ablate.execute.standing import look_up
+from ablate.execute.seats import PoolSettings, Seats, usable_cores, visible_gpus
+from ablate.execute.stored_match import look_up
 from ablate.jobs.job import Job
-from ablate.records.files import write_text
-from ablate.records.store import Store
-from ablate.terminal import warn_once
+from ablate.store.files import make_folder, write_text
+from ablate.store.outputs import Found, Store
+from ablate.terminal import log_to_terminal, warn_once
 from ablate.tracking.connection import OFFLINE_HINT, choose_mode, needs_hint
-from ablate.training.devices import choose_device
-from ablate.training.ranks import Ranks
-from ablate.training.runtime import choose_runtime
+from ablate.training.device.devices import choose_device
+from ablate.training.device.ranks import Ranks
+from ablate.training.device.runtime import choose_runtime
 
 Failures = dict[str, str]  # what went wrong, by the job's hash
 
@@ -90,7 +94,9 @@ class LauncherExecutor:
     """A launcher takes only overrides, so each job is written to a file and its one override names that file."""
 
     def __init__(self, launcher: Launcher, folder: Path) -> None:
-        self.launcher, self.folder, self._launched = launcher, folder, 0
+        self.launcher = launcher
+        self.folder = folder
+        self._launched = 0
 
     def run(self, jobs: Sequence[Job]) -> Failures:
         store = Store(jobs[0].spec.root)
@@ -98,6 +104,7 @@ class LauncherExecutor:
         if not jobs:
             return {}
         files = [self.folder / "jobs" / f"{job.hash}.json" for job in jobs]
+        make_folder(self.folder)
         for job, file in zip(jobs, files, strict=True):
             write_text(file, job.to_json())
         try:
@@ -110,3 +117,55 @@ class LauncherExecutor:
             for job, result in zip(jobs, results, strict=True)
             if result.status == JobStatus.FAILED
         }
+
+
+@dataclass(frozen=True)
+class HydraTask:
+    """What Hydra calls for one run: in this process, or wherever a launcher sends it."""
+
+    loader: Loader
+
+    def __call__(self, config: DictConfig) -> float:
+        """Returns the validation loss, or infinity after a divergence, for Hydra's sweepers to minimise."""
+        _, record = self.train(config)
+        return record.objective
+
+    def train(self, config: DictConfig) -> Found:
+        _join_slurm_tasks()
+        log_to_terminal()
+        if JOB_FILE in config:
+            job = Job.from_json(Path(config[JOB_FILE]).read_text(encoding="utf-8"))
+        else:
+            overrides = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
+            settings = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.hydra))
+            job = Planner(self.loader.composer).job([*overrides, *settings])
+        return one_run.run(job)
+
+
+def _join_slurm_tasks() -> None:
+    """Under submitit, the tasks of one Slurm job become the ranks of one run."""
+    if os.environ.get("SUBMITIT_EXECUTOR") == "slurm" and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
+        from submitit.helpers import TorchDistributedEnvironment
+
+        TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
+
+
+def launch(planner: Planner, executor: Executor, job_overrides: Sequence[Sequence[str]]) -> list[JobReturn]:
+    """An executor as a sweeper of Hydra's sees it: overrides in, and one result for each out."""
+    jobs = [planner.job(overrides) for overrides in job_overrides]
+    store = Store(jobs[0].spec.root)
+    warn_once(look_up(job, store).notice for job in jobs)
+    failures = executor.run(distinct(jobs))
+    store.refresh()
+    results = []
+    for job, overrides in zip(jobs, job_overrides, strict=True):
+        stored = look_up(job, store)
+        result = JobReturn(overrides=list(overrides), working_dir=str(stored.folder.path) if stored.folder else None)
+        if stored.record and job.hash not in failures:
+            result.status = JobStatus.COMPLETED
+            result.return_value = stored.record.objective
+        else:
+            result.status = JobStatus.FAILED
+            result.return_value = RunFailed(failures.get(job.hash))
+        results.append(result)
+    return results

@@ -18,17 +18,18 @@ from pathlib import Path
 
 from ablate.errors import Interrupted
 from ablate.execute.board import Board
-from ablate.execute.devices import Seat, Seats
+from ablate.execute.interrupts import HeldInterrupts
 from ablate.execute.run import retrying_with, with_half_the_micro_batch
-from ablate.execute.standing import look_up
+from ablate.execute.seats import Seat, Seats
+from ablate.execute.stored_match import look_up
 from ablate.execute.worker import GRACE_S, failure_in, work
 from ablate.jobs.job import Job
-from ablate.records.files import in_use, is_in_use, locked, remove
-from ablate.records.listing import Listed
-from ablate.records.run import Cause
-from ablate.records.store import Store
+from ablate.store.files import in_use, is_in_use, locked, remove
+from ablate.store.inventory import Listed
+from ablate.store.outputs import Store
+from ablate.store.ownership import is_scratch
+from ablate.store.run import Cause
 from ablate.terminal import counted, warn_once
-from ablate.training.signals import HeldSignals
 
 log = logging.getLogger(__name__)
 
@@ -73,24 +74,24 @@ class Pool:
             return self.runs
         _import_what_workers_need()
         done = len(self.runs) - len(self._queue)
-        verb = "Timing" if all(task.job.rival for task in self._queue) else "Training"
+        verb = "Timing" if all(task.job.timed_against for task in self._queue) else "Training"
         work = f"{verb} {counted(len(self._queue), 'run')}, {self.seats}"
         log.info(f"{work}; {done} are done already" if done else work)
         with (
             _scratch_folder(self.store.root / ".scratch") as self._scratch,
-            HeldSignals() as signals,
+            HeldInterrupts() as interrupts,
             Board(self.runs, self._work, self.seats.capacity) as board,
         ):
             try:
-                while (self._queue or self._attempts) and not signals.pending:
+                while (self._queue or self._attempts) and not interrupts.pending:
                     self._start_what_fits(board)
                     wait([attempt.process.sentinel for attempt in self._attempts], _TICK_S)
                     self._collect(board)
                     board.refresh()
             finally:
                 self._stop()
-            if signals.pending:
-                raise Interrupted(signals.pending)
+            if interrupts.pending:
+                raise Interrupted(interrupts.pending)
         return self.runs
 
     def _start_what_fits(self, board: Board) -> None:
@@ -98,18 +99,20 @@ class Pool:
             if (seat := self.seats.take()) is None:
                 return
             task = self._queue.popleft()
-            job, elsewhere = task.job, self.store.is_claimed(task.job.hash)
+            job = task.job
+            is_elsewhere = self.store.is_claimed(job.hash)
             self.store.refresh()
             self.runs[job.hash] = self._look(job)
-            if elsewhere or self._done(job):  # another command trains it, or has trained it
+            if is_elsewhere or self._done(job):  # another command trains it, or has trained it
                 self.seats.give_back(seat)
-                if elsewhere:
+                if is_elsewhere:
                     self._queue.append(task)
                 else:
                     board.ended(self.runs[job.hash])
                 continue
             scratch = Path(tempfile.mkdtemp(dir=self._scratch))
-            arguments = replace(job, runs_on_device=self.seats.per_device), seat, scratch, os.getpid(), self.environment
+            seated = replace(job, runs_on_device=self.seats.per_device)
+            arguments = (seated, seat, scratch, os.getpid(), self.environment)
             process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
             process.start()
             self._attempts.append(_Attempt(task, seat, process, scratch))
@@ -191,17 +194,17 @@ class Pool:
                 attempt.process.kill()
                 attempt.process.join()
                 self._release(attempt)
-                if not self._done(job := attempt.task.job):
+                job = attempt.task.job
+                if not self._done(job):
                     self.runs[job.hash] = self._mark(job, None, None)
 
     def _look(self, job: Job) -> Listed:
-        standing = look_up(job, self.store)
-        if standing.is_done:
+        stored = look_up(job, self.store)
+        if stored.is_done:
             self._done_hashes.add(job.hash)
-        found = standing.found
-        if found is None:
+        if stored.found is None:
             return Listed(job.label, "queued")
-        folder, record = found
+        folder, record = stored.found
         return Listed(job.label, record.status, folder, record, record.error)
 
     def _done(self, job: Job) -> bool:
@@ -225,7 +228,7 @@ def _clear_abandoned_scratch(home: Path) -> None:
     if home.is_dir():
         with locked(home / ".lock"):
             for folder in home.iterdir():
-                if folder.is_dir() and not is_in_use(folder / "mark"):
+                if is_scratch(folder) and not is_in_use(folder / "mark"):
                     shutil.rmtree(folder, ignore_errors=True)
 
 

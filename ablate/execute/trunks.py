@@ -10,30 +10,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ablate.execute.executors import Executor, Failures
-from ablate.execute.standing import look_up
-from ablate.jobs.fork import Fork
-from ablate.jobs.job import Job
-from ablate.records.files import remove
-from ablate.records.store import Store
+from ablate.execute.stored_match import look_up
+from ablate.jobs.job import Fork, Job
+from ablate.store.outputs import Store
+from ablate.store.ownership import drop_checkpoint, is_original
 from ablate.terminal import counted
 
 log = logging.getLogger(__name__)
 
 
 def run_sharing_trunks(executor: Executor, jobs: Sequence[Job], store: Store) -> Failures:
+    store.note_borrowing()
     families = _families(jobs)
     if not families:
         return executor.run(jobs)
-    first, waiting = {job.hash: job for job in jobs}, []
+    first = {job.hash: job for job in jobs}
+    waiting = []
     for family in families:
-        if new := [job for job in family if not _has_begun(job, store)]:
-            trunk = max(
-                (job for job in family if not look_up(job, store).is_done), key=lambda job: job.spec.train.steps
-            )
-            branches = [job for job in new if job is not trunk]
-            points = tuple(job.spec.steps_before_cooldown for job in branches)
-            first[trunk.hash] = replace(_branched(trunk, family, store), branch_points=points)
-            waiting += [(first.pop(job.hash), family) for job in branches]
+        new = [job for job in family if not _has_begun(job, store)]
+        if not new:
+            continue
+        unfinished = [job for job in family if not look_up(job, store).is_done]
+        trunk = max(unfinished, key=lambda job: job.spec.train.steps)
+        branches = [job for job in new if job is not trunk]
+        points = tuple(job.spec.steps_before_cooldown for job in branches)
+        first[trunk.hash] = replace(_branched(trunk, family, store), branch_points=points)
+        waiting += [(first.pop(job.hash), family) for job in branches]
     failures = executor.run(list(first.values()))
     if waiting:
         store.refresh()
@@ -51,34 +53,40 @@ def _families(jobs: Sequence[Job]) -> list[list[Job]]:
     for job in jobs:
         if job.spec.steps_before_cooldown > 0 and not job.fork:
             train = job.spec.train
-            any_length = job.spec.model_copy(update={"train": train.model_copy(update={"steps": 1})})
-            alike[replace(job, spec=any_length).hash, train.eval_every, train.probe_every].append(job)
+            alike[job.with_training(steps=1).hash, train.eval_every, train.probe_every].append(job)
     return [family for family in alike.values() if len(family) > 1]
 
 
 def _has_begun(job: Job, store: Store) -> bool:
     found = look_up(job, store).found
-    return bool(found and (found[1].done or found[0].checkpoint_steps()))
+    if found is None:
+        return False
+    folder, record = found
+    return record.done or bool(folder.checkpoint_steps())
 
 
 def _branched(job: Job, family: Sequence[Job], store: Store) -> Job:
     """The job as it goes on from a longer run's checkpoint, if one has been kept."""
+    if _has_begun(job, store):
+        return job
     step = job.spec.steps_before_cooldown
-    for other in family if not _has_begun(job, store) else ():
-        standing = look_up(other, store)
-        if other.spec.train.steps > job.spec.train.steps and standing.found and not standing.stale:
-            folder, record = standing.found
+    for other in family:
+        stored = look_up(other, store)
+        if other.spec.train.steps > job.spec.train.steps and stored.found and not stored.stale:
+            folder, record = stored.found
             if step in folder.checkpoint_steps():
                 return replace(job, fork=Fork(folder, record, step, keeps_runtime=True, is_of_trunk=True))
     return job
 
 
 def _drop_used_checkpoints(family: Sequence[Job], store: Store) -> None:
-    standings = [look_up(job, store) for job in family]
-    if not all(standing.is_done for standing in standings):
+    matches = [look_up(job, store) for job in family]
+    if not all(stored.is_done for stored in matches):
         return
-    for folder, record in filter(None, (standing.found for standing in standings)):
-        if record.status == "finished" and not folder.config()["train"]["keep_checkpoints"]:
-            is_kept_for_a_sign = record.first_sign_of_divergence is not None
-            for job in family if not is_kept_for_a_sign else ():
-                remove(folder.checkpoint(job.spec.steps_before_cooldown))
+    for folder, record in filter(None, (stored.found for stored in matches)):
+        was_asked_to_keep = folder.config()["train"]["keep_checkpoints"]
+        is_kept_for_a_sign = record.first_sign_of_divergence is not None
+        is_needed = was_asked_to_keep or is_kept_for_a_sign
+        if record.status == "finished" and is_original(folder, record) and not is_needed:
+            for job in family:
+                drop_checkpoint(folder, job.spec.steps_before_cooldown)

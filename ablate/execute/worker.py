@@ -19,12 +19,13 @@ from pathlib import Path
 import torch
 
 from ablate.errors import Interrupted
-from ablate.execute.devices import Seat
-from ablate.execute.run import attempt, explain
+from ablate.execute.interrupts import INTERRUPTS
+from ablate.execute.recording import explain
+from ablate.execute.run import attempt
+from ablate.execute.seats import Seat
 from ablate.jobs.job import Job
-from ablate.records.run import Cause, RunFolder
+from ablate.store.run import Cause, RunFolder
 from ablate.tracking import connection
-from ablate.training.signals import STOP_SIGNALS
 
 # How long a worker that was told to stop may take over its step and its checkpoint.
 GRACE_S = 60.0
@@ -32,7 +33,7 @@ GRACE_S = 60.0
 
 def work(job: Job, seat: Seat, scratch: Path, launcher: int, environment: Mapping[str, str]) -> None:
     os.setsid()  # Ctrl-C goes to the launcher alone, and this group can be ended as a whole
-    for signum in STOP_SIGNALS:
+    for signum in INTERRUPTS:
         signal.signal(signum, signal.SIG_DFL)
     _stop_with(launcher)
     logging.getLogger("ablate").handlers = [logging.NullHandler()]

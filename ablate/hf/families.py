@@ -1,340 +1,10 @@
-"""Each family: how its config sets ablate's knobs, and which names its weights have."""
+"""The families of transformers: which function reads each one's config, and what it calls each weight."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ablate.hf import names
-from ablate.hf.fields import Fields, refuse
-from ablate.hf.reading import (
-    Settings,
-    activation,
-    caps,
-    decoder,
-    layer_letters,
-    llama_like,
-    pattern,
-    positions,
-    sharing,
-    with_experts,
-    yarn_gain,
-)
-
-_QK_NORM = {"qk_norm": {"scope": "head"}}
-# The fields of `attention=mamba2`, as each family spells them.
-MAMBA2_FIELDS = {"expand": "expand", "heads": "num_heads", "state_dim": "state_size", "groups": "n_groups"}
-MAMBA2_FIELDS |= {"conv_width": "conv_kernel", "conv_bias": "use_conv_bias"}
-BAMBA_FIELDS = {"expand": "mamba_expand", "heads": "mamba_n_heads", "state_dim": "mamba_d_state"}
-BAMBA_FIELDS |= {"groups": "mamba_n_groups", "conv_width": "mamba_d_conv", "conv_bias": "mamba_conv_bias"}
-
-
-def _gpt2(config: Fields) -> Settings:
-    act = activation(config, "activation_function", gated=False)
-    hidden = config["n_inner"] or 4 * config["hidden_size"]
-    settings = decoder(
-        config, ffn_width=hidden, activation=act, norm="layernorm", eps=config["layer_norm_epsilon"], bias=True
-    )
-    scale = None if config["scale_attn_weights"] else 1.0
-    return settings | {"position": {"kind": "learned"}, "attention": {"kind": "mha", "scale": scale}}
-
-
-def _opt(config: Fields) -> Settings:
-    config.require("word_embed_proj_dim", config["hidden_size"])
-    act = activation(config, "activation_function", gated=False)
-    norm = "layernorm" if config["layer_norm_elementwise_affine"] else "nonparametric"
-    settings = decoder(
-        config, ffn_width=config["ffn_dim"], activation=act, norm=norm, eps=1e-5, bias=config["enable_bias"]
-    )
-    placement = "pre" if config["do_layer_norm_before"] else "post"
-    return settings | {"position": {"kind": "learned"}, "norm_placement": {"kind": placement}}
-
-
-def _gptj(config: Fields) -> Settings:
-    act = activation(config, "activation_function", gated=False)
-    hidden = config["n_inner"] or 4 * config["hidden_size"]
-    eps, bias = config["layer_norm_epsilon"], ["ffn", "head"]
-    settings = decoder(config, ffn_width=hidden, activation=act, norm="layernorm", eps=eps, bias=bias)
-    config.require("scale_attn_weights", True, None)
-    if not config["rotary_dim"] or config["rotary_dim"] % 2:
-        refuse("rotary_dim", config["rotary_dim"], "it should be even")
-    fraction = config["rotary_dim"] * config["num_attention_heads"] / config["hidden_size"]
-    position = {"kind": "partial_rope", "fraction": fraction, "pairing": "adjacent"}
-    return settings | {"position": position, "block": {"kind": "parallel"}}
-
-
-def _gpt_neox(config: Fields) -> Settings:
-    act = activation(config, "hidden_act", gated=False)
-    bias = config["attention_bias"] or ["ffn"]
-    hidden = config["intermediate_size"]
-    eps = config["layer_norm_eps"]
-    settings = decoder(config, ffn_width=hidden, activation=act, norm="layernorm", eps=eps, bias=bias)
-    block = {"kind": "parallel", "shared_norm": False} if config["use_parallel_residual"] else {"kind": "serial"}
-    return settings | {"position": positions(config, partial=True), "block": block}
-
-
-def _bloom(config: Fields) -> Settings:
-    hidden = 4 * config["hidden_size"]
-    act = {"kind": "gelu_tanh"}
-    eps = config["layer_norm_epsilon"]
-    settings = decoder(
-        config, ffn_width=hidden, activation=act, norm="layernorm", eps=eps, bias=True, embedding_norm=True
-    )
-    return settings | {"position": {"kind": "alibi"}}
-
-
-def _falcon(config: Fields) -> Settings:
-    act = activation(config, "activation", gated=False)
-    eps = config["layer_norm_epsilon"]
-    settings = decoder(
-        config, ffn_width=config["ffn_hidden_size"], activation=act, norm="layernorm", eps=eps, bias=config["bias"]
-    )
-    new = config["new_decoder_architecture"]
-    multi_query = config["multi_query"]
-    kv_heads = config["num_kv_heads"]
-    config.skip("num_key_value_heads")
-    if new:
-        config.require("parallel_attn", True)
-    config.require("num_ln_in_parallel_attn", 1, None, 2 if new else 1)
-    two_norms = new and config["num_ln_in_parallel_attn"] != 1
-    block = {"kind": "parallel", "shared_norm": not two_norms} if config["parallel_attn"] else {"kind": "serial"}
-    if not new:
-        kv_heads = 1 if multi_query else None
-    attention = sharing(config, kv_heads)
-    return settings | {"position": positions(config), "block": block, "attention": attention}
-
-
-def _llama(config: Fields) -> Settings:
-    return llama_like(config) | {"position": positions(config)}
-
-
-def _mistral(config: Fields) -> Settings:
-    return _llama(config) | {"pattern": pattern(config, "L" if config["sliding_window"] else "G")}
-
-
-def _with_layer_types(config: Fields, settings: Settings) -> Settings:
-    return settings | {
-        "position": positions(config, layer_letters(config)),
-        "pattern": pattern(config, layer_letters(config)),
-    }
-
-
-def _qwen2(config: Fields) -> Settings:
-    settings = _with_layer_types(config, llama_like(config))
-    settings["model"]["bias"] = ["qkv"]
-    return settings
-
-
-def _qwen3(config: Fields) -> Settings:
-    return _with_layer_types(config, llama_like(config)) | {"stability": _QK_NORM}
-
-
-def _gemma(config: Fields, scale: float) -> Settings:
-    config.require("hidden_act", None, config["hidden_activation"])
-    config.require("use_bidirectional_attention", False, None, "vision")
-    settings = _with_layer_types(config, llama_like(config, act="hidden_activation"))
-    settings["model"]["scale_embeddings"], settings["attention"]["scale"] = True, scale
-    return settings | {"norm_placement": {"kind": "double"}, "stability": caps(config)}
-
-
-def _gemma2(config: Fields) -> Settings:
-    return _gemma(config, config["query_pre_attn_scalar"] ** -0.5)
-
-
-def _gemma3(config: Fields) -> Settings:
-    if (cap := config["attn_logit_softcapping"]) is not None:
-        refuse("attn_logit_softcapping", cap, "transformers ignores it in this family, so its meaning is in doubt")
-    return _gemma2(config) | {"stability": caps(config) | _QK_NORM}
-
-
-def _gemma4(config: Fields) -> Settings:
-    config.require("hidden_size_per_layer_input", 0, None)
-    config.skip("vocab_size_per_layer_input")
-    for of_layer in (config["per_layer_config"] or {}).values():
-        for name, value in of_layer.items():
-            if value != config[name]:
-                field = "global_head_dim" if name == "head_dim" else f"per_layer_config.{name}"
-                refuse(field, value, f"all layers have one {name}, here {config[name]}")
-    settings = _gemma(config, 1.0) | {"stability": caps(config) | _QK_NORM}
-    settings["attention"]["v_norm"] = True
-    return settings
-
-
-def _olmo(config: Fields) -> Settings:
-    return llama_like(config, norm="nonparametric", eps=1e-5) | {"position": positions(config)}
-
-
-_OLMO2 = {"norm_placement": {"kind": "output"}, "stability": {"qk_norm": {"scope": "whole"}}}
-
-
-def _cohere(config: Fields) -> Settings:
-    settings = llama_like(config, norm="layernorm_no_bias", eps=config["layer_norm_eps"])
-    settings["model"]["logit_scale"] = config["logit_scale"]
-    tricks = {"qk_norm": {"scope": "each_head"}} if config.known("use_qk_norm") else {}
-    return settings | {
-        "position": positions(config, pairing="adjacent"),
-        "block": {"kind": "parallel"},
-        "stability": tricks,
-    }
-
-
-def _cohere2(config: Fields) -> Settings:
-    return _without_positions(config, _cohere(config), layer_letters(config).replace("G", "g"))
-
-
-def _nemotron(config: Fields) -> Settings:
-    return llama_like(config, norm="layernorm", eps=config["norm_eps"], gated=False) | {
-        "position": positions(config, partial=True)
-    }
-
-
-def _smollm3(config: Fields) -> Settings:
-    if "L" in layer_letters(config):
-        config.require("use_sliding_window", True)
-    cases = zip(layer_letters(config), config["no_rope_layers"], strict=False)  # despite its name, 1 means with RoPE
-    return _without_positions(
-        config, _llama(config), "".join(letter if turns else letter.lower() for letter, turns in cases)
-    )
-
-
-def _without_positions(config: Fields, settings: Settings, letters: str) -> Settings:
-    if letters.islower():
-        return settings | {"position": {"kind": "none"}, "pattern": pattern(config, letters.upper())}
-    return settings | {"pattern": pattern(config, letters)}
-
-
-def _deepseek_v3(config: Fields) -> Settings:
-    config.require("num_key_value_heads", config["num_attention_heads"], None)
-    config.skip("num_nextn_predict_layers", "moe_layer_freq")
-    settings = llama_like(config)
-    stated = config["rope_parameters"]
-    settings["model"]["head_dim"] = config["qk_nope_head_dim"]
-    attention = {"kind": "mla", "kv_rank": config["kv_lora_rank"], "q_rank": config["q_lora_rank"]}
-    attention |= {
-        "rope_dim": config["qk_rope_head_dim"],
-        "value_dim": config["v_head_dim"],
-        "scale": config["qk_head_dim"] ** -0.5,
-    }
-    if stated.get("mscale_all_dim"):
-        attention["scale"] *= yarn_gain(stated["factor"], stated["mscale_all_dim"]) ** 2
-    position = positions(config, pairing="adjacent" if config["rope_interleave"] else "half")
-    return _deepseek_experts(config, settings | {"attention": attention, "position": position})
-
-
-def _deepseek_experts(config: Fields, settings: Settings) -> Settings:
-    groups = config["n_group"] or 1
-    active_groups = config["topk_group"] or 1
-    ffn = {
-        "experts": config["n_routed_experts"],
-        "width": config["moe_intermediate_size"],
-        "shared": config["n_shared_experts"] or 0,
-    }
-    ffn |= {
-        "scoring": "sigmoid",
-        "scale": config["routed_scaling_factor"],
-        "renormalize": bool(config["norm_topk_prob"]),
-    }
-    ffn |= {"bias_rate": 0.001} | ({"groups": groups, "active_groups": active_groups} if active_groups < groups else {})
-    if layers := range(config["first_k_dense_replace"], config["num_hidden_layers"]):
-        config.require("moe_layer_freq", 1, None)
-        config.require("scoring_func", "sigmoid", None)
-    return with_experts(config, settings, layers, ffn)
-
-
-def _qwen3_next(config: Fields) -> Settings:
-    kinds = config["layer_types"]
-    config.skip("full_attention_interval")
-    config.require("hidden_act", "silu")  # it is also the DeltaNet's
-    ratio = next((n for n, kind in enumerate(kinds) if kind == "full_attention"), len(kinds))
-    period = ["linear_attention"] * ratio + ["full_attention"]
-    if ratio == len(kinds) or kinds != (period * len(kinds))[: len(kinds)]:
-        refuse("layer_types", kinds, "it should repeat some linear_attention layers and then one of full_attention")
-    sizes = {"key_heads": config["linear_num_key_heads"], "value_heads": config["linear_num_value_heads"]}
-    sizes |= {"key_dim": config["linear_key_head_dim"], "value_dim": config["linear_value_head_dim"]}
-    hybrid = {"kind": "hybrid_deltanet", "ratio": ratio, "conv_width": config["linear_conv_kernel_dim"], **sizes}
-    settings = llama_like(config) | {"position": positions(config, partial=True), "stability": _QK_NORM}
-    settings["attention"]["gate"] = True
-    shared_width = config["shared_expert_intermediate_size"]
-    shared = {"shared": 1, "shared_width": shared_width, "shared_gate": True} if shared_width else {}
-    return _qwen_experts(config, settings | {"pattern": hybrid if ratio else {"kind": "full"}}, shared)
-
-
-def _qwen_experts(config: Fields, settings: Settings, shared: Settings) -> Settings:
-    dense = config["mlp_only_layers"]
-    step = config["decoder_sparse_step"]
-    layers = [
-        n for n in range(config["num_hidden_layers"]) if config["num_experts"] and n not in dense and not (n + 1) % step
-    ]
-    ffn = {
-        "experts": config["num_experts"],
-        "width": config["moe_intermediate_size"],
-        "renormalize": bool(config["norm_topk_prob"]),
-    }
-    return with_experts(config, settings, layers, ffn | shared)
-
-
-def _qwen3_moe(config: Fields) -> Settings:
-    return _qwen_experts(config, _mistral(config) | {"stability": _QK_NORM}, {})
-
-
-def _experts_everywhere(config: Fields, settings: Settings, renormalize: bool) -> Settings:
-    ffn = {"experts": config["num_experts"], "width": config["intermediate_size"], "renormalize": renormalize}
-    return with_experts(config, settings, range(config["num_hidden_layers"]), ffn)
-
-
-def _mixtral(config: Fields) -> Settings:
-    config.skip("router_jitter_noise")  # which only training feels
-    return _experts_everywhere(config, _mistral(config), renormalize=True)
-
-
-def _olmoe(config: Fields) -> Settings:
-    return _experts_everywhere(
-        config, _llama(config) | {"stability": _OLMO2["stability"]}, bool(config["norm_topk_prob"])
-    )
-
-
-def _gpt_oss(config: Fields) -> Settings:
-    config.skip("initial_context_length")
-    config.require("experts_per_token", config["num_experts_per_tok"], None)
-    settings = _with_layer_types(config, llama_like(config))
-    settings["attention"]["sinks"] = True
-    settings["model"]["bias"] = config["attention_bias"] or ["ffn"]
-    settings["activation"] = {
-        "kind": "clamped_swiglu",
-        "alpha": config["swiglu_alpha"],
-        "limit": config["swiglu_limit"],
-    }
-    return _experts_everywhere(config, settings, renormalize=True)
-
-
-def _mamba_mixer(config: Fields, spelling: Mapping[str, str]) -> Settings:
-    config.require("hidden_act", "silu", "swish")
-    if list(config["time_step_limit"] or [0, math.inf]) != [0, math.inf]:
-        refuse("time_step_limit", config["time_step_limit"], "the step is never clamped")
-    return {"kind": "mamba2"} | {ours: config[theirs] for ours, theirs in spelling.items()}
-
-
-def _mamba2(config: Fields) -> Settings:
-    config.skip("head_dim", "chunk_size", "residual_in_fp32", "rescale_prenorm_residual", "norm_before_gate")
-    config.skip(*(f"time_step_{name}" for name in ("rank", "min", "max", "floor", "scale", "init_scheme")))
-    config.require("rms_norm", True, None)
-    settings = decoder(
-        config, ffn_width=1, activation={"kind": "swiglu"}, norm="rmsnorm", eps=config["layer_norm_epsilon"]
-    )
-    settings["model"] |= {"n_heads": 1, "ffn_ratio": 4.0}
-    return settings | {"attention": _mamba_mixer(config, MAMBA2_FIELDS), "ffn": {"kind": "none"}}
-
-
-def _bamba(config: Fields) -> Settings:
-    config.skip("mamba_d_head", "mamba_chunk_size", "num_logits_to_keep", "z_loss_coefficient")
-    config.require("attn_rotary_emb", config["hidden_size"] // config["num_attention_heads"] // 2, None)
-    settings = llama_like(config) | {"position": positions(config, partial=True)}
-    mixer = _mamba_mixer(config, BAMBA_FIELDS)
-    attending = config["attn_layer_indices"] or []
-    layers = [n for n in range(config["num_hidden_layers"]) if n not in attending]
-    if len(layers) == config["num_hidden_layers"]:
-        settings["model"]["bias"] = ["ffn"] if config["mlp_bias"] else False
-        return settings | {"attention": mixer, "position": {"kind": "none"}}
-    return settings | {"pattern": {"kind": "hybrid", "mixer": mixer, "mixer_layers": layers}} if layers else settings
+from ablate.hf import reading
+from ablate.hf.fields import Fields, Settings
 
 
 @dataclass(frozen=True)
@@ -355,34 +25,96 @@ class Family:
     unused_positions: int = 0  # rows at the start of the position table
 
 
+def _fused(name: str, *parts: str) -> dict[str, str]:
+    return {f"mixer.{part}": name for part in parts}
+
+
+OUTER = {"embedding": "embed_tokens", "blocks": "layers", "final_norm": "norm"}
+GPT_OUTER = {"embedding": "wte", "schemes.0.table": "wpe", "blocks": "h", "final_norm": "ln_f"}
+BLOOM_OUTER = GPT_OUTER | {"embedding": "word_embeddings", "embedding_norm": "word_embeddings_layernorm"}
+OPT_OUTER = OUTER | {"schemes.0.table": "embed_positions", "final_norm": "final_layer_norm"}
+NEOX_OUTER = OUTER | {"embedding": "embed_in", "final_norm": "final_layer_norm"}
+LLAMA = {
+    **{f"mixer.{part}": f"self_attn.{part}_proj" for part in "qkv"},
+    **{f"mixer.{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
+    **{f"ffn.{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    "mixer.out": "self_attn.o_proj",
+    "mixer_input": "input_layernorm",
+    "ffn_input": "post_attention_layernorm",
+}
+GEMMA = LLAMA | {"mixer_output": "post_attention_layernorm", "ffn_input": "pre_feedforward_layernorm"}
+GEMMA["ffn_output"] = "post_feedforward_layernorm"
+GPT2 = {**_fused("attn.c_attn", *"qkv"), "mixer.out": "attn.c_proj", "ffn.up": "mlp.c_fc", "ffn.down": "mlp.c_proj"}
+GPT2 |= {"mixer_input": "ln_1", "ffn_input": "ln_2"}
+GPTJ = {f"mixer.{part}": f"attn.{part}_proj" for part in ("q", "k", "v", "out")}
+GPTJ |= {"ffn.up": "mlp.fc_in", "ffn.down": "mlp.fc_out", "mixer_input": "ln_1"}
+OPT = LLAMA | {"mixer.out": "self_attn.out_proj", "ffn.up": "fc1", "ffn.down": "fc2"}
+OPT |= dict.fromkeys(["mixer_input", "mixer_stream"], "self_attn_layer_norm")
+OPT |= dict.fromkeys(["ffn_input", "ffn_stream"], "final_layer_norm")
+BLOOM = LLAMA | _fused("self_attention.query_key_value/k", *"qkv") | {"mixer.out": "self_attention.dense"}
+BLOOM |= {"ffn.up": "mlp.dense_h_to_4h", "ffn.down": "mlp.dense_4h_to_h"}
+NEOX = {ours: theirs.replace("self_attention", "attention") for ours, theirs in BLOOM.items()}
+FALCON = BLOOM | {"mixer_input": "input_layernorm|ln_attn", "ffn_input": "post_attention_layernorm|ln_mlp"}
+DEEPSEEK = LLAMA | {"mixer.q": "self_attn.q_proj|self_attn.q_b_proj", "mixer.q_down": "self_attn.q_a_proj"}
+DEEPSEEK |= {"mixer.q_norm": "self_attn.q_a_layernorm", "mixer.kv_norm": "self_attn.kv_a_layernorm"}
+DEEPSEEK |= _fused("self_attn.kv_a_proj_with_mqa", "kv_down", "k_shared")
+DEEPSEEK |= _fused("self_attn.kv_b_proj/k_up", "k_up", "v_up")
+QWEN3_NEXT = LLAMA | _fused("self_attn.q_proj/q", "q", "gate")
+DELTANET = _fused("linear_attn.in_proj_qkvz/k", "q", "k", "v", "gate")
+DELTANET |= _fused("linear_attn.in_proj_ba/k", "rate", "decay")
+DELTANET |= {"mixer.conv": "linear_attn.conv1d.weight", "mixer.log_decay": "linear_attn.A_log"}
+DELTANET |= {"mixer.decay_bias": "linear_attn.dt_bias", "mixer.norm": "linear_attn.norm"}
+DELTANET |= {"mixer.out": "linear_attn.out_proj"}
+_STACKS = {f"ffn.experts.{part}.weight": "mlp.experts.gate_up_proj" for part in ("gate", "up")}
+_STACKS["ffn.experts.down.weight"] = "mlp.experts.down_proj"
+MIXTRAL = LLAMA | _STACKS | {"ffn.router.project": "mlp.gate"}
+GPT_OSS = MIXTRAL | {ours.replace(".weight", ".bias"): f"{theirs}_bias" for ours, theirs in _STACKS.items()}
+GPT_OSS |= {"ffn.router.project": "mlp.router", "mixer.kernel.sinks": "self_attn.sinks"}
+DEEPSEEK = MIXTRAL | DEEPSEEK | {"ffn.router.choice_bias": "mlp.gate.e_score_correction_bias"}
+DEEPSEEK |= {f"ffn.shared.{part}": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")}
+QWEN3_NEXT = MIXTRAL | QWEN3_NEXT | {"ffn.shared_gate": "mlp.shared_expert_gate"}
+QWEN3_NEXT |= {f"ffn.shared.{part}": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")}
+MAMBA_OUTER = {"embedding": "embeddings", "blocks": "layers", "final_norm": "norm_f"}
+BAMBA_OUTER = OUTER | {"final_norm": "final_layernorm"}
+BAMBA = LLAMA | {f"ffn.{part}": f"feed_forward.{part}_proj" for part in ("gate", "up", "down")}
+BAMBA["ffn_input"] = "pre_ff_layernorm"
+
+
+def _mamba(module: str) -> dict[str, str]:
+    renamed = {"conv": "conv1d.weight", "conv_bias": "conv1d.bias", "log_decay": "A_log", "decay_bias": "dt_bias"}
+    renamed |= {"skip": "D", "gain": "norm.weight", "out": "out_proj"}
+    fused = _fused(f"{module}.in_proj", "z", "x", "b", "c", "dt")
+    return fused | {f"mixer.{ours}": f"{module}.{theirs}" for ours, theirs in renamed.items()}
+
+
 # An export takes the first family that fits, so the most widely supported come first.
 FAMILIES = {
-    "llama": Family(_llama, names.OUTER, names.LLAMA),
-    "mistral": Family(_mistral, names.OUTER, names.LLAMA),
-    "qwen2": Family(_qwen2, names.OUTER, names.LLAMA),
-    "qwen3": Family(_qwen3, names.OUTER, names.LLAMA),
-    "gpt2": Family(_gpt2, names.GPT_OUTER, names.GPT2, transposed=True),
-    "opt": Family(_opt, names.OPT_OUTER, names.OPT, unused_positions=2),
-    "gptj": Family(_gptj, names.GPT_OUTER, names.GPTJ),
-    "gpt_neox": Family(_gpt_neox, names.NEOX_OUTER, names.NEOX),
-    "bloom": Family(_bloom, names.BLOOM_OUTER, names.BLOOM),
-    "falcon": Family(_falcon, names.BLOOM_OUTER, names.FALCON),
-    "gemma2": Family(_gemma2, names.OUTER, names.GEMMA, gains_from_one=True),
-    "gemma3_text": Family(_gemma3, names.OUTER, names.GEMMA, gains_from_one=True),
-    "gemma4_text": Family(_gemma4, names.OUTER, names.GEMMA),
-    "olmo": Family(_olmo, names.OUTER, names.LLAMA),
-    "olmo2": Family(lambda config: _llama(config) | _OLMO2, names.OUTER, names.GEMMA),
-    "olmo3": Family(lambda config: _with_layer_types(config, llama_like(config)) | _OLMO2, names.OUTER, names.GEMMA),
-    "cohere": Family(_cohere, names.OUTER, names.LLAMA),
-    "cohere2": Family(_cohere2, names.OUTER, names.LLAMA),
-    "nemotron": Family(_nemotron, names.OUTER, names.LLAMA, gains_from_one=True),
-    "smollm3": Family(_smollm3, names.OUTER, names.LLAMA),
-    "mixtral": Family(_mixtral, names.OUTER, names.MIXTRAL),
-    "qwen3_moe": Family(_qwen3_moe, names.OUTER, names.MIXTRAL),
-    "olmoe": Family(_olmoe, names.OUTER, names.MIXTRAL),
-    "gpt_oss": Family(_gpt_oss, names.OUTER, names.GPT_OSS, interleaved_experts=True),
-    "deepseek_v3": Family(_deepseek_v3, names.OUTER, names.DEEPSEEK),
-    "qwen3_next": Family(_qwen3_next, names.OUTER, names.QWEN3_NEXT, names.DELTANET, gains_from_one=True),
-    "mamba2": Family(_mamba2, names.MAMBA_OUTER, {"mixer_input": "norm"}, names.mamba("mixer")),
-    "bamba": Family(_bamba, names.BAMBA_OUTER, names.BAMBA, names.mamba("mamba")),
+    "llama": Family(reading.llama, OUTER, LLAMA),
+    "mistral": Family(reading.mistral, OUTER, LLAMA),
+    "qwen2": Family(reading.qwen2, OUTER, LLAMA),
+    "qwen3": Family(reading.qwen3, OUTER, LLAMA),
+    "gpt2": Family(reading.gpt2, GPT_OUTER, GPT2, transposed=True),
+    "opt": Family(reading.opt, OPT_OUTER, OPT, unused_positions=2),
+    "gptj": Family(reading.gptj, GPT_OUTER, GPTJ),
+    "gpt_neox": Family(reading.gpt_neox, NEOX_OUTER, NEOX),
+    "bloom": Family(reading.bloom, BLOOM_OUTER, BLOOM),
+    "falcon": Family(reading.falcon, BLOOM_OUTER, FALCON),
+    "gemma2": Family(reading.gemma2, OUTER, GEMMA, gains_from_one=True),
+    "gemma3_text": Family(reading.gemma3, OUTER, GEMMA, gains_from_one=True),
+    "gemma4_text": Family(reading.gemma4, OUTER, GEMMA),
+    "olmo": Family(reading.olmo, OUTER, LLAMA),
+    "olmo2": Family(reading.olmo2, OUTER, GEMMA),
+    "olmo3": Family(reading.olmo3, OUTER, GEMMA),
+    "cohere": Family(reading.cohere, OUTER, LLAMA),
+    "cohere2": Family(reading.cohere2, OUTER, LLAMA),
+    "nemotron": Family(reading.nemotron, OUTER, LLAMA, gains_from_one=True),
+    "smollm3": Family(reading.smollm3, OUTER, LLAMA),
+    "mixtral": Family(reading.mixtral, OUTER, MIXTRAL),
+    "qwen3_moe": Family(reading.qwen3_moe, OUTER, MIXTRAL),
+    "olmoe": Family(reading.olmoe, OUTER, MIXTRAL),
+    "gpt_oss": Family(reading.gpt_oss, OUTER, GPT_OSS, interleaved_experts=True),
+    "deepseek_v3": Family(reading.deepseek_v3, OUTER, DEEPSEEK),
+    "qwen3_next": Family(reading.qwen3_next, OUTER, QWEN3_NEXT, DELTANET, gains_from_one=True),
+    "mamba2": Family(reading.mamba2, MAMBA_OUTER, {"mixer_input": "norm"}, _mamba("mixer")),
+    "bamba": Family(reading.bamba, BAMBA_OUTER, BAMBA, _mamba("mamba")),
 }

@@ -18,7 +18,7 @@ from ablate.hf.weights import StackLink, bare, links
 from ablate.model.architecture import Architecture
 from ablate.model.transformer import Transformer
 from ablate.paths import user_path
-from ablate.records.special_tokens import SpecialTokens
+from ablate.store.model import SpecialTokens
 from ablate.terminal import warn_once
 
 MOST_JSON_BYTES = 100_000_000
@@ -115,8 +115,11 @@ class Published:
                 f"{self.name} has no model.safetensors. ablate never opens pickled weights such as "
                 "pytorch_model.bin, since that can run code. Save the model as safetensors."
             )
-        listed, found = _read_json(index).get("weight_map"), []
-        for name in sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else ():
+        shard_of_tensor = _read_json(index).get("weight_map")
+        if not isinstance(shard_of_tensor, dict):
+            raise UsageError(f"{index} has no weight_map that names the file of each tensor.")
+        found = []
+        for name in sorted(set(map(str, shard_of_tensor.values()))):
             if not re.fullmatch(r"[^/]+\.safetensors", name) or (shard := self.file(name)) is None:
                 raise UsageError(f"{index} lists {name}, and there is no such safetensors file beside it.")
             found.append(shard)
@@ -169,12 +172,13 @@ class Published:
 
 
 def _stacked(link: StackLink, take: Callable[[str], Tensor]) -> Tensor:
-    (_, *shape), experts = next(iter(link.ours.values())), []
+    _, *shape = link.our_shape
+    experts = []
     for names in link.one_by_one():
         matrices = {name: take(name) for name in names}
-        if wrong := [name for name, matrix in matrices.items() if list(matrix.shape) != shape]:
-            found = tuple(matrices[wrong[0]].shape)
-            raise _Mismatch(f"{wrong[0]} has the shape {found}, and the config implies {tuple(shape)}.")
+        for name, matrix in matrices.items():
+            if list(matrix.shape) != shape:
+                raise _Mismatch(f"{name} has the shape {tuple(matrix.shape)}, and the config implies {tuple(shape)}.")
         experts.append(torch.cat(list(matrices.values())))
     return torch.stack(experts)
 

@@ -1,178 +1,345 @@
-"""The parts of a config that several families spell alike, as ablate's settings."""
+"""How each family's config sets ablate's knobs: a function for each, named for the family."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
-from ablate.hf.fields import Fields, refuse
-from ablate.model.knobs import shortest_period
+from ablate.hf.fields import (
+    Fields,
+    Settings,
+    activation,
+    caps,
+    decoder,
+    layer_letters,
+    llama_like,
+    pattern,
+    positions,
+    refuse,
+    sharing,
+    with_experts,
+    yarn_gain,
+)
 
-Settings = dict[str, Any]  # an Architecture's plain values
-
-_TANH = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
-PLAIN = {**dict.fromkeys(_TANH, "gelu_tanh"), "gelu": "gelu", "relu": "relu", "relu2": "relu2"}
-PLAIN |= dict.fromkeys(["silu", "swish"], "swish")
-GATED = {**dict.fromkeys([*_TANH, "gelu"], "geglu"), "relu": "reglu", "sigmoid": "glu", "linear": "liglu"}
-GATED |= dict.fromkeys(["silu", "swish"], "swiglu")
-_LETTERS = {"full_attention": "G", "sliding_attention": "L"}
-
-
-def decoder(config: Fields, *, ffn_width: int, activation: Settings, norm: str, eps: float, **shape: Any) -> Settings:
-    """A pre-norm, serial stack of MHA with no positions, for a family to edit."""
-    width = config["hidden_size"]
-    gated = activation["kind"] in GATED.values()
-    if width < 1:
-        refuse("hidden_size", width, "it should be positive")
-    return {
-        "norm_placement": {"kind": "pre"},
-        "norm": {"kind": norm, "eps": eps},
-        "activation": activation,
-        "position": {"kind": "none"},
-        "block": {"kind": "serial"},
-        "attention": {"kind": "mha"},
-        "pattern": {"kind": "full"},
-        "stability": {},
-        "init": {"kind": "fan_in"},
-        "model": {
-            "d_model": width,
-            "n_layers": config["num_hidden_layers"],
-            "n_heads": config["num_attention_heads"],
-            "ffn_ratio": ffn_width / width * (1.5 if gated else 1),
-            "ffn_multiple": 1,
-            "tie_embeddings": bool(config["tie_word_embeddings"]),
-            **shape,
-        },
-        "vocab_size": config["vocab_size"],
-        "seq_len": config["max_position_embeddings"] or 2048,  # BLOOM states none
-        "separator": None,
-    }
+_QK_NORM = {"qk_norm": {"scope": "head"}}
+# The fields of `attention=mamba2`, as each family spells them.
+MAMBA2_FIELDS = {"expand": "expand", "heads": "num_heads", "state_dim": "state_size", "groups": "n_groups"}
+MAMBA2_FIELDS |= {"conv_width": "conv_kernel", "conv_bias": "use_conv_bias"}
+BAMBA_FIELDS = {"expand": "mamba_expand", "heads": "mamba_n_heads", "state_dim": "mamba_d_state"}
+BAMBA_FIELDS |= {"groups": "mamba_n_groups", "conv_width": "mamba_d_conv", "conv_bias": "mamba_conv_bias"}
 
 
-def activation(config: Fields, field: str, *, gated: bool) -> Settings:
-    name, known = config[field], GATED if gated else PLAIN
-    if name not in known:
-        refuse(field, name, f"only {', '.join(known)} are")
-    return {"kind": known[name]} | ({"tanh": True} if gated and name in _TANH else {})
-
-
-def sharing(config: Fields, kv_heads: int | None) -> Settings:
-    if kv_heads in (None, config["num_attention_heads"]):
-        return {"kind": "mha"}
-    return {"kind": "mqa"} if kv_heads == 1 else {"kind": "gqa", "kv_heads": kv_heads}
-
-
-def llama_like(
-    config: Fields, *, norm: str = "rmsnorm", eps: float | None = None, act: str = "hidden_act", gated: bool = True
-) -> Settings:
-    """Everything but the positions and the pattern."""
-    bias = ["qkv", "attn_out"] if config.known("attention_bias") else []
-    if config.known("mlp_bias"):
-        bias.append("ffn")
+def gpt2(config: Fields) -> Settings:
+    act = activation(config, "activation_function", gated=False)
+    hidden = config["n_inner"] or 4 * config["hidden_size"]
     settings = decoder(
-        config,
-        ffn_width=config["intermediate_size"],
-        activation=activation(config, act, gated=gated),
-        norm=norm,
-        eps=config["rms_norm_eps"] if eps is None else eps,
-        head_dim=config["head_dim"],
-        bias=bias or False,
+        config, ffn_width=hidden, activation=act, norm="layernorm", eps=config["layer_norm_epsilon"], bias=True
     )
-    return settings | {"attention": sharing(config, config["num_key_value_heads"])}
+    scale = None if config["scale_attn_weights"] else 1.0
+    return settings | {"position": {"kind": "learned"}, "attention": {"kind": "mha", "scale": scale}}
 
 
-def with_experts(config: Fields, settings: Settings, layers: Sequence[int], ffn: Settings) -> Settings:
-    """transformers' balance loss pools the layers and is `active` for even loads. Ours is 1 in each layer."""
-    active = config["num_experts_per_tok"]
-    weight = config.known("router_aux_loss_coef") or 0.0
-    if not layers:
-        return settings
-    ffn = {"kind": "moe", "active": active, "balance": weight * active / len(layers), **ffn}
-    dense = config["num_hidden_layers"] - len(layers)
-    if layers[0] == dense:
-        ffn["dense_layers"] = dense
-    else:
-        settings["model"]["ffn_layers"] = list(layers)
-    if not dense:
-        settings["model"]["ffn_ratio"] = 4.0
-    return settings | {"ffn": ffn}
+def opt(config: Fields) -> Settings:
+    config.require("word_embed_proj_dim", config["hidden_size"])
+    act = activation(config, "activation_function", gated=False)
+    norm = "layernorm" if config["layer_norm_elementwise_affine"] else "nonparametric"
+    settings = decoder(
+        config, ffn_width=config["ffn_dim"], activation=act, norm=norm, eps=1e-5, bias=config["enable_bias"]
+    )
+    placement = "pre" if config["do_layer_norm_before"] else "post"
+    return settings | {"position": {"kind": "learned"}, "norm_placement": {"kind": placement}}
 
 
-def layer_letters(config: Fields) -> str:
-    if other := [kind for kind in config["layer_types"] if kind not in _LETTERS]:
-        refuse("layer_types", other[0], f"only {' and '.join(_LETTERS)} are")
-    return "".join(_LETTERS[kind] for kind in config["layer_types"])
+def gptj(config: Fields) -> Settings:
+    act = activation(config, "activation_function", gated=False)
+    hidden = config["n_inner"] or 4 * config["hidden_size"]
+    eps = config["layer_norm_epsilon"]
+    bias = ["ffn", "head"]
+    settings = decoder(config, ffn_width=hidden, activation=act, norm="layernorm", eps=eps, bias=bias)
+    config.require("scale_attn_weights", True, None)
+    if not config["rotary_dim"] or config["rotary_dim"] % 2:
+        refuse("rotary_dim", config["rotary_dim"], "it should be even")
+    fraction = config["rotary_dim"] * config["num_attention_heads"] / config["hidden_size"]
+    position = {"kind": "partial_rope", "fraction": fraction, "pairing": "adjacent"}
+    return settings | {"position": position, "block": {"kind": "parallel"}}
 
 
-def pattern(config: Fields, letters: str) -> Settings:
-    window = config["sliding_window"]
-    if set(letters) == {"G"}:
-        return {"kind": "full"}
-    if "L" in letters.upper() and window is None:
-        refuse("sliding_window", None, "layer_types has windowed layers")
-    return {"kind": "custom", "layers": shortest_period(letters), "window": window if "L" in letters.upper() else None}
+def gpt_neox(config: Fields) -> Settings:
+    act = activation(config, "hidden_act", gated=False)
+    bias = config["attention_bias"] or ["ffn"]
+    hidden = config["intermediate_size"]
+    eps = config["layer_norm_eps"]
+    settings = decoder(config, ffn_width=hidden, activation=act, norm="layernorm", eps=eps, bias=bias)
+    block = {"kind": "parallel", "shared_norm": False} if config["use_parallel_residual"] else {"kind": "serial"}
+    return settings | {"position": positions(config, partial=True), "block": block}
 
 
-def positions(config: Fields, letters: str = "G", *, partial: bool = False, pairing: str = "half") -> Settings:
-    """`partial` is whether the family's own code can turn only a part of each head."""
-    stated = config["rope_parameters"]
-    config.skip("rope_theta", "rope_local_base_freq", "rope_scaling", "rotary_pct", "rotary_emb_base")
-    config.skip("partial_rotary_factor")  # transformers has moved each of these into `stated`
-    if "full_attention" not in stated:
-        return rope(config, stated, partial) | {"pairing": pairing}
-    by_letter = {letter: rope(config, stated[kind], partial) for kind, letter in _LETTERS.items() if letter in letters}
-    main = by_letter.get("G") or by_letter["L"]
-    local = by_letter.get("L")
-    if local is None or local == main:
-        return main
-    if set(local) != {"kind", "theta"}:
-        refuse("rope_parameters.sliding_attention", stated["sliding_attention"], "windowed layers take plain RoPE")
-    return main | {"local_theta": local["theta"]}
+def bloom(config: Fields) -> Settings:
+    hidden = 4 * config["hidden_size"]
+    act = {"kind": "gelu_tanh"}
+    eps = config["layer_norm_epsilon"]
+    settings = decoder(
+        config, ffn_width=hidden, activation=act, norm="layernorm", eps=eps, bias=True, embedding_norm=True
+    )
+    return settings | {"position": {"kind": "alibi"}}
 
 
-def rope(config: Fields, stated: Mapping[str, Any], partial: bool) -> Settings:
-    left = {key: value for key, value in stated.items() if value is not None and key != "type"}
-    method = left.pop("rope_type", "default")
-    fraction = left.pop("partial_rotary_factor", 1.0)
-    found = {"kind": "rope", "theta": float(left.pop("rope_theta"))}
-    if fraction != 1 and not partial and method != "proportional":
-        refuse("partial_rotary_factor", fraction, "this family turns the whole head")
-    if fraction != 1:
-        found |= {"kind": "p_rope" if method == "proportional" else "partial_rope", "fraction": fraction}
-    if method not in ("default", "proportional", "linear", "yarn", "llama3"):
-        refuse("rope_type", method, "only default, proportional, linear, yarn and llama3 are")
-    scaling = {} if method == "default" else _scaling(config, method, left)
-    for key, value in left.items():
-        if (key, value) != ("truncate", True):
-            refuse(f"rope_parameters.{key}", value, f"ablate has no such field for rope_type {method}")
-    return found | scaling
+def falcon(config: Fields) -> Settings:
+    act = activation(config, "activation", gated=False)
+    eps = config["layer_norm_epsilon"]
+    settings = decoder(
+        config, ffn_width=config["ffn_hidden_size"], activation=act, norm="layernorm", eps=eps, bias=config["bias"]
+    )
+    new = config["new_decoder_architecture"]
+    multi_query = config["multi_query"]
+    kv_heads = config["num_kv_heads"]
+    config.skip("num_key_value_heads")
+    if new:
+        config.require("parallel_attn", True)
+    config.require("num_ln_in_parallel_attn", 1, None, 2 if new else 1)
+    two_norms = new and config["num_ln_in_parallel_attn"] != 1
+    block = {"kind": "parallel", "shared_norm": not two_norms} if config["parallel_attn"] else {"kind": "serial"}
+    if not new:
+        kv_heads = 1 if multi_query else None
+    attention = sharing(config, kv_heads)
+    return settings | {"position": positions(config), "block": block, "attention": attention}
 
 
-def _scaling(config: Fields, method: str, left: dict[str, Any]) -> Settings:
-    """Takes the fields that it reads out of `left`."""
-    context = left.pop("original_max_position_embeddings", None)
-    factor = float(left.pop("factor", config["max_position_embeddings"] / context if context else 1))
-    found: Settings = {"scaling": "linear", "factor": factor}
-    turns: dict[str, Sequence[str]] = {"yarn": ("beta_slow", "beta_fast")}
-    turns["llama3"] = ("low_freq_factor", "high_freq_factor")
-    if method in turns:
-        slow, fast = (left.pop(name, None) for name in turns[method])
-        found |= {"scaling": method, "original_context": context, "slow_turns": slow, "fast_turns": fast}
-    if method == "yarn":
-        mscale = left.pop("mscale", None)
-        everywhere = left.pop("mscale_all_dim", None)
-        ratio = yarn_gain(factor, mscale) / yarn_gain(factor, everywhere) if mscale and everywhere else None
-        found["magnitude"] = left.pop("attention_factor", ratio)
-        found["whole_pairs"] = left.pop("truncate", True)
-    return found if factor != 1 or found.get("magnitude", 1) not in (None, 1) else {}
+def llama(config: Fields) -> Settings:
+    return llama_like(config) | {"position": positions(config)}
 
 
-def yarn_gain(factor: float, weight: float) -> float:
-    return 1 + 0.1 * weight * math.log(factor)
+def mistral(config: Fields) -> Settings:
+    return llama(config) | {"pattern": pattern(config, "L" if config["sliding_window"] else "G")}
 
 
-def caps(config: Fields) -> Settings:
-    named = {
-        "attn_softcap": config.known("attn_logit_softcapping"),
-        "logit_softcap": config.known("final_logit_softcapping"),
+def _with_layer_types(config: Fields, settings: Settings) -> Settings:
+    return settings | {
+        "position": positions(config, layer_letters(config)),
+        "pattern": pattern(config, layer_letters(config)),
     }
-    return {trick: {"cap": float(cap)} for trick, cap in named.items() if cap is not None}
+
+
+def qwen2(config: Fields) -> Settings:
+    settings = _with_layer_types(config, llama_like(config))
+    settings["model"]["bias"] = ["qkv"]
+    return settings
+
+
+def qwen3(config: Fields) -> Settings:
+    return _with_layer_types(config, llama_like(config)) | {"stability": _QK_NORM}
+
+
+def _gemma(config: Fields, scale: float) -> Settings:
+    config.require("hidden_act", None, config["hidden_activation"])
+    config.require("use_bidirectional_attention", False, None, "vision")
+    settings = _with_layer_types(config, llama_like(config, act="hidden_activation"))
+    settings["model"]["scale_embeddings"] = True
+    settings["attention"]["scale"] = scale
+    return settings | {"norm_placement": {"kind": "double"}, "stability": caps(config)}
+
+
+def gemma2(config: Fields) -> Settings:
+    return _gemma(config, config["query_pre_attn_scalar"] ** -0.5)
+
+
+def gemma3(config: Fields) -> Settings:
+    if (cap := config["attn_logit_softcapping"]) is not None:
+        refuse("attn_logit_softcapping", cap, "transformers ignores it in this family, so its meaning is in doubt")
+    return gemma2(config) | {"stability": caps(config) | _QK_NORM}
+
+
+def gemma4(config: Fields) -> Settings:
+    config.require("hidden_size_per_layer_input", 0, None)
+    config.skip("vocab_size_per_layer_input")
+    for of_layer in (config["per_layer_config"] or {}).values():
+        for name, value in of_layer.items():
+            if value != config[name]:
+                field = "global_head_dim" if name == "head_dim" else f"per_layer_config.{name}"
+                refuse(field, value, f"all layers have one {name}, here {config[name]}")
+    settings = _gemma(config, 1.0) | {"stability": caps(config) | _QK_NORM}
+    settings["attention"]["v_norm"] = True
+    return settings
+
+
+def olmo(config: Fields) -> Settings:
+    return llama_like(config, norm="nonparametric", eps=1e-5) | {"position": positions(config)}
+
+
+_OLMO2 = {"norm_placement": {"kind": "output"}, "stability": {"qk_norm": {"scope": "whole"}}}
+
+
+def olmo2(config: Fields) -> Settings:
+    return llama(config) | _OLMO2
+
+
+def olmo3(config: Fields) -> Settings:
+    return _with_layer_types(config, llama_like(config)) | _OLMO2
+
+
+def cohere(config: Fields) -> Settings:
+    settings = llama_like(config, norm="layernorm_no_bias", eps=config["layer_norm_eps"])
+    settings["model"]["logit_scale"] = config["logit_scale"]
+    tricks = {"qk_norm": {"scope": "each_head"}} if config.known("use_qk_norm") else {}
+    return settings | {
+        "position": positions(config, pairing="adjacent"),
+        "block": {"kind": "parallel"},
+        "stability": tricks,
+    }
+
+
+def cohere2(config: Fields) -> Settings:
+    return _without_positions(config, cohere(config), layer_letters(config).replace("G", "g"))
+
+
+def nemotron(config: Fields) -> Settings:
+    settings = llama_like(config, norm="layernorm", eps=config["norm_eps"], gated=False)
+    return settings | {"position": positions(config, partial=True)}
+
+
+def smollm3(config: Fields) -> Settings:
+    if "L" in layer_letters(config):
+        config.require("use_sliding_window", True)
+    cases = zip(layer_letters(config), config["no_rope_layers"], strict=False)  # despite its name, 1 means with RoPE
+    letters = "".join(letter if turns else letter.lower() for letter, turns in cases)
+    return _without_positions(config, llama(config), letters)
+
+
+def _without_positions(config: Fields, settings: Settings, letters: str) -> Settings:
+    if letters.islower():
+        return settings | {"position": {"kind": "none"}, "pattern": pattern(config, letters.upper())}
+    return settings | {"pattern": pattern(config, letters)}
+
+
+def deepseek_v3(config: Fields) -> Settings:
+    config.require("num_key_value_heads", config["num_attention_heads"], None)
+    config.skip("num_nextn_predict_layers", "moe_layer_freq")
+    settings = llama_like(config)
+    stated = config["rope_parameters"]
+    settings["model"]["head_dim"] = config["qk_nope_head_dim"]
+    attention = {
+        "kind": "mla",
+        "kv_rank": config["kv_lora_rank"],
+        "q_rank": config["q_lora_rank"],
+        "rope_dim": config["qk_rope_head_dim"],
+        "value_dim": config["v_head_dim"],
+        "scale": config["qk_head_dim"] ** -0.5,
+    }
+    if stated.get("mscale_all_dim"):
+        attention["scale"] *= yarn_gain(stated["factor"], stated["mscale_all_dim"]) ** 2
+    position = positions(config, pairing="adjacent" if config["rope_interleave"] else "half")
+    return _deepseek_experts(config, settings | {"attention": attention, "position": position})
+
+
+def _deepseek_experts(config: Fields, settings: Settings) -> Settings:
+    groups = config["n_group"] or 1
+    active_groups = config["topk_group"] or 1
+    ffn = {
+        "experts": config["n_routed_experts"],
+        "width": config["moe_intermediate_size"],
+        "shared": config["n_shared_experts"] or 0,
+        "scoring": "sigmoid",
+        "scale": config["routed_scaling_factor"],
+        "renormalize": bool(config["norm_topk_prob"]),
+        "bias_rate": 0.001,
+    }
+    if active_groups < groups:
+        ffn |= {"groups": groups, "active_groups": active_groups}
+    if layers := range(config["first_k_dense_replace"], config["num_hidden_layers"]):
+        config.require("moe_layer_freq", 1, None)
+        config.require("scoring_func", "sigmoid", None)
+    return with_experts(config, settings, layers, ffn)
+
+
+def qwen3_next(config: Fields) -> Settings:
+    kinds = config["layer_types"]
+    config.skip("full_attention_interval")
+    config.require("hidden_act", "silu")  # it is also the DeltaNet's
+    ratio = next((n for n, kind in enumerate(kinds) if kind == "full_attention"), len(kinds))
+    period = ["linear_attention"] * ratio + ["full_attention"]
+    if ratio == len(kinds) or kinds != (period * len(kinds))[: len(kinds)]:
+        refuse("layer_types", kinds, "it should repeat some linear_attention layers and then one of full_attention")
+    sizes = {"key_heads": config["linear_num_key_heads"], "value_heads": config["linear_num_value_heads"]}
+    sizes |= {"key_dim": config["linear_key_head_dim"], "value_dim": config["linear_value_head_dim"]}
+    hybrid = {"kind": "hybrid_deltanet", "ratio": ratio, "conv_width": config["linear_conv_kernel_dim"], **sizes}
+    settings = llama_like(config) | {"position": positions(config, partial=True), "stability": _QK_NORM}
+    settings["attention"]["gate"] = True
+    shared_width = config["shared_expert_intermediate_size"]
+    shared = {"shared": 1, "shared_width": shared_width, "shared_gate": True} if shared_width else {}
+    return _qwen_experts(config, settings | {"pattern": hybrid if ratio else {"kind": "full"}}, shared)
+
+
+def _qwen_experts(config: Fields, settings: Settings, shared: Settings) -> Settings:
+    dense = config["mlp_only_layers"]
+    step = config["decoder_sparse_step"]
+    layers = [
+        n for n in range(config["num_hidden_layers"]) if config["num_experts"] and n not in dense and not (n + 1) % step
+    ]
+    ffn = {
+        "experts": config["num_experts"],
+        "width": config["moe_intermediate_size"],
+        "renormalize": bool(config["norm_topk_prob"]),
+    }
+    return with_experts(config, settings, layers, ffn | shared)
+
+
+def qwen3_moe(config: Fields) -> Settings:
+    return _qwen_experts(config, mistral(config) | {"stability": _QK_NORM}, {})
+
+
+def _experts_everywhere(config: Fields, settings: Settings, renormalize: bool) -> Settings:
+    ffn = {"experts": config["num_experts"], "width": config["intermediate_size"], "renormalize": renormalize}
+    return with_experts(config, settings, range(config["num_hidden_layers"]), ffn)
+
+
+def mixtral(config: Fields) -> Settings:
+    config.skip("router_jitter_noise")  # which only training feels
+    return _experts_everywhere(config, mistral(config), renormalize=True)
+
+
+def olmoe(config: Fields) -> Settings:
+    settings = llama(config) | {"stability": _OLMO2["stability"]}
+    return _experts_everywhere(config, settings, renormalize=bool(config["norm_topk_prob"]))
+
+
+def gpt_oss(config: Fields) -> Settings:
+    config.skip("initial_context_length")
+    config.require("experts_per_token", config["num_experts_per_tok"], None)
+    settings = _with_layer_types(config, llama_like(config))
+    settings["attention"]["sinks"] = True
+    settings["model"]["bias"] = config["attention_bias"] or ["ffn"]
+    settings["activation"] = {
+        "kind": "clamped_swiglu",
+        "alpha": config["swiglu_alpha"],
+        "limit": config["swiglu_limit"],
+    }
+    return _experts_everywhere(config, settings, renormalize=True)
+
+
+def _mamba_mixer(config: Fields, spelling: Mapping[str, str]) -> Settings:
+    config.require("hidden_act", "silu", "swish")
+    if list(config["time_step_limit"] or [0, math.inf]) != [0, math.inf]:
+        refuse("time_step_limit", config["time_step_limit"], "the step is never clamped")
+    return {"kind": "mamba2"} | {ours: config[theirs] for ours, theirs in spelling.items()}
+
+
+def mamba2(config: Fields) -> Settings:
+    config.skip("head_dim", "chunk_size", "residual_in_fp32", "rescale_prenorm_residual", "norm_before_gate")
+    config.skip(*(f"time_step_{name}" for name in ("rank", "min", "max", "floor", "scale", "init_scheme")))
+    config.require("rms_norm", True, None)
+    settings = decoder(
+        config, ffn_width=1, activation={"kind": "swiglu"}, norm="rmsnorm", eps=config["layer_norm_epsilon"]
+    )
+    settings["model"] |= {"n_heads": 1, "ffn_ratio": 4.0}
+    return settings | {"attention": _mamba_mixer(config, MAMBA2_FIELDS), "ffn": {"kind": "none"}}
+
+
+def bamba(config: Fields) -> Settings:
+    config.skip("mamba_d_head", "mamba_chunk_size", "num_logits_to_keep", "z_loss_coefficient")
+    config.require("attn_rotary_emb", config["hidden_size"] // config["num_attention_heads"] // 2, None)
+    settings = llama_like(config) | {"position": positions(config, partial=True)}
+    mixer = _mamba_mixer(config, BAMBA_FIELDS)
+    attending = config["attn_layer_indices"] or []
+    layers = [n for n in range(config["num_hidden_layers"]) if n not in attending]
+    if len(layers) == config["num_hidden_layers"]:
+        settings["model"]["bias"] = ["ffn"] if config["mlp_bias"] else False
+        return settings | {"attention": mixer, "position": {"kind": "none"}}
+    return settings | {"pattern": {"kind": "hybrid", "mixer": mixer, "mixer_layers": layers}} if layers else settings

@@ -27,9 +27,14 @@ class Link:
     offset: float = 0.0  # ours minus theirs
     unused_rows: int = 0
 
+    @property
+    def our_shape(self) -> torch.Size:
+        """Of the first parameter. The others differ from it at most in their rows."""
+        return next(iter(self.ours.values()))
+
     def split(self, tensor: Tensor) -> dict[str, Tensor]:
         rows = [shape[0] for shape in self.ours.values()]
-        rest = next(iter(self.ours.values()))[1:]
+        rest = self.our_shape[1:]
         wanted = (sum(rows) + self.unused_rows, *rest)
         flat = (tensor.T if self.transposed else tensor).flatten(len(rest))
         if flat.shape != wanted:
@@ -54,7 +59,7 @@ class StackLink(Link):
 
     def split(self, tensor: Tensor) -> dict[str, Tensor]:
         count = len(self.ours)
-        (experts, rows, *rest) = next(iter(self.ours.values()))
+        experts, rows, *rest = self.our_shape
         rows_first = tensor.mT if self.transposed and tensor.ndim == 3 else tensor
         if rows_first.shape != (experts, count * rows, *rest):
             implied = (experts, *rest, count * rows) if self.transposed else (experts, count * rows, *rest)
@@ -71,7 +76,7 @@ class StackLink(Link):
 
     def one_by_one(self) -> list[list[str]]:
         """For each expert, the names of its matrices in a checkpoint that does not stack them."""
-        (experts, *_) = next(iter(self.ours.values()))
+        experts = self.our_shape[0]
         module = self.theirs.rpartition(".")[0]
         parts = [name.split(".")[-2] for name in self.ours]
         return [[f"{module}.{expert}.{part}_proj.weight" for part in parts] for expert in range(experts)]
@@ -128,15 +133,16 @@ def _parameters(model: nn.Module, path: str) -> list[tuple[str, Tensor]]:
 
 def _link(family: Family, model: Transformer, theirs: str, ours: dict[str, torch.Size], groups: int) -> Link:
     owner, _, leaf = next(iter(ours)).rpartition(".")
-    module, weight = model.get_submodule(owner), leaf == "weight"
+    module = model.get_submodule(owner)
+    is_weight = leaf == "weight"
     if isinstance(module, Stack):
         return StackLink(theirs, ours, transposed=family.interleaved_experts)
-    is_gain = weight and isinstance(module, nn.RMSNorm | nn.LayerNorm) and "linear_attn" not in theirs
+    is_gain = is_weight and isinstance(module, nn.RMSNorm | nn.LayerNorm) and "linear_attn" not in theirs
     return Link(
         theirs,
         ours,
         groups,
-        transposed=family.transposed and weight and isinstance(module, Linear) and module.role is not Role.HEAD,
+        transposed=family.transposed and is_weight and isinstance(module, Linear) and module.role is not Role.HEAD,
         offset=float(family.gains_from_one and is_gain),
         unused_rows=family.unused_positions if isinstance(module, Table) and module.role is Role.POSITIONS else 0,
     )

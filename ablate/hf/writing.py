@@ -6,41 +6,48 @@ knobs it could not take.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ablate import plugins
 from ablate.errors import UsageError
-from ablate.hf.families import BAMBA_FIELDS, FAMILIES, MAMBA2_FIELDS
-from ablate.hf.fields import parse_config, require_transformers
+from ablate.hf.families import FAMILIES
+from ablate.hf.fields import GATED, PLAIN, parse_config, require_transformers, yarn_gain
 from ablate.hf.importing import architecture_of
-from ablate.hf.reading import GATED, PLAIN, yarn_gain
+from ablate.hf.reading import BAMBA_FIELDS, MAMBA2_FIELDS
 from ablate.model.architecture import Architecture
 from ablate.model.knobs import knobs, letters
 
 Config = dict[str, Any]
 
 
-def nearest_family(architecture: Architecture) -> tuple[Config, dict[str, tuple[Any, Any]]]:
-    """The nearest family's config, and each knob in the way: the model's value and the family's."""
+class Fit(NamedTuple):
+    config: Config
+    in_the_way: dict[str, tuple[Any, Any]]  # each knob that the family cannot take: the model's value and the family's
+
+
+def nearest_family(architecture: Architecture) -> Fit:
     require_transformers()
     # A pattern is judged by the layers that it makes, and an init or an objective leaves no trace but the weights.
     parts = [part for part in architecture.parts() if part.group not in ("pattern", "init", "objective")]
     if plugged_in := [f"{part.group}={part.kind}" for part in parts if plugins.used_by([part])]:
         raise UsageError(f"No family of transformers expresses this variant: {plugged_in[0]} is a plug-in's.")
-    tried, refusals = [], []
+    misfits = []
+    refusals = []
     for family in FAMILIES:
         try:
-            tried.append(as_family(architecture, family))
+            fit = as_family(architecture, family)
         except UsageError as error:
             refusals.append(f"{family}: {error}")
-        if tried and not tried[-1][1]:
-            break
-    if not tried:
+            continue
+        if not fit.in_the_way:
+            return fit
+        misfits.append(fit)
+    if not misfits:
         raise UsageError(f"No family of transformers has this shape. {refusals[0]}")
-    return min(tried, key=lambda pair: len(pair[1]))
+    return min(misfits, key=lambda fit: len(fit.in_the_way))
 
 
-def as_family(architecture: Architecture, family: str) -> tuple[Config, dict[str, tuple[Any, Any]]]:
+def as_family(architecture: Architecture, family: str) -> Fit:
     with quiet():
         config = _offered(architecture, family)
         ours = knobs(architecture)
@@ -48,7 +55,7 @@ def as_family(architecture: Architecture, family: str) -> tuple[Config, dict[str
     differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
     # A group's fields are beside the point where the option itself differs.
     telling = [key for key in differing if "." not in key or key.partition(".")[0] not in differing]
-    return config, {key: (ours.get(key), theirs.get(key)) for key in telling}
+    return Fit(config, {key: (ours.get(key), theirs.get(key)) for key in telling})
 
 
 def _offered(architecture: Architecture, family: str) -> Config:
@@ -67,7 +74,8 @@ def _offered(architecture: Architecture, family: str) -> Config:
 
 
 def _spellings(architecture: Architecture, family: str) -> Config:
-    knob, layers = knobs(architecture), letters(architecture)
+    knob = knobs(architecture)
+    layers = letters(architecture)
     knob |= {"model.n_heads": architecture.model.n_heads, "model.head_dim": architecture.model.head_width}
     routed = knob.get("model.ffn_layers", range(len(layers))) if "ffn.choice_bias" in knob else []
     heads = knob["model.n_heads"]
@@ -130,7 +138,7 @@ def _spellings(architecture: Architecture, family: str) -> Config:
         }
         renamed["head_dim" if family == "mamba2" else "mamba_d_head"] = "mixer.head_dim"
     elif family == "bamba":  # whose config checks the heads of layers that it may not have
-        spellings["mamba_n_heads",], spellings["mamba_d_head",] = 2, knob["model.d_model"]
+        spellings |= {("mamba_n_heads",): 2, ("mamba_d_head",): knob["model.d_model"]}
     if routed:
         spellings |= _of_experts(knob)
     config = {name: value for names, value in spellings.items() for name in names}

@@ -1,34 +1,57 @@
 """A job: a run's spec together with its data, its first weights and its plug-ins. It goes to and from JSON."""
 
 import functools
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ablate import plugins
 from ablate.data.corpus import Corpus, prepare
-from ablate.data.scored_tasks import ScoredTask, find_task
-from ablate.data.val_sets import ValSet, read_val_set
+from ablate.data.scored_tasks import ScoredTask, ValSet, find_task, read_val_set
 from ablate.errors import UsageError
-from ablate.jobs.fork import Fork
-from ablate.jobs.numerics import versions_for
-from ablate.jobs.opening import open_origin
-from ablate.jobs.origin import Origin
+from ablate.jobs.opening import Origin, open_origin
 from ablate.jobs.run_spec import RunSpec
 from ablate.model.architecture import Architecture
 from ablate.plugins import Plugin
-from ablate.records.files import Stored
-from ablate.records.numerics import code_of
-from ablate.records.run import RunFolder
-from ablate.records.sweep_folder import SweepFolder
 from ablate.spec import digest, options_in
+from ablate.store.files import Stored, staged
+from ablate.store.numerics import versions_for
+from ablate.store.ownership import CHECKPOINT_FILES
+from ablate.store.run import Parent, RunFolder, RunRecord, code_of
+from ablate.store.sweep import SweepFolder
+
+
+@dataclass(frozen=True)
+class Fork:
+    """The checkpoint of another run from which a job branches."""
+
+    folder: RunFolder
+    record: RunRecord
+    step: int
+    keeps_runtime: bool  # whether the parent's precision, kernel, compiling and threads still apply
+    is_of_trunk: bool = False  # whether the job would have taken these very steps itself, so that it is no other run
+
+    @property
+    def parent(self) -> Parent:
+        return Parent(folder=self.folder.path.name, hash=self.record.hash, code=self.record.code, step=self.step)
+
+    def begin(self, folder: RunFolder) -> None:
+        """Give a folder its parent's past, from which it then resumes like any run."""
+        if self.step and not folder.checkpoint(self.step).exists():
+            with folder.metrics_after(self.folder.metrics(quiet=True)[: self.step]):
+                pass
+            with staged(folder.checkpoint(self.step)) as draft:
+                draft.mkdir()
+                for name in CHECKPOINT_FILES:
+                    shutil.copyfile(self.folder.checkpoint(self.step) / name, draft / name)
 
 
 class _FrozenFork(Stored):
     folder: Path
     step: int
     keeps_runtime: bool
-    is_of_trunk: bool = False
+    is_of_trunk: bool
 
 
 class _FrozenJob(Stored):
@@ -44,10 +67,10 @@ class _FrozenJob(Stored):
     sweep: Path | None
     runs_alike: int
     runs_on_device: int
-    branch_points: tuple[int, ...] = ()
-    rival: str | None = None
+    branch_points: tuple[int, ...]
+    timed_against: str | None
     hash: str
-    code: str
+    numerics_id: str
 
 
 @dataclass(frozen=True)
@@ -65,7 +88,7 @@ class Job:
     val_sets: tuple[ValSet, ...] = ()
     tasks: tuple[ScoredTask, ...] = ()
     branch_points: tuple[int, ...] = ()  # the steps after which shorter runs go on from its checkpoints
-    rival: "Job | None" = None  # whose step is timed beside this one's
+    timed_against: "Job | None" = None  # whose step is timed beside this one's
 
     @functools.cached_property
     def architecture(self) -> Architecture:
@@ -79,9 +102,8 @@ class Job:
             identity["plugins"] = sorted(plugin.hash for plugin in self.plugins)
         if self.origin:
             identity["weights"] = self.origin.hash
-        if (
-            self.fork and not self.fork.is_of_trunk
-        ):  # which is often made only to look more closely, so here what is recorded counts
+        if self.fork and not self.fork.is_of_trunk:
+            # A fork is often made only to look more closely, so here what is recorded counts.
             recorded = self.spec.train.model_dump(include={"probe_every", "checkpoint_every", "keep_checkpoints"})
             identity["parent"] = self.fork.parent.model_dump(exclude={"folder"}) | recorded
         return digest(identity, self.corpus.hash)[:12]
@@ -94,10 +116,10 @@ class Job:
 
     @functools.cached_property
     def numerics(self) -> dict[str, int]:
-        return versions_for(self.spec)
+        return versions_for(self.spec.versioned_parts())
 
     @property
-    def code(self) -> str:
+    def numerics_id(self) -> str:
         return code_of(self.numerics)
 
     @property
@@ -107,6 +129,11 @@ class Job:
     @property
     def epochs(self) -> float:
         return 0.0 if self.corpus.task else self.spec.train.tokens / len(self.corpus.train)
+
+    def with_training(self, **changes: object) -> "Job":
+        """A copy with other `train.*` keys, which are not validated."""
+        train = self.spec.train.model_copy(update=changes)
+        return replace(self, spec=self.spec.model_copy(update={"train": train}))
 
     def in_sweep(self, sweep: SweepFolder, *, label: str, group: str, arm: str, stage: str) -> "Job":
         """A copy with a sweep's names. A label, arm or job type that the user has set stays."""
@@ -138,9 +165,9 @@ class Job:
             runs_alike=self.runs_alike,
             runs_on_device=self.runs_on_device,
             branch_points=self.branch_points,
-            rival=self.rival.to_json() if self.rival else None,
+            timed_against=self.timed_against.to_json() if self.timed_against else None,
             hash=self.hash,
-            code=self.code,
+            numerics_id=self.numerics_id,
         ).model_dump_json()
 
     @classmethod
@@ -168,8 +195,8 @@ class Job:
             val_sets=tuple(read_val_set(name, path, spec.data) for name, path in spec.val_sets.items()),
             tasks=tuple(map(find_task, dict.fromkeys(spec.tasks))),
             branch_points=frozen.branch_points,
-            rival=cls.from_json(frozen.rival) if frozen.rival else None,
+            timed_against=cls.from_json(frozen.timed_against) if frozen.timed_against else None,
         )
-        if (job.hash, job.code) != (frozen.hash, frozen.code):
+        if (job.hash, job.numerics_id) != (frozen.hash, frozen.numerics_id):
             raise UsageError("The data or ablate's numerics changed after this run was planned. Run the command again.")
         return job

@@ -1,31 +1,121 @@
-"""Opening what `init_from` and the commands name: a run, an imported model, or one of transformers'."""
+"""Trained weights to start from: opening a run or a published model, and fitting its weights to a model."""
 
 import functools
+import hashlib
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ablate import plugins
-from ablate.data.codecs import Codec
+from ablate.data.codecs import Bytes, Codec, Pretrained, Tokenizer
 from ablate.data.files import Stamp, stamp
-from ablate.data.tokenizers import Bytes, Pretrained, Tokenizer
 from ablate.errors import UsageError
 from ablate.hf.importing import Published
-from ablate.jobs.origin import Origin
 from ablate.jobs.run_spec import RunSpec
 from ablate.model.architecture import Architecture
+from ablate.model.kernels.base import Hardware
+from ablate.model.transformer import Transformer
 from ablate.paths import user_path
-from ablate.records.files import Damaged, staged
-from ablate.records.model import ModelFolder, ModelRecord
-from ablate.records.run import RunFolder, RunRecord
-from ablate.records.special_tokens import SpecialTokens
-from ablate.spec import GROUPS, inner_groups, options_in
+from ablate.spec import GROUPS, digest, inner_groups, options_in
+from ablate.store.files import Damaged, staged
+from ablate.store.model import ModelFolder, ModelRecord, SpecialTokens
+from ablate.store.run import RunFolder, RunRecord
 from ablate.terminal import warn_once
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A finished run or a published model. All but its architecture is read only when it is called for."""
+
+    name: str
+    architecture: Architecture
+    files: Callable[[], list[Path]]
+    weights: Callable[[], dict[str, Tensor]]
+    tokenizer: Callable[[], Tokenizer | None]
+    special_tokens: Callable[[], SpecialTokens | None]  # of the published model that it is, or that it started from
+    is_run: bool = False
+
+    @functools.cached_property
+    def hash(self) -> str:
+        return self._hash_now()
+
+    def _hash_now(self) -> str:
+        return digest([_hash_of(file, file.stat().st_mtime_ns) for file in self.files()])[:16]
+
+    def model(self, architecture: Architecture | None = None, kernel: str | None = None) -> Transformer:
+        """The model, on the CPU and in evaluation mode."""
+        architecture = architecture or self.architecture
+        kernel = kernel or architecture.kernel(Hardware(), wanted="auto")
+        # A part that is not static may hold tensors that are not stored, so it cannot be built without values.
+        with torch.device("meta" if architecture.is_static() else "cpu"):
+            model = Transformer(architecture, kernel)
+        try:
+            model.load_state_dict(self.weights(), assign=True)
+        except RuntimeError as error:
+            raise UsageError(f"The weights of {self.name} do not fit its config: {error}") from None
+        return model.eval()
+
+    def load_into(self, model: Transformer) -> None:
+        model.load_state_dict(self._fitted(self.weights(), model), strict=False)
+        if self.hash != self._hash_now():
+            raise UsageError(f"init_from={self.name} has changed since this command read it. Run the command again.")
+
+    def differences(self, architecture: Architecture) -> tuple[list[str], list[str]]:
+        """The parameters that would start afresh, and those left unused. Refuses what cannot be fitted."""
+        with torch.device("meta"):
+            theirs = Transformer(self.architecture, "dense").state_dict()
+            model = Transformer(architecture, "dense")
+        self._fitted(theirs, model)
+        ours = model.state_dict()
+        unused = [name for name in theirs if name not in ours and not _PER_HEAD_NORM.fullmatch(name)]
+        return [name for name in ours if name not in theirs], unused
+
+    def _fitted(self, weights: Mapping[str, Tensor], model: Transformer) -> dict[str, Tensor]:
+        fitted = {}
+        head = self.architecture.model.head_width
+        for name, wanted in model.state_dict().items():
+            if (tensor := weights.get(name)) is None:
+                continue
+            if match := _PER_HEAD_NORM.fullmatch(name):
+                mixer, index, leaf = match.groups()
+                heads_before = len(weights[f"{mixer}.k.weight"]) // head
+                heads_now = len(model.state_dict()[f"{mixer}.k.weight"]) // head
+                merged = range(int(index) * heads_before // heads_now, (int(index) + 1) * heads_before // heads_now)
+                tensor = torch.stack([weights[f"{mixer}.k_norm.{n}.{leaf}"] for n in merged]).mean(0)
+            elif _OF_KV_HEADS.fullmatch(name) and len(tensor) > len(wanted) and not len(tensor) % len(wanted):
+                if model.architecture.model.head_width == head:  # Ainslie et al. 2023: the mean of each group
+                    tensor = tensor.unflatten(0, (len(wanted) // head, -1, head)).mean(1).flatten(0, 1)
+            elif name.endswith("table.weight") and not model.architecture.position.extrapolates:
+                if len(wanted) > len(tensor):
+                    raise UsageError(
+                        f"init_from={self.name} has learned {len(tensor)} positions, and train.seq_len={len(wanted)}."
+                    )
+                tensor = tensor[: len(wanted)]
+            if tensor.shape != wanted.shape:
+                raise UsageError(
+                    f"init_from={self.name} does not fit these overrides: {name} is {tuple(tensor.shape)} there and "
+                    f"{tuple(wanted.shape)} here. Of the shapes, only the key-value heads can change, to a divisor."
+                )
+            fitted[name] = tensor
+        return fitted
+
+
+_OF_KV_HEADS = re.compile(r".*\.(k|v|k_norm\.norm)\.(weight|bias)")
+_PER_HEAD_NORM = re.compile(r"(.*)\.k_norm\.(\d+)\.(\w+)")
+
+
+@functools.cache
+def _hash_of(file: Path, modified: int) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def open_origin(name: str | os.PathLike[str]) -> Origin:
@@ -88,7 +178,12 @@ def codec_of(origin: Origin) -> Codec | None:
 
 
 def import_model(model: Published, target: Path) -> None:
-    if target.exists() and not ModelFolder(target).exists():
+    """An earlier import of the same model is brought up to date, and any other file in its folder stays."""
+    if ModelFolder(target).exists():
+        source = ModelFolder(target).record().source
+        if user_path(source).resolve() != user_path(model.name).resolve():
+            raise UsageError(f"{target} holds the import of {source}. Choose another folder, or remove that one.")
+    elif os.path.lexists(target):
         raise UsageError(f"{target} exists, and is no imported model. Choose another folder.")
     tokenizer = model.file("tokenizer.json")
     weights = model.weights()
@@ -106,13 +201,13 @@ def import_model(model: Published, target: Path) -> None:
 
 def stored_spec(folder: RunFolder, **changes: Any) -> RunSpec:
     """A run's config. The plug-ins that it used must have been loaded by the user."""
-    config, record = folder.config(), folder.record()
-    copies = record.plugins
+    config = folder.config()
+    record = folder.record()
     for group in GROUPS:
         _check_has_its_part(folder, record, group, config.get(group))
     spec = RunSpec.parse(config | changes)
     used = plugins.used_by(options_in(spec))
-    if changed := [plugin.path for plugin in used if plugin.hash not in copies.values()]:
+    if changed := [plugin.path for plugin in used if plugin.hash not in record.plugins.values()]:
         warn_once([f"{changed[0]} differs from the copy that trained the run, which is in {folder.plugins}."])
     return spec
 
@@ -124,8 +219,8 @@ def _check_has_its_part(folder: RunFolder, record: RunRecord, group: str, fields
     named = f"{group}={fields.get('kind')}"
     option = GROUPS[group].get(str(fields.get("kind")))
     was_ablates = named in record.numerics
-    came_later = option is not None and option.says_replaceable and not plugins.defines(option) and not was_ablates
-    if record.plugins and (option is None or came_later):
+    is_ablates = option is not None and not plugins.defines(option)
+    if record.plugins and (option is None or (is_ablates and not was_ablates)):
         flags = " ".join(f"--plugin {folder.plugins / name}" for name in record.plugins)
         raise UsageError(
             f"{folder.path} uses {named} from a plug-in, and opening a run executes no code. "
@@ -140,13 +235,13 @@ def _check_has_its_part(folder: RunFolder, record: RunRecord, group: str, fields
 
 
 def _of_run(name: str, folder: RunFolder) -> Origin:
-    record, final = folder.record(), folder.final_weights
+    record = folder.record()
     spec = stored_spec(folder)
 
     def files() -> list[Path]:
         if record.status != "finished":
             raise UsageError(f"{name} has no final weights: its status is {record.status}.")
-        return [final]
+        return [folder.final_weights]
 
     def tokenizer() -> Tokenizer | None:
         if record.tokenizer_hash == "bytes":

@@ -1,18 +1,17 @@
 """A stored run as a job again: to measure it, or to read its batches."""
 
-from ablate.data.batches import training_batch
+from ablate.data.batches import is_unusual, training_batch
+from ablate.data.codecs import Tokenizer
 from ablate.data.corpus import Corpus, prepare
 from ablate.data.sources import Source
-from ablate.data.surprise import is_unusual
 from ablate.data.tasks import Batch
-from ablate.data.tokenizers import Tokenizer
 from ablate.errors import UsageError
 from ablate.jobs.job import Job
 from ablate.jobs.opening import stored_spec
 from ablate.jobs.settings import Training
-from ablate.records.files import output_root
-from ablate.records.run import RunFolder
 from ablate.spec import Spec
+from ablate.store.files import output_root
+from ablate.store.run import RunFolder
 
 
 class Reading(Spec):
@@ -39,8 +38,8 @@ class Batches:
         self._reading, self._corpus = reading_of(folder)
 
     def at(self, step: int) -> Batch:
-        seed, train = self._reading.seed, self._reading.train
-        return training_batch(self._corpus, seed, train.batch_of(step), train.batch_size, train.seq_len)
+        train = self._reading.train
+        return training_batch(self._corpus, self._reading.seed, train.batch_of(step), train.batch_size, train.seq_len)
 
     def is_unusual(self, step: int) -> bool:
         return is_unusual(self.at, step, self._corpus.vocab_size)
@@ -48,13 +47,15 @@ class Batches:
     def text(self, step: int) -> list[str]:
         """Each row as text, or as ids where the tokenizer is not known."""
         codec = self._corpus.codec
-        return [codec.show(row) if codec else " ".join(map(str, row)) for row in self.at(step)[0].tolist()]
+        tokens, _ = self.at(step)
+        return [codec.show(row) if codec else " ".join(map(str, row)) for row in tokens.tolist()]
 
 
 def reopened(folder: RunFolder) -> Job:
     record = folder.record()
     spec = stored_spec(folder, **relocated(folder))
-    return Job(spec, reading_of(folder)[1], tuple(record.overrides), record.label, vocab_size=record.vocab_size)
+    _, corpus = reading_of(folder)
+    return Job(spec, corpus, tuple(record.overrides), record.label, vocab_size=record.vocab_size)
 
 
 def relocated(folder: RunFolder) -> dict[str, object]:

@@ -1,22 +1,24 @@
 """A whole run's spec, and which of its keys decide the result."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 import ablate.data.tasks  # noqa: F401  (it joins its group as it is imported)
+from ablate import plugins
+from ablate.data.codecs import Tokenizer
 from ablate.data.sources import Source
-from ablate.data.tokenizers import Tokenizer
 from ablate.jobs.settings import Training, Wandb
 from ablate.model.architecture import Design
 from ablate.model.patterns import Custom, check_window_fits
 from ablate.optim.optimizers import Optimizer
 from ablate.optim.schedules import Schedule
 from ablate.paths import user_path
-from ablate.records.configs import BOOKKEEPING
-from ablate.spec import Option, flatten, key_of, within
+from ablate.spec import Option, flatten, key_of, options_in, within
+from ablate.store.configs import BOOKKEEPING
+from ablate.store.numerics import EVERY_RUN
 
 # `size`, `preset`, `recipe` and `train.tokens_per_param` only name other keys' values. The data and the first
 # weights enter by their hashes.
@@ -79,6 +81,21 @@ class RunSpec(Design):
     def steps_before_cooldown(self) -> int:
         """How many steps this run has in common with any longer one of the same settings."""
         return 0 if self.train.skip_batches else self.schedule.steps_before_cooldown(self.train.steps)
+
+    def versioned_parts(self) -> Iterator[str]:
+        """The names under which `store/numerics.py` knows what this run computes with."""
+        yield from EVERY_RUN
+        for option in options_in(self):
+            yield option.group
+            # An option also runs the code of those that it is built on. A plug-in's own code is in the run's hash.
+            for cls in type(option).__mro__:
+                if "kind" in vars(cls) and not vars(cls)["replaced_option"] and not plugins.defines(cls):
+                    yield f"{option.group}={vars(cls)['kind']}"
+        yield from (f"stability={name}" for name, trick in self.stability if trick is not None)
+        if self.model.mask_documents:
+            yield "model.mask_documents"
+        if self.init_from:
+            yield "init_from"
 
     def _neutral_groups(self) -> list[str]:
         fields = type(self).model_fields

@@ -104,17 +104,19 @@ def _judged(task: Any, sample: Sample) -> tuple[float | None, float | None]:
     if task.OUTPUT_TYPE == "generate_until":
         return sample.get("exact_match"), None
     if task.OUTPUT_TYPE == "loglikelihood_rolling":
-        return None, _bits_per_byte(responses[0], arguments[0][0])
+        (text,) = arguments[0]
+        return None, _bits_per_byte(responses[0], text)
+    log_ps = [log_p for log_p, _ in responses]
+    continuations = [continuation for _, continuation in arguments]
     if task.OUTPUT_TYPE == "loglikelihood":
-        return float(responses[0][1]), _bits_per_byte(responses[0][0], arguments[0][1])
+        _, is_likeliest = responses[0]
+        return float(is_likeliest), _bits_per_byte(log_ps[0], continuations[0])
     choices = task.doc_to_choice(sample["doc"])
     gold = task.doc_to_text(sample["doc"]) if task.multiple_input else task.doc_to_target(sample["doc"])
-    right = [
-        choices.index(right) if isinstance(right, str) else right
-        for right in (gold if isinstance(gold, list) else [gold])
-    ]
-    likeliest = max(range(len(choices)), key=lambda index: responses[index][0])
-    return float(likeliest in right), _bits_per_byte(responses[right[0]][0], arguments[right[0]][1])
+    answers = gold if isinstance(gold, list) else [gold]
+    right = [choices.index(answer) if isinstance(answer, str) else answer for answer in answers]
+    likeliest = max(range(len(choices)), key=lambda index: log_ps[index])
+    return float(likeliest in right), _bits_per_byte(log_ps[right[0]], continuations[right[0]])
 
 
 def _bits_per_byte(log_p: float, text: str) -> float:
@@ -135,6 +137,14 @@ def _of_questions(task: ScoredTask) -> dict[str, Any]:
     }
 
 
+class _Sandbox(SandboxedEnvironment):
+    """A template reaches into plain values only. A dataset can also hold objects, such as an image with its `save`."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        package = type(obj).__module__.partition(".")[0]
+        return package in ("builtins", "datetime", "jinja2") and super().is_safe_attribute(obj, attr, value)
+
+
 @functools.cache
 def _built_in() -> Any:
     return TaskManager()
@@ -143,11 +153,14 @@ def _built_in() -> Any:
 @contextlib.contextmanager
 def _as_users_mistake(task: ScoredTask) -> Iterator[None]:
     """Also keeps the library's progress bars off the terminal, and a task file's templates away from Python."""
-    usual, logger = lm_eval.utils.env, logging.getLogger("lm_eval")
+    usual = lm_eval.utils.env
+    logger = logging.getLogger("lm_eval")
     level = logger.level
+    counts_downloads = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even reading a local file sends a request
     logger.setLevel(logging.ERROR)
     if task.config is not None:
-        lm_eval.utils.env = SandboxedEnvironment(undefined=usual.undefined, keep_trailing_newline=True)
+        lm_eval.utils.env = _Sandbox(undefined=usual.undefined, keep_trailing_newline=True)
         lm_eval.utils.env.filters = usual.filters
     try:
         with contextlib.redirect_stderr(io.StringIO()):
@@ -162,3 +175,4 @@ def _as_users_mistake(task: ScoredTask) -> Iterator[None]:
     finally:
         lm_eval.utils.env = usual
         logger.setLevel(level)
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts_downloads

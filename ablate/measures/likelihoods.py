@@ -26,7 +26,9 @@ class Reader:
 
     def __init__(self, model: Transformer, codec: Codec, *, as_published: bool, start: str | None = None) -> None:
         """`start` spells the token that stands for an empty context, where that is not the separator."""
-        self.model, self.codec, self.context = model, codec, model.architecture.seq_len
+        self.model = model
+        self.codec = codec
+        self.context = model.architecture.seq_len
         self._library = codec.as_published() if as_published else None
         named = self._library.token_to_id(start) if self._library and start else None
         self.start: int = codec.separator if named is None else named
@@ -40,7 +42,8 @@ class Reader:
     @torch.no_grad()
     def likelihoods(self, requests: Sequence[tuple[Tokens, Tokens]]) -> list[tuple[float, bool]]:
         """For each context and continuation, the log-probability, and whether each token was the likeliest."""
-        totals, greedy = [0.0] * len(requests), [True] * len(requests)
+        totals = [0.0] * len(requests)
+        greedy = [True] * len(requests)
         windows = [window for index, request in enumerate(requests) for window in self._windows(index, *request)]
         windows.sort(key=lambda window: -len(window.tokens))
         device = self.model.embedding.weight.device
@@ -50,7 +53,7 @@ class Reader:
             batch, windows = windows[:rows], windows[rows:]
             # Padding goes after the text, where a causal model cannot see it.
             tokens_BT = torch.tensor(
-                [request.tokens + [0] * (longest - len(request.tokens)) for request in batch], device=device
+                [window.tokens + [0] * (longest - len(window.tokens)) for window in batch], device=device
             )
             stream_BTD = self.model.stream(tokens_BT[:, :-1])
             for row, window in enumerate(batch):

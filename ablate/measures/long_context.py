@@ -13,7 +13,7 @@ from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
 from ablate.model.rope import Rope
 from ablate.model.transformer import Transformer
-from ablate.records.run import Curve
+from ablate.store.run import Curve
 
 TIMES = 8
 _BUCKETS = 4  # in each training length
@@ -83,9 +83,9 @@ def _by_distance(model: Transformer, task: Task, length: int) -> Curve:
     accuracy: list[float | None] = []
     for distance in distances:
         further = task.model_copy(update={"distance": distance})
-        batch = further.batch(distance, 128, max(seq_len, further.length))
-        right_answers = sum(int(right.sum()) for _, right in token_losses(model, batch))
-        answers = int((batch[1] != IGNORE).sum())
+        tokens, targets = further.batch(distance, 128, max(seq_len, further.length))
+        right_answers = sum(int(right.sum()) for _, right in token_losses(model, (tokens, targets)))
+        answers = int((targets != IGNORE).sum())
         accuracy.append(right_answers / answers)
     return Curve(x_name="distance", y_name="accuracy", x=distances, y=accuracy, trained_to=task.distance)
 
@@ -93,9 +93,9 @@ def _by_distance(model: Transformer, task: Task, length: int) -> Curve:
 @torch.no_grad()
 def token_losses(model: Transformer, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
     """Each position's loss, and whether its target was the likeliest token."""
-    rows = max(1, _TOKENS_AT_ONCE // batch[0].shape[1])
-    device = model.embedding.weight.device
-    for tokens, targets in zip(*(torch.tensor(array, device=device).split(rows) for array in batch), strict=True):
+    all_tokens, all_targets = (torch.tensor(array, device=model.embedding.weight.device) for array in batch)
+    rows = max(1, _TOKENS_AT_ONCE // all_tokens.shape[1])
+    for tokens, targets in zip(all_tokens.split(rows), all_targets.split(rows), strict=True):
         losses, right = [], []
         pieces = model.stream(tokens).flatten(0, 1).split(1024), targets.flatten().split(1024)
         for stream, wanted in zip(*pieces, strict=True):

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from ablate.data.batches import windows
 from ablate.data.codecs import Codec
-from ablate.data.scored_tasks import ScoredTask
-from ablate.data.val_sets import ValSet
+from ablate.data.scored_tasks import ScoredTask, ValSet
 from ablate.errors import UsageError
 from ablate.measures.likelihoods import Reader
 from ablate.measures.long_context import token_losses
 from ablate.model.transformer import Transformer
-from ablate.records.run import RunRecord, finite
+from ablate.store.run import RunRecord, finite
 from ablate.terminal import counted, warn_once
 
 Scores = dict[str, float | None]

@@ -1,26 +1,26 @@
-"""The measures that are taken of a finished run, and go to its folder."""
+"""The measures that are taken of a finished run, and go to its folder; and what a run needs for each metric."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
 from safetensors.torch import load_file
 
-from ablate.data.scored_tasks import ScoredTask
-from ablate.data.val_sets import ValSet
+from ablate.data.scored_tasks import ScoredTask, ValSet
 from ablate.errors import UsageError
 from ablate.jobs.job import Job
 from ablate.measures import long_context, scores
-from ablate.measures.decode_speed import CannotReplay, time_decoding
 from ablate.measures.likelihoods import Reader
-from ablate.measures.step_time import time_steps
+from ablate.measures.timing import CannotReplay, time_decoding, time_steps
 from ablate.model.architecture import Architecture
 from ablate.model.transformer import Transformer
-from ablate.records.run import Curve, RunFolder, RunRecord, StepTimes, finite
+from ablate.store.measures import spike_window
+from ablate.store.metrics import Need
+from ablate.store.run import Curve, RunFolder, RunRecord, StepTimes, finite
 from ablate.terminal import warn_once
-from ablate.training.kernel_check import checked_kernel
-from ablate.training.runtime import Runtime
+from ablate.training.device.kernel_check import checked_kernel
+from ablate.training.device.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def unmeasured(job: Job, record: RunRecord) -> list[str]:
         name for name in dict.fromkeys(job.spec.measure) if MEASURES[name].metrics[0] not in record.measures
     ]
     names += map(scores.name_of, _unscored(job, record))
-    if job.rival and job.rival.hash not in record.step_times:
+    if job.timed_against and job.timed_against.hash not in record.step_times:
         names.append("its step beside the baseline's")
     return names
 
@@ -105,13 +105,14 @@ def take_measures(job: Job, runtime: Runtime, folder: RunFolder, record: RunReco
     curves: Curves = {}
     missing = unmeasured(job, record)
     log.info(f"Measuring {', '.join(name.replace('long_context', 'long context') for name in missing)}.")
-    for name in (name for name in missing if name in MEASURES):
-        curves |= MEASURES[name].take(job, runtime, folder, record)
+    for name in missing:
+        if name in MEASURES:
+            curves |= MEASURES[name].take(job, runtime, folder, record)
     for scored in _unscored(job, record):
         scores.keep(record, scored, score_run(job, runtime, folder, scored))
         folder.write_record(record)
-    if job.rival and job.rival.hash not in record.step_times:
-        record.step_times[job.rival.hash] = _step_times(job, job.rival, runtime, record)
+    if job.timed_against and job.timed_against.hash not in record.step_times:
+        record.step_times[job.timed_against.hash] = _step_times(job, job.timed_against, runtime, record)
         folder.write_record(record)
     return curves
 
@@ -129,9 +130,9 @@ def score_run(
         return scores.score_task(Reader(model, job.corpus.codec, as_published=False), scored, limit)
 
 
-def _step_times(job: Job, rival: Job, runtime: Runtime, record: RunRecord) -> StepTimes:
+def _step_times(job: Job, baseline: Job, runtime: Runtime, record: RunRecord) -> StepTimes:
     try:
-        return time_steps(job, rival, replace(runtime, compile=record.compile), record.seconds)
+        return time_steps(job, baseline, replace(runtime, compile=record.compile), record.seconds)
     except (torch.OutOfMemoryError, UsageError) as error:
         log.warning(f"The step is not timed, since it cannot run beside the baseline's on one device: {error}")
         return StepTimes(device_name=runtime.device_name, own=[], rival=[])
@@ -167,3 +168,25 @@ def _trained(architecture: Architecture, runtime: Runtime, folder: RunFolder, le
     model = Transformer(architecture, kernel)
     model.load_state_dict(load_file(folder.final_weights))
     return model.to(runtime.device).eval()
+
+
+# Each need's test, and the reason to give where it fails.
+_NEEDS: dict[Need, tuple[Callable[[Job], object], str]] = {
+    "bytes": (lambda job: job.corpus.val_bytes, "its bytes are not known"),
+    "task": (lambda job: job.corpus.task, "its data is no task"),
+    "text": (lambda job: not job.corpus.task, "a task is judged by its accuracy"),
+    "probes": (lambda job: job.spec.train.probe_every, "it has train.probe_every=null"),
+    "clipping": (lambda job: job.spec.train.grad_clip, "it does not clip"),
+    "many_steps": (lambda job: spike_window(job.spec.train.steps), "a spike score takes at least 200 steps"),
+    "attention_cap": (lambda job: job.spec.stability.attn_softcap, "it has no such cap"),
+    "output_cap": (lambda job: job.spec.stability.logit_softcap, "it has no such cap"),
+}
+
+
+def unmet(needs: Iterable[Need], job: Job) -> str | None:
+    """The reason that the job fails the first of these needs that it fails."""
+    for need in needs:
+        is_met, reason = _NEEDS[need]
+        if not is_met(job):
+            return reason
+    return None

@@ -30,7 +30,7 @@ class SwiGLU(_Gated, kind="swiglu", static=True):
         return nn.SiLU()
 
 
-class ClampedSwiGLU(_Gated, kind="clamped_swiglu", static=True, replaceable=True):
+class ClampedSwiGLU(_Gated, kind="clamped_swiglu", static=True):
     """g * sigmoid(alpha g) * (u + 1), with the gate g at most `limit` and u within it. gpt-oss (OpenAI 2025)."""
 
     takes_both = True
@@ -45,7 +45,8 @@ class ClampedSwiGLU(_Gated, kind="clamped_swiglu", static=True, replaceable=True
 class _Clamped(nn.Module):
     def __init__(self, alpha: float, limit: float) -> None:
         super().__init__()
-        self.alpha, self.limit = alpha, limit
+        self.alpha = alpha
+        self.limit = limit
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         gate = gate.clamp(max=self.limit)

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 import ablate.model.experts.mixture  # these join their groups as they are imported
 import ablate.model.mixers.latent
-import ablate.model.mixers.mamba
+import ablate.model.mixers.recurrent
 import ablate.model.residuals  # noqa: F401
 from ablate.model.activations import Activation
 from ablate.model.block import Block
@@ -123,13 +123,14 @@ class Architecture(Design):
         chosen = {f"pattern={self.pattern.kind}": any(layer.mask != Causal() for layer in others)}
         if len(others) == len(period):
             is_within_attention = bool(self.base_layer().position_hooks - {"embed"})
-            sites = () if isinstance(self.model.bias, bool) else self.model.bias
+            takes_qk_norm = any(layer.mixer.takes_qk_norm for layer in period)
+            has_attention_bias = self.model.has_bias("qkv") or self.model.has_bias("attn_out")
             chosen[f"pattern={self.pattern.kind}"] |= any(layer.position != self.position for layer in period)
             chosen |= {
                 f"position={self.position.kind}, as it is set,": is_within_attention and self.position != Rope(),
-                "stability=qk_norm": self.stability.qk_norm is not None,
+                "stability=qk_norm": self.stability.qk_norm is not None and not takes_qk_norm,
                 "stability=attn_softcap": self.stability.attn_softcap is not None,
-                "model.bias at qkv or attn_out": "qkv" in sites or "attn_out" in sites,
+                "model.bias at qkv or attn_out": self.model.bias is not True and has_attention_bias,
                 "model.bias": self.model.bias is True and all(layer.ffn.is_absent for layer in self.layers()),
                 "model.canon at B": self.model.canon is not True and self.model.has_canon("B"),
             }
@@ -179,12 +180,14 @@ class Architecture(Design):
         return Architecture.parse(self.dump() | {"seq_len": seq_len})
 
     def layers(self, kernel: str = "dense") -> list[Layer]:
-        period, layers = self.period(), list[Layer]()
+        period = self.period()
+        attends = any(layer.mixer.attends for layer in period)
+        layers: list[Layer] = []
         for index in range(self.model.n_layers):
             layer = period[index % len(period)]
             previous = layers[-1] if layers else None
             ffn = layer.ffn if self._has_chosen_ffn(index) else Mlp()
-            layers.append(replace(layer, kernel=kernel, ffn=ffn, index=index, previous=previous))
+            layers.append(replace(layer, kernel=kernel, ffn=ffn, model_attends=attends, index=index, previous=previous))
         return layers
 
     def _has_chosen_ffn(self, index: int) -> bool:

@@ -1,14 +1,15 @@
 """How a layer's two branches and their norms are wired."""
 
 from abc import abstractmethod
+from typing import TypeGuard
 
 from torch import Tensor, nn
 
 from ablate.model.convolution import Canon
 from ablate.model.frame import Frame
-from ablate.model.layer import Layer, ProjectingBranch
+from ablate.model.layer import Branch, Layer, ProjectingBranch
 from ablate.model.norms import Nonparametric
-from ablate.model.parameters import project
+from ablate.model.parameters import project, runs_only
 from ablate.spec import Option
 
 
@@ -62,7 +63,9 @@ class _Branches(nn.Module):
 
     def __init__(self, layer: Layer) -> None:
         super().__init__()
-        shape, placement, has_ffn = layer.shape, layer.placement, not layer.ffn.is_absent
+        shape = layer.shape
+        placement = layer.placement
+        has_ffn = not layer.ffn.is_absent
         self.mixer_input = _slot(layer, placement.on_input)
         self.mixer = layer.build_mixer()
         self.mixer_output = _slot(layer, placement.on_output)
@@ -119,9 +122,7 @@ class _ParallelBlock(_Branches):
     def __init__(self, layer: Layer, shared_norm: bool) -> None:
         super().__init__(layer)
         self.ffn_input = None if shared_norm else _slot(layer, layer.placement.on_input)
-        # Fusing goes round `forward`, which a subclass may have changed.
-        forwards = {type(self.mixer).forward, type(self.ffn).forward}
-        self.fused = shared_norm and forwards == {ProjectingBranch.forward} and not layer.shape.canon
+        self.may_fuse = shared_norm and not layer.shape.canon
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
         def both_branches(read: Tensor) -> Tensor:
@@ -135,9 +136,14 @@ class _ParallelBlock(_Branches):
 
     def _both(self, x: Tensor, frame: Frame) -> tuple[Tensor, Tensor]:
         normed = self.mixer_input(x)
-        if self.fused and isinstance(self.mixer, ProjectingBranch) and isinstance(self.ffn, ProjectingBranch):
+        if self.may_fuse and _only_projects(self.mixer) and _only_projects(self.ffn):
             first = self.mixer.projections()
             parts = project(normed, first + self.ffn.projections())
             return self.mixer.finish(parts[: len(first)], frame), self.ffn.finish(parts[len(first) :], frame)
         ffn_input = normed if self.ffn_input is None else self.ffn_input(x)
         return self._mixed(normed, frame), self._fed(ffn_input, frame)
+
+
+def _only_projects(branch: Branch) -> TypeGuard[ProjectingBranch]:
+    """Fusing goes round the branch's own call, which a subclass or a hook may have changed."""
+    return runs_only(branch, ProjectingBranch.forward)

@@ -17,7 +17,8 @@ def first_taps(channels: int, width: int) -> nn.Parameter:
 
 def convolve(x: Tensor, taps_CW: Tensor, before: Tensor | None, documents: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each channel over its last few values, and the values that the next call takes as `before`."""
-    length, behind = x.shape[1], taps_CW.shape[1] - 1
+    length = x.shape[1]
+    behind = taps_CW.shape[1] - 1
     x = F.pad(x, (0, 0, behind, 0)) if before is None else torch.cat([before, x], 1)
     if documents is None and x.device.type == "cpu" and length > 1 and not torch.compiler.is_compiling():
         # As an image with its channels last, which is the layout that the CPU's fast kernel takes.
@@ -33,6 +34,14 @@ def convolve(x: Tensor, taps_CW: Tensor, before: Tensor | None, documents: Tenso
     return sum(weighted[1:], weighted[0]), x[:, length:]
 
 
+def recent_inputs(owner: nn.Module, frame: Frame) -> Tensor | None:
+    """While decoding, what the owner's last convolution left as `before`."""
+    if frame.cache is None or owner not in frame.cache:
+        return None
+    (recent,) = frame.cache[owner]
+    return recent
+
+
 class Canon(nn.Module):
     """x + conv(x), over each channel's last four values. Allen-Zhu 2025."""
 
@@ -41,7 +50,7 @@ class Canon(nn.Module):
         self.taps = first_taps(channels, 4)
 
     def forward(self, x_BTC: Tensor, frame: Frame) -> Tensor:
-        before = None if frame.cache is None else frame.cache.get(self, (None,))[0]
+        before = recent_inputs(self, frame)
         # Adding 1 to the last tap saves a pass over x, but at 16 bits it would round the tap away.
         adds_x = x_BTC.dtype == self.taps.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         taps = self.taps + F.pad(self.taps.new_ones(1), (self.taps.shape[1] - 1, 0)) if adds_x else self.taps

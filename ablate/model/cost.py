@@ -1,4 +1,4 @@
-"""What an architecture costs, counted without allocating a weight."""
+"""What an architecture costs, and how much of it starts from another's weights, found without allocating one."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ablate.model.architecture import Architecture
-from ablate.model.counting import flops_of, idle_parameters, own_cache_bytes
 from ablate.model.decoding import Decoder
 from ablate.model.objectives import Outputs
-from ablate.model.parameters import Role, with_roles
+from ablate.model.parameters import Role, flops_of, idle_parameters, own_cache_bytes, seed_names, with_roles
 from ablate.model.transformer import Transformer
 
 
@@ -44,7 +43,8 @@ def counted(architecture: Architecture) -> Cost:
     """The cost by what the modules say of themselves."""
     with torch.device("meta"):
         model = Transformer(architecture, "dense")
-    seq_len, loops = architecture.seq_len, architecture.model.loops
+    seq_len = architecture.seq_len
+    loops = architecture.model.loops
     outside = flops_of(model.residual, seq_len) + flops_of(model.objective, seq_len)
     cached = sum(own_cache_bytes(module, seq_len) for module in model.blocks.modules())
     return _with_parameters(model, loops * flops_of(model.blocks, seq_len) + outside, loops * cached)
@@ -86,7 +86,8 @@ def _run(model: Transformer) -> Cost:
     with torch.no_grad(), counting_flops(model) as flops:
         stream = model.eval().stream(tokens)
         model.objective(Outputs(stream, tokens, tokens, model.documents(tokens), stream.sum(), loss, model.logits))
-    (decoder := Decoder(model, seq_len)).feed(tokens)
+    decoder = Decoder(model, seq_len)
+    decoder.feed(tokens)
     cached = 0.0
     for cache in (decoder.cache, *decoder.cache.later_loops.values()):
         for module, state in cache.items():
@@ -130,3 +131,32 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def paired_share(arm: Architecture, baseline: Architecture) -> float:
+    """The share of the arm's drawn weights that come from the same random numbers as the baseline's."""
+    ours = _drawn(arm)
+    theirs = _drawn(baseline)
+    by_position = arm.init.by_position, baseline.init.by_position
+    paired = 0
+    for name, (shape, stream) in ours.items():
+        their_shape, their_stream = theirs.get(name, ((), None))
+        if stream == their_stream and all(by_position):
+            paired += torch.Size(map(min, shape, their_shape)).numel()
+        elif stream == their_stream and shape == their_shape and not any(by_position):
+            paired += shape.numel()
+    return paired / sum(shape.numel() for shape, _ in ours.values())
+
+
+@functools.lru_cache(maxsize=64)
+def _drawn(architecture: Architecture) -> dict[str, tuple[torch.Size, str]]:
+    """By seed name, each matrix's shape and the kind of numbers that fill it. Gains and biases are not drawn."""
+    with torch.device("meta"):
+        model = Transformer(architecture, "dense")
+    names = seed_names(model)
+    found = {}
+    for name, parameter, role in with_roles(model):
+        if role is not Role.OWN and not (role is Role.RESIDUAL and architecture.init.zero_outputs):
+            is_matrix = role in (Role.HIDDEN, Role.RESIDUAL, Role.HEAD)
+            found[names[name]] = parameter.shape, "uniform" if is_matrix and architecture.init.is_uniform else "normal"
+    return found

@@ -1,6 +1,6 @@
 """Decoding with a cache. Shapes: B batch, T positions, V vocabulary."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -17,9 +17,10 @@ class Decoder:
 
     def __init__(self, model: Transformer, capacity: int) -> None:
         model.check_length(capacity)
-        self.model, self.cache = model, Cache(capacity)
+        self.model = model
+        self.cache = Cache(capacity)
         self._forgetful = [mixer for mixer in mixers_in(model) if not mixer.caches]
-        self._seen: list[Tensor] = []
+        self._seen_BT: Tensor | None = None
         self._head: Head | None = None
 
     @torch.no_grad()
@@ -27,21 +28,28 @@ class Decoder:
         """The logits after the last of these tokens, (B, V)."""
         if self.cache.position + tokens_BT.shape[1] > self.cache.capacity:
             raise UsageError(f"The cache was made for {self.cache.capacity} tokens, and is full.")
+        is_prompt = self._seen_BT is None
+        for part_BT in [tokens_BT] if is_prompt else tokens_BT.split(1, dim=1):
+            stream_BTD = self._advance(part_BT)
+        if self._head is None and self.model.has_bare_head():
+            self._head = self.model.padded_head()
+        return self.model.logits(stream_BTD[:, -1], self._head)
+
+    def _advance(self, new_BT: Tensor) -> Tensor:
+        seen_BT = new_BT.clone() if self._seen_BT is None else torch.cat([self._seen_BT, new_BT], 1)
+        if self._forgetful and self.cache.layers_share:  # such a mixer needs what is shared of every token
+            self.cache = Cache(self.cache.capacity)
         with ExitStack() as stack:
             for mixer in self._forgetful:
-                stack.enter_context(_seeing_all_inputs(mixer, lambda: self._seen[0]))
-            for part in tokens_BT.split(1, dim=1) if self._seen else [tokens_BT]:
-                self._seen = [torch.cat([*self._seen, part], 1)]
-                if self._forgetful and self.cache.layers_share:  # such a mixer needs what is shared of every token
-                    self.cache = Cache(self.cache.capacity)
-                stream = self.model.stream(self._seen[0], self.cache)
-                self.cache.position = self._seen[0].shape[1]
-        self._head = self._head or self.model.padded_head()
-        return self.model.logits(stream[:, -1], self._head)
+                stack.enter_context(_seeing_all_inputs(mixer, seen_BT))
+            stream_BTD = self.model.stream(seen_BT, self.cache)
+        self._seen_BT = seen_BT
+        self.cache.position = seen_BT.shape[1]
+        return stream_BTD
 
 
 @contextmanager
-def _seeing_all_inputs(mixer: Branch, all_tokens: Callable[[], Tensor]) -> Iterator[None]:
+def _seeing_all_inputs(mixer: Branch, seen_BT: Tensor) -> Iterator[None]:
     """Right for any causal mixer, at the cost of running it over the whole sequence for each token."""
     known = 0
 
@@ -52,7 +60,7 @@ def _seeing_all_inputs(mixer: Branch, all_tokens: Callable[[], Tensor]) -> Itera
         known = frame.cache.position
         x = torch.cat([*frame.cache.get(mixer, ()), x], 1)
         frame.cache[mixer] = (x,)
-        return x, frame._replace(positions=torch.arange(x.shape[1], device=x.device), cache=None, tokens=all_tokens())
+        return x, frame._replace(positions=torch.arange(x.shape[1], device=x.device), cache=None, tokens=seen_BT)
 
     with (
         mixer.register_forward_pre_hook(before),
@@ -74,5 +82,6 @@ def generate(
         candidates = min(top_k or len(logits_V), len(logits_V)) if temperature else 1
         best, ids = logits_V.topk(candidates)
         weights = ((best.double() - best[0]) / (temperature or 1)).softmax(0)
-        tokens = [int(ids[weights.multinomial(1, generator=generator)])]
-        yield tokens[0]
+        token = int(ids[weights.multinomial(1, generator=generator)])
+        yield token
+        tokens = [token]

@@ -18,7 +18,7 @@ class Mlp(FeedForward, kind="mlp", static=True):
         return MlpBranch(layer, layer.ffn_width)
 
 
-class NoFeedForward(FeedForward, kind="none", static=True, replaceable=True):
+class NoFeedForward(FeedForward, kind="none", static=True):
     """Each layer is its mixer alone, as in Mamba (Gu and Dao 2023)."""
 
     is_absent = True
@@ -26,7 +26,8 @@ class NoFeedForward(FeedForward, kind="none", static=True, replaceable=True):
     def check_all(self, layers: Sequence[Layer]) -> None:
         if not all(layer.ffn.is_absent for layer in layers):
             return
-        shape, activation = layers[0].shape, layers[0].activation
+        shape = layers[0].shape
+        activation = layers[0].activation
         chosen = {
             f"activation={activation.kind}": activation != SwiGLU(),
             "model.ffn_ratio": shape.ffn_ratio != 4,
@@ -71,5 +72,9 @@ class MlpBranch(ProjectingBranch):
 
 def activated(activation: nn.Module, projected: Sequence[Tensor], takes_both: bool) -> Tensor:
     """The hidden units, from the up projection alone or from the gate and the up projection."""
-    hidden: Tensor = activation(*projected) if takes_both else activation(projected[0])
-    return hidden if takes_both or len(projected) == 1 else hidden * projected[1]
+    if takes_both or len(projected) == 1:
+        hidden: Tensor = activation(*projected)
+    else:
+        gate, up = projected
+        hidden = activation(gate) * up
+    return hidden

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,13 +14,18 @@ from ablate.model.parameters import Stack, with_roles
 from ablate.model.parametrization import Standard, Weight
 
 Build = Callable[[Architecture, str], nn.Module]
-Sides = dict[str, tuple[int, int]]  # each parameter's rows and columns
+
+
+class _Sides(NamedTuple):
+    rows: int
+    columns: int
 
 
 @functools.lru_cache(maxsize=256)
 def weights_of(architecture: Architecture, build: Build) -> dict[str, Weight]:
     """A side that grows with more heads follows the width. One that grows only with wider heads follows those."""
-    shape, ratios = architecture.model, architecture.ratios
+    shape = architecture.model
+    ratios = architecture.ratios
     model = _without_values(architecture, build, {})
     twice = {"d_model": 2 * shape.d_model, "head_dim": shape.head_width, "ffn_multiple": None}
     narrow = _sides(model)
@@ -28,24 +33,26 @@ def weights_of(architecture: Architecture, build: Build) -> dict[str, Weight]:
     with_more_heads = _sides(_without_values(architecture, build, twice | {"n_heads": 2 * shape.n_heads}))
     with_wider_heads = _sides(_without_values(architecture, build, twice | {"head_dim": 2 * shape.head_width}))
 
-    def ratio(name: str, side: int) -> float:
-        for larger, found in ((with_more_heads, ratios.width), (with_wider_heads, ratios.head)):
-            if larger.get(name, narrow[name])[side] > 1.4 * narrow[name][side]:
-                return found
-        return 1.0
+    def ratio(side: int, by_more_heads: int, by_wider_heads: int) -> float:
+        if by_more_heads > 1.4 * side:
+            return ratios.width
+        return ratios.head if by_wider_heads > 1.4 * side else 1.0
 
-    return {
-        name: Weight(
+    weights = {}
+    for name, _, role in with_roles(model):
+        own = narrow[name]
+        more = with_more_heads.get(name, own)
+        wider = with_wider_heads.get(name, own)
+        weights[name] = Weight(
             role=role,
-            rows=narrow[name][0],
-            columns=narrow[name][1],
-            row_ratio=ratio(name, 0),
-            column_ratio=ratio(name, 1),
+            rows=own.rows,
+            columns=own.columns,
+            row_ratio=ratio(own.rows, more.rows, wider.rows),
+            column_ratio=ratio(own.columns, more.columns, wider.columns),
             in_layer=name.startswith("blocks."),
-            between_layers=name.startswith("residual.") and narrow[name][1] == 1,
+            between_layers=name.startswith("residual.") and own.columns == 1,
         )
-        for name, _, role in with_roles(model)
-    }
+    return weights
 
 
 def _without_values(architecture: Architecture, build: Build, changes: dict[str, Any]) -> nn.Module:
@@ -68,7 +75,7 @@ def _widened(part: Any) -> Any:
     return part.model_copy(update=inner | {name: 2 * value for name, value in fields.items() if value})
 
 
-def _sides(model: nn.Module) -> Sides:
+def _sides(model: nn.Module) -> dict[str, _Sides]:
     sides = {}
     for owner, module in model.named_modules():
         for leaf, parameter in module.named_parameters(recurse=False):
@@ -76,12 +83,12 @@ def _sides(model: nn.Module) -> Sides:
     return sides
 
 
-def _rows_and_columns(module: nn.Module, leaf: str, shape: torch.Size) -> tuple[int, int]:
+def _rows_and_columns(module: nn.Module, leaf: str, shape: torch.Size) -> _Sides:
     """By torch's convention, outputs come first. A module lists the vectors that it sums over as `dot_products`."""
     if leaf in getattr(module, "dot_products", ()):
-        return 1, shape.numel()
+        return _Sides(1, shape.numel())
     if isinstance(module, nn.Embedding):
-        return shape[-1], 1
+        return _Sides(shape[-1], 1)
     if isinstance(module, Stack):
         shape = shape[1:]
-    return (shape[0], math.prod(shape[1:])) if shape else (1, 1)
+    return _Sides(shape[0], math.prod(shape[1:])) if shape else _Sides(1, 1)

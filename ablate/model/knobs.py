@@ -10,9 +10,8 @@ from ablate.model.feedforward import Mlp
 from ablate.model.layer import Layer, Mixer
 from ablate.model.masks import Causal, Chunk, Stride, Window
 from ablate.model.mixers.attention import GroupedQuery, MultiHead, MultiQuery, SharedHeads
-from ablate.model.mixers.deltanet import DeltaNet, Kda
 from ablate.model.mixers.latent import Latent
-from ablate.model.mixers.mamba import Mamba2
+from ablate.model.mixers.recurrent import DeltaNet, Kda, Mamba2
 from ablate.model.positions import NoPosition, Position
 from ablate.model.rope import PartialRope, PRope, Rope
 from ablate.model.shape import BiasSite, CanonSite, Shape
@@ -53,8 +52,8 @@ def knobs(architecture: Architecture) -> dict[str, Any]:
     )
     if changed := _changed_by_pattern(architecture):
         found["pattern.changes"] = changed
-    for mixer in _other_mixers(architecture)[:1]:
-        found |= _mixer(mixer, shape)
+    if others := _other_mixers(architecture):
+        found |= _mixer(others[0], shape)
     found["stability.qk_norm"] = tricks.qk_norm and tricks.qk_norm.scope
     found["stability.attn_softcap"] = tricks.attn_softcap and tricks.attn_softcap.cap
     found["stability.logit_softcap"] = tricks.logit_softcap and tricks.logit_softcap.cap
@@ -82,7 +81,8 @@ def shortest_period(text: str) -> str:
 
 def _changed_by_pattern(architecture: Architecture) -> list[str]:
     """What a plug-in's pattern does to its layers that the letters and one window do not say."""
-    base, layers = architecture.base_layer(), architecture.period()
+    base = architecture.base_layer()
+    layers = architecture.period()
     changed = set()
     for layer in layers:
         usual_position = base.position
@@ -124,7 +124,8 @@ def _mixer(mixer: Mixer, shape: Shape) -> dict[str, Any]:
 
 def _ffn(architecture: Architecture, layers: Sequence[Layer]) -> dict[str, Any]:
     """The FFN's width is that of the dense layers, or else of one expert."""
-    ffn, found = architecture.ffn, _fields("ffn", architecture.ffn)
+    ffn = architecture.ffn
+    found = _fields("ffn", ffn)
     chosen = [layer.index for layer in layers if layer.ffn == ffn]
     is_everywhere = len(chosen) == len(layers)
     found["FFN width"] = 0 if ffn.is_absent and is_everywhere else layers[0].ffn_width
@@ -142,7 +143,8 @@ def _ffn(architecture: Architecture, layers: Sequence[Layer]) -> dict[str, Any]:
 
 
 def _attention(architecture: Architecture, layers: Sequence[Layer]) -> dict[str, Any]:
-    mixer, shape = architecture.attention, architecture.model
+    mixer = architecture.attention
+    shape = architecture.model
     if type(mixer) not in (MultiHead, GroupedQuery, MultiQuery, Latent):  # a subclass may compute anything
         return _fields("attention", mixer)
     assert isinstance(mixer, SharedHeads | Latent)
@@ -150,7 +152,8 @@ def _attention(architecture: Architecture, layers: Sequence[Layer]) -> dict[str,
     found["attention.gate"] = mixer.gate
     if isinstance(mixer, Latent):
         ranks = {"attention": "mla", "attention.kv_rank": mixer.kv_rank, "attention.q_rank": mixer.q_rank}
-        widths = {"attention.rope_dim": mixer.shared_width(shape), "attention.value_dim": mixer.widths(shape)[1]}
+        _, value_width = mixer.widths(shape)
+        widths = {"attention.rope_dim": mixer.shared_width(shape), "attention.value_dim": value_width}
         return ranks | widths | found
     heads = mixer.count_kv_heads(shape)
     kind = "mha"
@@ -162,7 +165,9 @@ def _attention(architecture: Architecture, layers: Sequence[Layer]) -> dict[str,
 
 
 def _positions(architecture: Architecture, layers: Sequence[Layer]) -> dict[str, Any]:
-    position, mixer, shape = architecture.position, architecture.attention, architecture.model
+    position = architecture.position
+    mixer = architecture.attention
+    shape = architecture.model
     width = mixer.shared_width(shape) if isinstance(mixer, Latent) else shape.head_width
     found = _position(position, width, architecture.seq_len)
     if isinstance(position, Rope) and _position(position.in_windows(), width, architecture.seq_len) != found:
@@ -173,7 +178,7 @@ def _positions(architecture: Architecture, layers: Sequence[Layer]) -> dict[str,
 def _position(position: Position, head_width: int, seq_len: int) -> dict[str, Any]:
     if not isinstance(position, Rope) or type(position) not in (Rope, PartialRope, PRope):
         return _fields("position", position)
-    (width, turning) = position.span(head_width)
+    width, turning = position.span(head_width)
     scaling = position.scaling
     found: dict[str, Any] = {"position": "rope", "position.theta": position.theta, "position.pairing": position.pairing}
     if 2 * turning < head_width:

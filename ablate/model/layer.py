@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from ablate.model.activations import Activation
 from ablate.model.convolution import Canon
-from ablate.model.counting import flops_of_children
 from ablate.model.frame import Frame
 from ablate.model.masks import Causal
 from ablate.model.norms import Norm, NormPlacement
-from ablate.model.parameters import Linear, project
+from ablate.model.parameters import Linear, flops_of_children, project
 from ablate.model.parametrization import Multipliers, Ratios, multipliers_for
 from ablate.model.positions import Position, hooks_of
 from ablate.model.shape import Shape
@@ -60,8 +59,9 @@ class ProjectingBranch(Branch):
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
         projected = list(project(x, self.projections()))
-        for index, canon in enumerate(self.canons or ()):
-            projected[index] = canon(projected[index], frame)
+        if self.canons is not None:
+            for index, canon in enumerate(self.canons):
+                projected[index] = canon(projected[index], frame)
         return self.finish(projected, frame)
 
 
@@ -69,6 +69,7 @@ class Mixer(Option, group="attention"):
     """The branch that moves information between positions."""
 
     attends: ClassVar[bool] = True  # whether it has a use for the mask, the positions and an attention kernel
+    takes_qk_norm: ClassVar[bool] = False  # whether QK-norm acts on it, in a model where no layer attends
 
     def check(self, layer: "Layer") -> None:
         """Raise ValueError if the mixer cannot serve this layer."""
@@ -173,6 +174,7 @@ class Layer:
     vocab_size: int = 0
     residual: Residual = field(default_factory=Plain)
     ratios: Ratios = field(default_factory=Ratios)
+    model_attends: bool = True  # whether any of the model's layers does
     index: int = field(default=0, compare=False)
     previous: "Layer | None" = field(default=None, compare=False, repr=False)
 
@@ -200,6 +202,10 @@ class Layer:
 
     def build_norm(self) -> nn.Module:
         return self.norm.build(self.shape.d_model)
+
+    def build_qk_norm(self, heads: int, head_width: int) -> nn.Module:
+        qk_norm = self.stability.qk_norm
+        return nn.Identity() if qk_norm is None else qk_norm.build(self.norm, heads, head_width)
 
     def build_mixer(self) -> Branch:
         mixer = _as_branch(self.mixer.build(self))

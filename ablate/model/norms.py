@@ -47,7 +47,7 @@ class Nonparametric(LayerNorm, kind="nonparametric", static=True):
         return _LayerNorm(width, self.eps, elementwise_affine=False)
 
 
-class DynamicTanh(Norm, kind="dyt", static=True, replaceable=True):
+class DynamicTanh(Norm, kind="dyt", static=True):
     """gain * tanh(alpha x) + bias, with one trained alpha and no statistics. Zhu et al. 2025."""
 
     alpha: float = Field(default=0.5, gt=0)

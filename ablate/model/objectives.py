@@ -87,7 +87,8 @@ class _FurtherHeads(nn.Module):
         self.heads = nn.ModuleList(Linear(width, width, role=Role.RESIDUAL) for _ in range(spec.ahead))
 
     def forward(self, outputs: Outputs) -> Tensor:
-        x_BTD, total = outputs.stream, outputs.next_token_loss
+        x_BTD = outputs.stream
+        total = outputs.next_token_loss
         normed_BTD = F.rms_norm(x_BTD.float(), x_BTD.shape[-1:], eps=1e-6)
         for steps, head in enumerate(self.heads, start=1):
             own_BTD = x_BTD + head(normed_BTD).type_as(x_BTD)

@@ -1,13 +1,17 @@
-"""Modules that hold weights, each with the role that decides its init, decay and optimizer."""
+"""Modules that hold weights, each with the role that decides its init, decay and optimizer.
 
-from collections.abc import Iterator, Sequence
+Also what any module says of its own parameters and cost.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ablate.errors import UsageError, suggest
+from ablate.model.experts.grouping import Grouping
+from ablate.model.products import multiply
 
 
 class Role(Enum):
@@ -33,6 +37,34 @@ class Linear(nn.Linear):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
+    def forward(self, input: Tensor) -> Tensor:
+        return multiply(input, self.weight, self.bias)
+
+
+class PreciseLinear(Linear):
+    """Works in its input's type, even where the model's weights have 16 bits. Call it outside autocast."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.type_as(input)
+        return multiply(input, self.weight.type_as(input), bias)
+
+
+class TiedLinear(Linear):
+    """A projection by a table's weight. It has no parameter of its own."""
+
+    table: "Table"
+
+    def __init__(self, table: "Table") -> None:
+        nn.Module.__init__(self)
+        self.__dict__["table"] = table  # as a child, it would be in the state dict twice
+        self.out_features, self.in_features = table.weight.shape
+        self.role = table.role
+        self.register_parameter("bias", None)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.table.weight
+
 
 class Stack(nn.Module):
     """Projections of one shape, as (count, fan_out, fan_in). The init and Muon take each matrix by itself."""
@@ -43,6 +75,9 @@ class Stack(nn.Module):
         self.role = role
         self.bias = nn.Parameter(torch.zeros(count, fan_out)) if bias else None
 
+    def forward(self, rows: Tensor, grouping: Grouping) -> Tensor:
+        return grouping.project(rows, self.weight, self.bias)
+
 
 class Table(nn.Embedding):
     def __init__(self, rows: int, width: int, role: Role) -> None:
@@ -51,6 +86,36 @@ class Table(nn.Embedding):
 
     def reset_parameters(self) -> None:
         """The weight is left to the model's init."""
+
+
+def project(x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
+    """Several projections of one input: one matrix product, unless any has a hook or was swapped for another module.
+
+    They stay separate parameters, so that the init, Muon and checkpoints see the logical matrices.
+    """
+    if len(linears) == 1 or not all(runs_only(linear, Linear.forward) for linear in linears):
+        return [linear(x) for linear in linears]
+    weight = torch.cat([linear.weight for linear in linears])
+    bias = None
+    if any(linear.bias is not None for linear in linears):
+        bias = torch.cat([weight.new_zeros(p.out_features) if p.bias is None else p.bias for p in linears])
+    return torch.split(multiply(x, weight, bias), [linear.out_features for linear in linears], dim=-1)
+
+
+def runs_only(module: nn.Module, forward: Callable[..., Tensor]) -> bool:
+    """Whether calling the module runs this `forward` and nothing else. Only then may a faster path go round it."""
+    return type(module).forward is forward and "forward" not in module.__dict__ and not has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    if module._forward_pre_hooks or module._forward_hooks:
+        return True
+    return bool(module._backward_pre_hooks or module._backward_hooks)
+
+
+def is_bare_matrix(module: nn.Module) -> bool:
+    """Whether the product with its `weight` is all that calling the module does."""
+    return runs_only(module, Linear.forward) and module.bias is None
 
 
 def with_roles(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, Role]]:
@@ -93,15 +158,24 @@ def decay_choices(model: nn.Module) -> dict[nn.Parameter, bool]:
     return choices
 
 
-def project(x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
-    """Apply several projections of one input as one matrix product.
+def flops_of(module: nn.Module, seq_len: int) -> float:
+    """The FLOPs of the matrix products in a forward pass, per token. By default, those of its children."""
+    if hasattr(module, "forward_flops"):
+        return float(module.forward_flops(seq_len))  # type: ignore[operator]
+    return flops_of_children(module, seq_len)
 
-    They stay separate parameters, so that the init, Muon and checkpoints see the logical matrices.
-    """
-    if len(linears) == 1:
-        return [linears[0](x)]
-    weight = torch.cat([linear.weight for linear in linears])
-    bias = None
-    if any(linear.bias is not None for linear in linears):
-        bias = torch.cat([weight.new_zeros(p.out_features) if p.bias is None else p.bias for p in linears])
-    return torch.split(F.linear(x, weight, bias), [linear.out_features for linear in linears], dim=-1)
+
+def flops_of_children(module: nn.Module, seq_len: int) -> float:
+    if isinstance(module, Linear):
+        return 2 * module.weight.numel()
+    return sum(flops_of(child, seq_len) for child in module.children())
+
+
+def own_cache_bytes(module: nn.Module, seq_len: int) -> int:
+    """What a 16-bit model keeps under this module's name, to decode one sequence of this length."""
+    return int(getattr(module, "cache_bytes", lambda seq_len: 0)(seq_len))
+
+
+def idle_parameters(model: nn.Module) -> int:
+    """The parameters that a token does not pass through, such as the experts that it is not routed to."""
+    return sum(getattr(module, "idle_parameters", 0) for module in model.modules())

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ablate.model.layer import Layer, Mixer
 from ablate.model.masks import Chunk, Stride, Window
-from ablate.model.mixers.deltanet import DeltaNet
+from ablate.model.mixers.recurrent import DeltaNet
 from ablate.model.positions import NoPosition
 from ablate.spec import Option
 
@@ -96,7 +96,7 @@ class HybridDeltaNet(Pattern, kind="hybrid_deltanet", static=True):
         return [replace(base, mixer=mixer)] * self.ratio + [base]
 
 
-class Hybrid(Pattern, kind="hybrid", static=True, replaceable=True):
+class Hybrid(Pattern, kind="hybrid", static=True):
     """`ratio` layers of any `mixer`, then one of the `attention` group's. Or that mixer in just `mixer_layers`."""
 
     mixer: Mixer

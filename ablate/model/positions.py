@@ -129,13 +129,15 @@ class _LearnedTable(Scheme):
         self.table = Table(seq_len, width, Role.POSITIONS)
 
     def embed(self, x_BTD: Tensor, positions_T: Tensor) -> Tensor:
-        return x_BTD + self.table.forward(positions_T)
+        vectors_TD: Tensor = self.table(positions_T)
+        return x_BTD + vectors_TD
 
 
 class _RelativeBuckets(Scheme):
     def __init__(self, spec: T5Relative, n_heads: int) -> None:
         super().__init__()
-        self.buckets, self.max_distance = spec.buckets, spec.max_distance
+        self.buckets = spec.buckets
+        self.max_distance = spec.max_distance
         self.table = Table(spec.buckets, n_heads, Role.SCORES)
 
     def score_bias(self, n_keys: int, device: torch.device) -> ScoreBias:

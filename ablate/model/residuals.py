@@ -4,7 +4,7 @@ Shapes: B batch, T positions, D width, N streams.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ablate.model.frame import Frame
 from ablate.model.layer import Carrier, Connection, Layer, Residual
-from ablate.model.parameters import Linear
+from ablate.model.parameters import PreciseLinear
 from ablate.model.shape import Shape
 
 _EPS = 1e-6
@@ -118,8 +118,10 @@ class _HyperConnection(Connection):
     def __init__(self, spec: Hyper, width: int, favoured: int) -> None:
         super().__init__()
         n = spec.streams
-        self.sizes, self.iterations = [n, n, n * n], spec.iterations
-        self.project = Linear(n * width, sum(self.sizes))
+        self.streams = n
+        self.sizes = [n, n, n * n]  # for reading, writing and mixing
+        self.iterations = spec.iterations
+        self.project = PreciseLinear(n * width, sum(self.sizes))
         self.scale = nn.Parameter(torch.full((3,), 0.01))
         reading = torch.where(torch.arange(n) == favoured % n, 2.0, -2.0)
         self.base = nn.Parameter(torch.cat([reading, torch.zeros(n), 4 * torch.eye(n).flatten()]))
@@ -135,9 +137,9 @@ class _HyperConnection(Connection):
 
     def weights(self, x_BTND: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         flat = x_BTND.flatten(2).flatten(0, 1).float()
-        # Tokens go last, so that the many small sums below run over whole rows.
         inverse_rms = (torch.linalg.vector_norm(flat, dim=-1).square() / flat.shape[-1] + _EPS).rsqrt()
-        projected = (self.project.weight.float() @ flat.T) * inverse_rms
+        # Tokens go last, so that the many small sums below run over whole rows.
+        projected = self.project(flat).T.contiguous() * inverse_rms
         parts = zip(projected.split(self.sizes), self.scale, self.base.split(self.sizes), strict=True)
         reads, writes, mixing = (part * scale + base[:, None] for part, scale, base in parts)
         mixing = mixing.unflatten(0, (len(reads), -1)).softmax(1) + _EPS
@@ -154,7 +156,7 @@ class _HyperConnection(Connection):
 
     def forward_flops(self, seq_len: int) -> float:
         streams_width = self.project.in_features
-        return 2 * self.project.weight.numel() + 2 * (self.sizes[0] + 1) * streams_width
+        return 2 * self.project.weight.numel() + 2 * (self.streams + 1) * streams_width
 
 
 class OverDepth(_Rewiring, kind="attention", static=True):
@@ -201,18 +203,24 @@ class _AttendingConnection(Connection):
         return branch(x if self.query is None else _attend(self.query, outputs)).type_as(x)
 
 
-def _with_latest(x: Tensor, frame: Frame) -> list[tuple[Tensor, Tensor]]:
+class _Output(NamedTuple):
+    values_BTD: Tensor
+    inverse_rms_BT: Tensor
+
+
+def _with_latest(x: Tensor, frame: Frame) -> list[_Output]:
     inverse_rms_BT = (x.float().square().mean(-1) + _EPS).rsqrt()
-    outputs = [*frame.shared["residual/outputs"], (x, inverse_rms_BT)]
+    outputs = [*frame.shared["residual/outputs"], _Output(x, inverse_rms_BT)]
     frame.shared["residual/outputs"] = outputs
     return outputs
 
 
-def _attend(query_D: Tensor, outputs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+def _attend(query_D: Tensor, outputs: Sequence[_Output]) -> Tensor:
     with torch.autocast("cuda" if query_D.is_cuda else "cpu", enabled=False):
-        scores = [(output.float() @ query_D.float()) * inverse_rms for output, inverse_rms in outputs]
-    weights = F.softmax(torch.stack(scores), 0)[..., None].type_as(outputs[0][0]).unbind()
-    mixed = weights[0] * outputs[0][0]
-    for weight, (output, _) in zip(weights[1:], outputs[1:], strict=True):
-        mixed = torch.addcmul(mixed, weight, output)
+        scores = [(output.values_BTD.float() @ query_D.float()) * output.inverse_rms_BT for output in outputs]
+    first, *later = outputs
+    first_weight, *later_weights = F.softmax(torch.stack(scores), 0)[..., None].type_as(first.values_BTD).unbind()
+    mixed = first_weight * first.values_BTD
+    for weight, output in zip(later_weights, later, strict=True):
+        mixed = torch.addcmul(mixed, weight, output.values_BTD)
     return mixed

@@ -48,8 +48,10 @@ class Rope(Position, kind="rope", static=True):
         for field in unused:
             if getattr(self, field) != Rope.model_fields[field].default:
                 raise ValueError(f"position.{field} has no effect with position.scaling={self.scaling}.")
-        if self.scaling in _TURNS and self.turns[0] >= self.turns[1]:
-            raise ValueError(f"position.slow_turns={self.turns[0]:g} should be below fast_turns={self.turns[1]:g}.")
+        if self.scaling in _TURNS:
+            slow, fast = self.turns
+            if slow >= fast:
+                raise ValueError(f"position.slow_turns={slow:g} should be below fast_turns={fast:g}.")
         return self
 
     @property
@@ -78,7 +80,8 @@ class Rope(Position, kind="rope", static=True):
                 f"position={self.kind} turns pairs, but a head has {shape.head_width} dimensions. "
                 f"Set model.head_dim={shape.head_width + 1}."
             )
-        if self.scaling == "ntk" and self.span(shape.head_width)[0] <= 2:
+        paired, _ = self.span(shape.head_width)
+        if self.scaling == "ntk" and paired <= 2:
             raise ValueError("position.scaling=ntk keeps the fastest pair, and a head has no other.")
 
     def build(self, shape: Shape, seq_len: int) -> Scheme:
@@ -117,7 +120,9 @@ class PRope(_FractionOfRope, kind="p_rope", static=True):
 class _Rotary(Scheme):
     def __init__(self, spec: Rope, seq_len: int) -> None:
         super().__init__()
-        self.span, self.theta, self.gain = spec.span, spec.theta, spec.gain
+        self.span = spec.span
+        self.theta = spec.theta
+        self.gain = spec.gain
         self.scaling = spec.scaling
         self.factor = spec.factor
         self.context = spec.context_before(seq_len)
@@ -147,8 +152,10 @@ class _Rotary(Scheme):
         else:  # a ramp over the pairs
             first, last = (width / 2 * math.log(self.context / (2 * math.pi * n), self.theta) for n in (fast, slow))
             if self.whole_pairs:  # as in YaRN's code
-                first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, width - 1)
+                first = math.floor(first)
+                last = math.ceil(last)
+            first = max(first, 0)
+            last = min(last, width - 1)
             slowed_F = (index_F - first) / (last - first or 1e-3)
         return 1 - slowed_F.clamp(0, 1) * (1 - 1 / self.factor)
 

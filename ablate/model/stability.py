@@ -4,8 +4,9 @@ from typing import Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
+from ablate.model.norms import Norm
 from ablate.spec import Spec
 
 
@@ -23,6 +24,17 @@ class QKNorm(Spec):
 
     scope: Literal["head", "each_head", "whole"] = "head"
 
+    def span(self, heads: int, head_width: int) -> int:
+        """How many features are normalised together."""
+        return heads * head_width if self.scope == "whole" else head_width
+
+    def build(self, norm: Norm, heads: int, head_width: int) -> nn.Module:
+        """A module that takes and gives all the heads side by side, in the last dimension."""
+        if self.scope == "each_head":
+            return _NormPerHead([norm.build(head_width) for _ in range(heads)])
+        span = self.span(heads, head_width)
+        return _SpanNorm(norm.build(span), span)
+
 
 class Softcap(Spec):
     """cap * tanh(x / cap). Gemma 2 (Gemma Team 2024)."""
@@ -39,3 +51,22 @@ class Stability(Spec):
 
 def softcap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else cap * torch.tanh(x / cap)
+
+
+class _SpanNorm(nn.Module):
+    """One norm, applied to each stretch of `span` features."""
+
+    def __init__(self, norm: nn.Module, span: int) -> None:
+        super().__init__()
+        self.norm = norm
+        self.span = span
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed: Tensor = self.norm(x.unflatten(-1, (-1, self.span)))
+        return normed.flatten(-2)
+
+
+class _NormPerHead(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        heads = x.chunk(len(self), -1)
+        return torch.cat([norm(head) for norm, head in zip(self, heads, strict=True)], -1)

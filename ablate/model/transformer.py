@@ -5,6 +5,7 @@ Shapes: B batch, T positions, D width, V vocabulary.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +20,10 @@ from ablate.model.frame import Cache, Frame, Notes
 from ablate.model.growth import weights_of
 from ablate.model.kernels.choice import KERNELS
 from ablate.model.layer import Connection, Layer
-from ablate.model.parameters import Linear, Role, Table
+from ablate.model.parameters import Linear, Role, Table, TiedLinear, is_bare_matrix
 from ablate.model.parametrization import Ratios, Weight
 from ablate.model.positions import Scheme
+from ablate.model.products import multiply
 from ablate.model.stability import softcap
 from ablate.spec import derive_seed
 
@@ -38,7 +40,8 @@ class Transformer(nn.Module):
 
     def __init__(self, architecture: Architecture, kernel: str, seed: int | None = None) -> None:
         super().__init__()
-        self.architecture, self.kernel = architecture, KERNELS[kernel]
+        self.architecture = architecture
+        self.kernel = KERNELS[kernel]
         self.separator = architecture.separator if architecture.model.mask_documents else None
         shape = architecture.model
         vocab_size = architecture.vocab_size
@@ -70,8 +73,9 @@ class Transformer(nn.Module):
 
         with _seeded_rng(seed, "final_norm"):
             self.final_norm = nn.Identity() if architecture.norm_placement.on_stream else layers[0].build_norm()
-        self.head = None
-        if not shape.tie_embeddings:
+        if shape.tie_embeddings:
+            self.head: Linear = TiedLinear(self.embedding)
+        else:
             self.head = Linear(shape.d_model, vocab_size, bias=False, role=Role.HEAD)
         self.head_bias = nn.Parameter(torch.zeros(vocab_size)) if shape.has_bias("head") else None
         capped = architecture.stability.logit_softcap
@@ -95,39 +99,48 @@ class Transformer(nn.Module):
         start = 0 if cache is None else cache.position
         stop = tokens_BT.shape[1]
         self.check_length(stop)
-        positions_T = torch.arange(start, stop, device=tokens_BT.device)
-        documents, notes = self.documents(tokens_BT), Notes({})
-        packed = None if documents is None else self.kernel.describe_documents(documents)
-        frames = [
-            Frame(positions_T, scheme, documents, packed, cache, tokens_BT[:, start:], notes)
-            for scheme in self.schemes
-            if isinstance(scheme, Scheme)
-        ]
-        embedded_BTD = self.embedding(tokens_BT[:, start:]) * self.embedding_scale
-        if self.separator is not None and self.architecture.model.restart_positions:
-            # A scheme takes one row of positions, so the rows are joined.
-            own_BT = _within_documents(tokens_BT, self.separator)[:, start:]
-            joined_1TD = frames[0].scheme.embed(embedded_BTD.flatten(0, 1)[None], own_BT.flatten())
-            embedded_BTD = joined_1TD.view_as(embedded_BTD)
-        else:
-            embedded_BTD = frames[0].scheme.embed(embedded_BTD, positions_T)
-        x_BTD: Tensor = self.dropout(self.embedding_norm(embedded_BTD)).to(self.stream_dtype)
-        x_BTD = self.residual.start(x_BTD, frames[0])
+        documents = self.documents(tokens_BT)
+        notes = Notes({})
+        frame = Frame(
+            positions=torch.arange(start, stop, device=tokens_BT.device),
+            scheme=cast(Scheme, self.schemes[0]),
+            documents=documents,
+            packed=None if documents is None else self.kernel.describe_documents(documents),
+            cache=cache,
+            tokens=tokens_BT[:, start:],
+            notes=notes,
+        )
+        x_BTD = self.residual.start(self._embedded(tokens_BT, start, frame), frame)
         for loop in range(self.loops):
             if cache is not None and loop:
-                frames = [frame._replace(cache=cache.of_loop(loop)) for frame in frames]
+                frame = frame._replace(cache=cache.of_loop(loop))
+            frames = [frame._replace(scheme=scheme) for scheme in self.schemes if isinstance(scheme, Scheme)]
             for index, scheme in enumerate(self.scheme_of_block):
                 x_BTD = self._through_layer(index, x_BTD, frames[scheme])
                 if after_block is not None:
                     after_block(index)
         if cache is not None:
             cache.layers_share = bool(notes.values)
-        return self.residual.end(x_BTD, frames[0])
+        return self.residual.end(x_BTD, frame)
+
+    def _embedded(self, tokens_BT: Tensor, start: int, frame: Frame) -> Tensor:
+        """The stream before the first layer, of the tokens from `start` on."""
+        x_BTD: Tensor = self.embedding(tokens_BT[:, start:]) * self.embedding_scale
+        if self.separator is not None and self.architecture.model.restart_positions:
+            # A scheme takes one row of positions, so the rows are joined.
+            positions_BT = _within_documents(tokens_BT, self.separator)[:, start:]
+            joined_1TD = frame.scheme.embed(x_BTD.flatten(0, 1)[None], positions_BT.flatten())
+            x_BTD = joined_1TD.view_as(x_BTD)
+        else:
+            x_BTD = frame.scheme.embed(x_BTD, frame.positions)
+        stream_BTD: Tensor = self.dropout(self.embedding_norm(x_BTD)).to(self.stream_dtype)
+        return stream_BTD
 
     def _through_layer(self, index: int, x_BTD: Tensor, frame: Frame) -> Tensor:
         block = self.blocks[index]
         x_BTD = self.residual.before(index, x_BTD, frame)
-        y_BTD = _recomputed(block, x_BTD, frame) if self.recompute_blocks and self.training else block(x_BTD, frame)
+        is_recomputed = self.recompute_blocks and self.training
+        y_BTD = _recomputed(block, x_BTD, frame) if is_recomputed else block(x_BTD, frame)
         if self.block_scales[index] != 1:
             y_BTD = x_BTD + (y_BTD - x_BTD) * self.block_scales[index]
         return self.residual.after(index, y_BTD, frame)
@@ -148,17 +161,29 @@ class Transformer(nn.Module):
         return softcap(self.uncapped_logits(x_BTD, head), self.logit_cap)
 
     def uncapped_logits(self, x_BTD: Tensor, head: Head | None = None) -> Tensor:
-        weight_VD, bias_V = head or self.padded_head()
-        logits_BTV = F.linear(self.head_input(x_BTD), weight_VD, bias_V)[..., : self.architecture.vocab_size]
+        normed_BTD = self.head_input(x_BTD)
+        if self.has_bare_head():
+            weight_VD, bias_V = head or self.padded_head()
+            logits_BTV = multiply(normed_BTD, weight_VD, bias_V)[..., : self.architecture.vocab_size]
+        else:
+            logits_BTV = self.head(normed_BTD)
+            if self.head_bias is not None:
+                logits_BTV = logits_BTV + self.head_bias
         return logits_BTV.to(torch.promote_types(logits_BTV.dtype, torch.float32))
 
     def head_input(self, x_BTD: Tensor) -> Tensor:
         normed_BTD: Tensor = self.final_norm(x_BTD)
         return normed_BTD if self.logit_scale == 1 else normed_BTD * self.logit_scale
 
+    def has_bare_head(self) -> bool:
+        """Whether a faster path may multiply by `padded_head`, and never call the head's module."""
+        return is_bare_matrix(self.head)
+
     def padded_head(self) -> Head:
         """A GPU's fast kernels need a round vocabulary. The added rows are no parameters, and never scored."""
-        weight_VD = (self.embedding if self.head is None else self.head).weight
+        if not self.has_bare_head():
+            raise RuntimeError("The head has a hook or was swapped, and a product with its weight would miss that.")
+        weight_VD = self.head.weight
         bias_V = self.head_bias
         if not (extra := -len(weight_VD) % _VOCABULARY_MULTIPLE.get(weight_VD.device.type, 1)):
             return weight_VD, bias_V
@@ -167,10 +192,15 @@ class Transformer(nn.Module):
 
 def _recomputed(block: nn.Module, x_BTD: Tensor, frame: Frame) -> Tensor:
     """When the backward pass runs the block again, `frame.shared` is as the block first found it."""
-    as_found, frames = _copied(frame.shared), [frame]
+    as_found = _copied(frame.shared)
+    is_recomputing = False
 
     def run(x_BTD: Tensor) -> Tensor:
-        output: Tensor = block(x_BTD, frames.pop() if frames else frame._replace(notes=Notes(_copied(as_found))))
+        nonlocal frame, is_recomputing
+        if is_recomputing:
+            frame = frame._replace(notes=Notes(_copied(as_found)))
+        is_recomputing = True
+        output: Tensor = block(x_BTD, frame)
         return output
 
     output: Tensor = checkpoint(run, x_BTD, use_reentrant=False)

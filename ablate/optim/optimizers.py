@@ -1,18 +1,91 @@
-"""Optimizers, with parameters routed by their role."""
+"""Optimizers, with parameters routed by their role, and each one's own learning rate, weight decay and epsilon."""
 
 from abc import abstractmethod
-from collections.abc import Collection
-from typing import Annotated, Any, Literal
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from ablate.errors import UsageError
 from ablate.model.parameters import Role, decay_choices, with_roles
-from ablate.optim.muon import MuonOptimizer
-from ablate.optim.scaling import RoleFactors, scale_groups
-from ablate.spec import Option
+from ablate.model.parametrization import Rule, rule_for
+from ablate.model.transformer import Transformer
+from ablate.spec import Option, Spec
+
+
+class RoleFactors(Spec):
+    """`optimizer.lr_factors`: a multiple of the learning rate for each `Role`."""
+
+    hidden: float = Field(default=1.0, gt=0)
+    residual: float = Field(default=1.0, gt=0)
+    head: float = Field(default=1.0, gt=0)
+    tokens: float = Field(default=1.0, gt=0)
+    positions: float = Field(default=1.0, gt=0)
+    scores: float = Field(default=1.0, gt=0)
+    own: float = Field(default=1.0, gt=0)
+    own_decayed: float = Field(default=1.0, gt=0)
+
+    def of(self, role: Role) -> float:
+        factor: float = getattr(self, role.name.lower())
+        return factor
+
+    def check(self, model: nn.Module) -> None:
+        present = {role for _, _, role in with_roles(model)}
+        if idle := [role.name.lower() for role in Role if role not in present and self.of(role) != 1]:
+            names = ", ".join(role.name.lower() for role in Role if role in present)
+            raise UsageError(f"optimizer.lr_factors.{idle[0]} would be ignored: this model's roles are {names}.")
+
+
+class _Factors(NamedTuple):
+    lr: float
+    weight_decay: float
+    eps: float
+
+
+def scale_groups(
+    optimizer: torch.optim.Optimizer, model: nn.Module, by_role: RoleFactors, *, has_independent_decay: bool
+) -> None:
+    """Split the optimizer's groups wherever their parameters' factors differ.
+
+    An optimizer is taken to move each weight by about the learning rate, as AdamW does, unless it `orthogonalizes`.
+    """
+    rules: Mapping[str, Rule] = {}
+    if isinstance(model, Transformer):
+        rules = {name: rule_for(weight, model.architecture.ratios) for name, weight in model.growth().items()}
+    if not rules and by_role == RoleFactors():
+        return
+    factors = {}
+    for name, parameter, role in with_roles(model):
+        rule = rules.get(name, Rule())
+        of_size = rule.muon_lr if getattr(optimizer, "orthogonalizes", False) else rule.adamw_lr
+        lr = of_size * by_role.of(role)
+        # torch multiplies the decay by the learning rate. Coupled decay is meant to follow a role's factor.
+        factors[parameter] = _Factors(lr, 1 / (lr if has_independent_decay else of_size), rule.eps)
+
+    groups = []
+    for group in optimizer.param_groups:
+        alike = defaultdict(list)
+        for index, parameter in enumerate(group["params"]):
+            alike[factors[parameter]].append(index)
+        groups += [_part_of(group, indices, members) for members, indices in alike.items()]
+    optimizer.param_groups[:] = groups
+
+
+def _part_of(group: dict[str, Any], indices: list[int], factors: _Factors) -> dict[str, Any]:
+    part = group | {key: [group[key][index] for index in indices] for key in ("params", "param_names") if key in group}
+    for key, factor in factors._asdict().items():
+        if isinstance(part.get(key), int | float):
+            part[key] *= factor
+    return part
+
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_ADAMW_RMS = 0.2
+
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -82,3 +155,57 @@ class Muon(AdamW, kind="muon", static=True):
         hidden = {Role.HIDDEN, Role.RESIDUAL}
         muon = MuonOptimizer(self.groups(model, hidden), self.lr, self.momentum)
         return [muon, self.adamw(self.groups(model, set(Role) - hidden))]
+
+
+class MuonOptimizer(torch.optim.Optimizer):
+    """torch's own always works in bf16, which a CPU without it emulates five times slower than a step."""
+
+    orthogonalizes = True
+    # As torch's fused optimizers do, it skips a step by this tensor, so that the host need not read it.
+    _step_supports_amp_scaling = True
+    found_inf: Tensor | None = None
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float) -> None:
+        super().__init__(groups, {"lr": lr, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
+            for shape, parameters in by_shape.items():
+                momenta = torch.stack([self._nesterov(p, group["momentum"]) for p in parameters])
+                updates = orthogonalized(momenta.flatten(0, -3)).reshape(momenta.shape)  # each expert by itself
+                kept: Tensor | float = 1 - group["lr"] * group["weight_decay"]
+                if self.found_inf is not None:
+                    kept = torch.where(self.found_inf > 0, 1.0, kept)
+                    updates = updates * (self.found_inf == 0)
+                for parameter, update in zip(parameters, updates, strict=True):
+                    parameter.mul_(kept)
+                    parameter.add_(update, alpha=-group["lr"] * _ADAMW_RMS * max(shape[-2:]) ** 0.5)
+
+    def _nesterov(self, parameter: Tensor, momentum: float) -> Tensor:
+        assert parameter.grad is not None
+        state = self.state[parameter]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+        gradient = parameter.grad
+        average = state["momentum_buffer"]
+        if self.found_inf is not None:  # which leaves the average as it is
+            gradient = torch.where(self.found_inf > 0, average, gradient)
+        return gradient.lerp(average.lerp_(gradient, 1 - momentum), momentum)
+
+
+def orthogonalized(matrices: Tensor) -> Tensor:
+    """Newton-Schulz steps that bring every singular value near 1, in bf16 on a GPU that has it."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    a, b, c = _QUINTIC
+    has_bf16 = matrices.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    x = (matrices.mT if tall else matrices).to(torch.bfloat16 if has_bf16 else torch.float32)
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x

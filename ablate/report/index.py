@@ -1,15 +1,39 @@
-"""Every question that an output folder holds, with its answer: as a list, and as index.html."""
+"""Every question that an output folder holds, with its answer: as a list, and as index.html.
+
+The templates of ablate's pages, in which users' text stays text.
+"""
 
 import logging
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from ablate.analysis.findings import Findings
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
 from ablate.errors import UsageError
-from ablate.records.files import is_in_use, is_index, locked, write_text
-from ablate.records.sweep_folder import SweepFolder, sweeps_in
-from ablate.report.pages import TEMPLATES
+from ablate.store.files import is_in_use, is_index, locked, write_text
+from ablate.store.report import Report
+from ablate.store.sweep import SweepFolder, sweeps_in
+
+
+def markdown_text(text: str) -> str:
+    escaped = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    escaped = re.sub(r"^([-+])(?= )", r"\\\1", escaped)  # "+ canon" would open a list
+    escaped = re.sub(r"^(\d+)([.)])(?= )", r"\1\\\2", escaped)  # and so would "1. canon"
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+TEMPLATES = Environment(
+    loader=PackageLoader("ablate.report"),
+    autoescape=select_autoescape(["html"]),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+TEMPLATES.filters["md"] = markdown_text
+
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +57,7 @@ def _question(folder: SweepFolder) -> Question:
     has_report = folder.report.exists()
     date = datetime.fromtimestamp((folder.report if has_report else folder.path / "sweep.json").stat().st_mtime)
     try:
-        report = Findings.read(folder.report) if has_report else None
+        report = Report.read(folder.report) if has_report else None
         question = report.question if report else folder.record().question
     except UsageError as error:
         return Question(folder, folder.path.name, None, "unreadable", date, str(error))

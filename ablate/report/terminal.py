@@ -1,13 +1,17 @@
-"""A sweep's answer, as the terminal shows it."""
+"""A sweep's progress and its answer, as the terminal shows them."""
+
+from collections.abc import Sequence
 
 from rich.text import Text
 
-from ablate.analysis.findings import Findings, LimitKind
-from ablate.analysis.ledger import Ledger
-from ablate.analysis.metrics import METRICS
-from ablate.analysis.wording import signed, size, span
-from ablate.records.sweep_folder import SweepFolder
-from ablate.report import scale_tables, tables
+from ablate.method.plan import labelled
+from ablate.method.stats.ledger import Ledger
+from ablate.method.trials import Round, Setting
+from ablate.report.tables import sweep as tables
+from ablate.report.text.words import signed, size, span
+from ablate.store.metrics import METRICS
+from ablate.store.report import LeftOut, LimitKind, Report
+from ablate.store.sweep import SweepFolder
 from ablate.tables import table
 
 _VERDICT_STYLES = {"better": "bold blue", "worse": "bold red", "equivalent": "green", "unstable": "bold magenta"}
@@ -28,39 +32,63 @@ _ORDINARY: tuple[LimitKind, ...] = (
     "carried_rate",
     "ideas_tried",
     "unsolved_rate",
+    "other",
 )
+_ROUND_TITLES = {
+    "tune": "Tuning.",
+    "tune_further": "Tuning goes on.",
+    "screen": "Screening.",
+    "refine": "Refining the tuning.",
+    "stress": "Training at every learning rate.",
+}
 
 
-def terminal_report(findings: Findings, folder: SweepFolder) -> Text:
+def terminal_report(report: Report, folder: SweepFolder) -> Text:
     # The answer has what the notes say.
-    shown = [tables.verdicts(findings).without("SD", "note"), tables.interactions(findings).without("note")]
-    if any(multiplier.per_flop or multiplier.per_flop_bound for multiplier in findings.scale.multipliers):
-        shown.append(scale_tables.multipliers(findings).without("step time", "note"))
-    shown.append(scale_tables.predictions(findings).without("note"))
-    if findings.metric == "sensitivity":
-        shown.append(tables.rates(findings))
-    parts = [Text(findings.question, "bold"), Text("\n\n".join(findings.paragraphs))]
+    shown = [tables.verdicts(report).without("SD", "note"), tables.interactions(report).without("note")]
+    if any(multiplier.per_flop or multiplier.per_flop_bound for multiplier in report.scale.multipliers):
+        shown.append(tables.multipliers(report).without("step time", "note"))
+    shown.append(tables.predictions(report).without("note"))
+    if report.metric == "sensitivity":
+        shown.append(tables.rates(report))
+    parts = [Text(report.question, "bold"), Text("\n\n".join(report.answer_paragraphs))]
     for laid_out in shown:
         if laid_out.rows:
             parts += [Text(), _table(laid_out)]
-    parts += [Text(), Text(tables.how_to_read(findings), "dim"), *_limits(findings)]
+    parts += [Text(), Text(tables.how_to_read(report), "dim"), *_limits(report), *left_out_lines(report.left_out)]
     return Text("\n").join([*parts, Text(f"Report: {folder.path / 'report.html'}")])
+
+
+def left_out_lines(cells: Sequence[LeftOut]) -> list[Text]:
+    return [Text(f"Cannot be built: {cell.name}. {cell.reason}", "yellow") for cell in cells]
+
+
+def round_title(current: Round) -> str | None:
+    if current.purpose != "confirm":
+        return _ROUND_TITLES.get(current.purpose)
+    settings = {trial.cell: trial.setting for trial in current.trials if trial.stage == "confirm" and trial.setting}
+    chosen = "".join(f"; {labelled(arm, rung)} at {_values(setting)}" for (rung, arm), setting in settings.items())
+    return f"Confirming on seeds {current.places.start + 1} to {current.places.stop}{chosen}."
+
+
+def _values(setting: Setting) -> str:
+    return " ".join(f"{key}={value:g}" if len(setting) > 1 else f"{value:g}" for key, value in setting)
 
 
 def look_table(ledger: Ledger, seeds: int) -> Text:
     """Where each comparison stands after a look, and how its interval has narrowed."""
     rows = []
-    for contrast, standing in ledger.standings.items():
-        result = standing.result
+    for contrast, state in ledger.states.items():
+        effect = state.effect
         name = f"{contrast.name}, pooled" if contrast.kind == "pooled" else contrast.label
-        halves = [size((high - low) / 2) for _, low, high in standing.looks[-3:]]
+        halves = [size((high - low) / 2) for _, low, high in effect.looks[-3:]]
         rows.append(
             {
                 f"after {seeds} seeds": name,
-                "difference": signed(result.difference),
-                "interval": span(result.interval),
+                "difference": signed(effect.difference),
+                "interval": span(effect.interval),
                 "half its width": " > ".join(halves),
-                "verdict": "open" if standing.is_open else result.verdict,
+                "verdict": "open" if state.is_open else effect.verdict,
             }
         )
     laid_out = tables.Table.of(rows)
@@ -75,10 +103,8 @@ def _table(laid_out: tables.Table, numeric: list[bool] | None = None) -> Text:
     return table(columns, numeric=numeric or laid_out.numeric)
 
 
-def _limits(findings: Findings) -> list[Text]:
-    if not findings.limit_kinds:  # a report of release fcb79f9
-        return [Text(limit, "dim") for limit in findings.limits]
-    grave = (*_GRAVE, "timing") if METRICS[findings.metric].timed else _GRAVE
-    limits = list(zip(findings.limits, findings.limit_kinds, strict=True))
+def _limits(report: Report) -> list[Text]:
+    grave = (*_GRAVE, "timing") if METRICS[report.metric].timed else _GRAVE
+    limits = list(zip(report.limits, report.limit_kinds, strict=True))
     ordinary = [Text(text, "dim") for text, kind in limits if kind in _ORDINARY]
     return ordinary + [Text(text, "yellow") for text, kind in limits if kind in grave]

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ablate.analysis.looks import LOOKS
 from ablate.config.overrides import check_run_count
 from ablate.errors import UsageError, suggest
+from ablate.method.stats.intervals import LOOKS
 from ablate.spec import key_of
+from ablate.store.report import LeftOut
 from ablate.study.file import SweepFile
 
 
@@ -17,6 +18,12 @@ from ablate.study.file import SweepFile
 class Layout:
     arms: dict[str, list[str]]  # the baseline first
     interactions: dict[str, dict[str, int]] = field(default_factory=dict)  # a weight for each arm involved
+    factors: dict[str, dict[str, str]] = field(default_factory=dict)  # in a factorial, each arm's levels
+    left_out: list[LeftOut] = field(default_factory=list)
+
+    @property
+    def baseline(self) -> list[str]:
+        return next(iter(self.arms.values()))
 
 
 def lay_out(file: SweepFile, changes_base: Callable[[str], bool], first_seed: int) -> Layout:
@@ -36,10 +43,15 @@ def lay_out(file: SweepFile, changes_base: Callable[[str], bool], first_seed: in
         layout = Layout({"baseline": []} | {f"copy {n}": [f"seed={first_seed + n * stride}"] for n in copies})
     if len(layout.arms) < 2:
         raise UsageError(f"{file.design}: there is nothing to compare. A sweep needs at least two arms.")
+    return with_baseline(layout, file)
+
+
+def with_baseline(layout: Layout, file: SweepFile) -> Layout:
+    """With the arm that the file names as its baseline first."""
     baseline = next(iter(layout.arms)) if file.baseline is None else file.baseline
     if baseline not in layout.arms:
         raise UsageError(f"baseline: {baseline!r} is no arm. {suggest(baseline, layout.arms)}")
-    return Layout({baseline: layout.arms[baseline]} | layout.arms, layout.interactions)
+    return replace(layout, arms={baseline: layout.arms[baseline]} | layout.arms)
 
 
 class Place(NamedTuple):
@@ -54,6 +66,13 @@ class Place(NamedTuple):
     def name(self) -> str:
         return ", ".join(filter(None, [self.rung, self.condition]))
 
+    @property
+    def key(self) -> str:
+        """Where the file has it."""
+        if self.predicted:
+            return f"predict.{self.name}"
+        return f"{'ladder' if self.rung else 'across'}.{self.name}"
+
 
 def places(file: SweepFile) -> list[Place]:
     """Each rung of the ladder, under each condition."""
@@ -61,9 +80,11 @@ def places(file: SweepFile) -> list[Place]:
     predicted = file.predict or {}
     if repeated := set(ladder) & set(predicted):
         raise UsageError(f"predict: {min(repeated)!r} is also a rung of the ladder. Give it another name.")
+    conditions = _steps(file.across, "across")
+    check_run_count(len(conditions) * (len(ladder) + len(predicted)))
     return [
         Place(rung, condition, [*of_condition, *of_rung], rung in predicted)
-        for condition, of_condition in _steps(file.across, "across").items()
+        for condition, of_condition in conditions.items()
         for rung, of_rung in {**ladder, **predicted}.items()
     ]
 
@@ -87,19 +108,34 @@ def _factors(levels: Mapping[str, Sequence[str]], where: str) -> list[list[str]]
 
 
 def _factorial(factors: list[list[str]]) -> Layout:
-    """Each factor's first level is its baseline. Every cell that moves several factors has an interaction."""
+    as_written = {level: level for levels in factors for level in levels}
+    interactions = interactions_of(factors, None, as_written)
+    cells = {" ".join(cell): list(cell) for cell in itertools.product(*factors)}
+    levels = {
+        name: {key: value for key, _, value in (line.partition("=") for line in cell)} for name, cell in cells.items()
+    }
+    return Layout(cells, interactions, levels)
+
+
+def interactions_of(
+    factors: Sequence[Sequence[str]], arm_at: Mapping[tuple[str, ...], str] | None, names: Mapping[str, str]
+) -> dict[str, dict[str, int]]:
+    """Each factor's first level is its baseline. A cell that moves several factors has an interaction.
+
+    `arm_at` names the cells that exist, and None says that all do. An interaction needs a different arm at each corner.
+    """
     check_run_count(math.prod(1 + 2 * (len(levels) - 1) for levels in factors))  # the terms of all interactions
     firsts = [levels[0] for levels in factors]
-    arms = {}
     interactions = {}
     for cell in itertools.product(*factors):
-        arms[" ".join(cell)] = list(cell)
         moved = [level for level in cell if level not in firsts]
-        if len(moved) > 1:
-            corners = itertools.product(*(dict.fromkeys(pair) for pair in zip(cell, firsts, strict=True)))
-            weights = {" ".join(corner): (-1) ** len(set(moved) - set(corner)) for corner in corners}
-            interactions[" and ".join(moved)] = weights
-    return Layout(arms, interactions)
+        weights = {}
+        for corner in itertools.product(*(dict.fromkeys(pair) for pair in zip(cell, firsts, strict=True))):
+            if arm := " ".join(corner) if arm_at is None else arm_at.get(corner):
+                weights[arm] = (-1) ** len(set(moved) - set(corner))
+        if len(moved) > 1 and len(weights) == 2 ** len(moved):
+            interactions[" and ".join(names[level] for level in moved)] = weights
+    return interactions
 
 
 def _leave_one_out(changes: Mapping[str, Sequence[str]]) -> Layout:

@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import pytimeparse2
 import yaml
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from ablate.analysis.fits import RATE
-from ablate.analysis.looks import LOOKS, looks_up_to
-from ablate.analysis.metrics import LOSSES, METRICS, SCORE_NAMES, split_score
-from ablate.config.bundled import bundled
 from ablate.errors import UsageError, suggest
-from ablate.paths import user_path
+from ablate.method.stats.intervals import LOOKS, looks_up_to
+from ablate.paths import bundled, user_path
 from ablate.plugins import load_plugin
 from ablate.spec import Spec, flatten, show
+from ablate.store.configs import RATE
+from ablate.store.metrics import LOSSES, METRICS, SCORE_NAMES, split_score
 
 MOST_BYTES = 1_000_000
 MOST_NESTING = 8
@@ -30,8 +30,6 @@ SETTINGS = (
     *("match", "margin", "baseline", "metric", "stress", "worth"),
 )
 _STRESS_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)  # Wortsman et al. 2023
-
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 _QUOTES = 'A list override needs quotes in YAML: ["stability=[z_loss,qk_norm]"]'
 
@@ -101,10 +99,11 @@ def _budget(value: object) -> object:
     text = str(value).strip().lower()
     if runs := re.fullmatch(r"(\d{1,9})( ?runs?)?", text):
         return Budget(runs=int(runs[1]))
-    parts = re.findall(r"(\d{1,9}(?:\.\d+)?) ?(d|h|m|s)(?:ays?|ours?|in(?:utes?)?|ec(?:onds?)?)? ?", text)
-    if not parts or not re.fullmatch(r"([\d.]+ ?[a-z]+ ?){1,4}", text) or len(parts) != len(re.findall("[a-z]+", text)):
+    is_unclear = not text[-1:].isalpha() or re.search(r"\d ?(mo|y)", text)  # as 1:30 is, and a month's length
+    seconds = None if is_unclear else pytimeparse2.parse(text)
+    if not isinstance(seconds, int | float) or seconds <= 0:
         raise ValueError("should be a number of runs, or a time such as 90m, 8h, 1h30m or 2d.")
-    return Budget(seconds=sum(float(number) * _SECONDS[unit] for number, unit in parts))
+    return Budget(seconds=seconds)
 
 
 class Budget(Spec):

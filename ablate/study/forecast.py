@@ -1,33 +1,111 @@
 """What a sweep is expected to cost, the most that it can, and the smallest effect that it can find.
 
-The protocol is followed with stored results where there are any, and with made-up ones from there on.
+The protocol is followed with stored results where there are any, and with made-up ones from there on. Times and noise
+come from stored runs of about the same size.
 """
 
+import heapq
 import math
 import random
 import statistics
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ablate.analysis.contrasts import Cell, contrasts_of
-from ablate.analysis.evidence import Outcome
-from ablate.analysis.fits import RATE, USUAL_CURVATURE
-from ablate.analysis.looks import level_at, refinements_before
-from ablate.analysis.metrics import LOSSES, METRICS
-from ablate.analysis.verdict import ALPHA, smallest_effect
-from ablate.execute.standing import Standing, look_up
+import torch
+
+from ablate.execute.stored_match import StoredMatch, look_up
 from ablate.jobs.job import Job
+from ablate.method.plan import Arm, Cell
+from ablate.method.protocol import Protocol
+from ablate.method.stats.intervals import ALPHA, level_at, refinements_before, smallest_effect
+from ablate.method.trials import SCREENING_SEEDS, Outcome, Outcomes, Round, Trial
+from ablate.method.tuning.fits import USUAL_CURVATURE
 from ablate.model.cost import cost
-from ablate.records.store import Store
-from ablate.records.sweep_folder import Arm, SweepRecord
+from ablate.spec import key_of
+from ablate.store.configs import RATE
+from ablate.store.metrics import METRICS
+from ablate.store.outputs import Store
+from ablate.store.run import RunRecord
+from ablate.store.sweep import SweepRecord
 from ablate.study.home import find_home
 from ablate.study.multirun import Multirun
-from ablate.study.pace import Pace, pooled_sd
 from ablate.study.plan import Study
-from ablate.study.protocol import Protocol, follow
-from ablate.study.trials import SCREENING_SEEDS, Results, Round, Trial
+from ablate.terminal import counted
+from ablate.training.device.runtime import matrix_rate, runtime_for_inference
+
+_UTILISATION = {"cpu": 0.5, "cuda": 0.3}  # of the matrix rate, until a run has been timed
+_SECONDS_PER_RUN = 1.5
+_USUAL_PAIRED_SD = 0.015  # nats per token: the median in the published studies
+
+
+class Pace:
+    """A device is one GPU or one CPU core, of this machine's kind."""
+
+    trunk_steps = 0  # of the longest run, where shorter ones branch from it
+
+    def __init__(self, job: Job, store: Store, devices: int | None) -> None:
+        """`job` stands for the sweep's runs."""
+        runtime = runtime_for_inference(job.spec.train.device, job.spec.train.precision)
+        is_gpu = runtime.device.type == "cuda"
+        self.devices = devices or (torch.cuda.device_count() if is_gpu else runtime.threads)
+        self.where = counted(self.devices, "GPU" if is_gpu else "CPU core")
+        flops = cost(job.architecture).flops_per_token
+        self._similar = [
+            record
+            for record in store.readable_records()
+            if record.status == "finished" and 0.5 < record.flops_per_token / flops < 2
+        ]
+        self._tokens, self._val_hash = job.spec.train.tokens, job.corpus.val_hash
+        timed = [
+            record.flops_per_token * record.tokens / record.seconds / (record.ranks if is_gpu else record.threads)
+            for record in self._similar
+            if record.device_name == runtime.device_name and record.seconds and not record.trunk
+        ]
+        if timed:
+            self._flops_per_second = statistics.median(timed)
+            self.basis = f"from {counted(len(timed), 'run')} of about this size"
+        else:
+            whole = matrix_rate(runtime, job.spec.model.d_model) * _UTILISATION[runtime.device.type]
+            self._flops_per_second = whole if is_gpu else whole / runtime.threads
+            self.basis = "from the speed of a matrix product; small or compiled models can take twice that"
+
+    def seconds(self, job: Job) -> float:
+        train = job.spec.train
+        shared = job.spec.steps_before_cooldown if train.steps < self.trunk_steps else 0
+        tokens = train.tokens * (1 - shared / train.steps)
+        return cost(job.architecture).flops_per_token * tokens / self._flops_per_second + _SECONDS_PER_RUN
+
+    def of_round(self, lengths: Iterable[float]) -> float:
+        """The time for runs that start in this order, each on the first device that is free."""
+        ends: list[float] = []
+        for length in lengths:
+            start = heapq.heappop(ends) if len(ends) == self.devices else 0.0
+            heapq.heappush(ends, start + length)
+        return max(ends, default=0.0)
+
+    def paired_sd(self) -> tuple[float, str]:
+        """The SD of a difference in loss between two arms on one seed, and where that figure is from."""
+        groups: dict[tuple[str, ...], list[float]] = defaultdict(list)
+        for record in self._similar:
+            if record.val_hash == self._val_hash and 0.5 < record.tokens / self._tokens < 2 and record.val_loss:
+                groups[_apart_from_the_seed(record)].append(record.val_loss)
+        repeated = [losses for losses in groups.values() if len(losses) > 1]
+        if sum(len(losses) - 1 for losses in repeated) < 2:
+            return _USUAL_PAIRED_SD, "usual for small models"
+        runs = counted(sum(map(len, repeated)), "stored run")
+        return math.sqrt(2) * pooled_sd(repeated), f"from {runs} of about this size, without the gain from pairing"
+
+
+def pooled_sd(groups: Sequence[Sequence[float]]) -> float:
+    degrees = sum(len(group) - 1 for group in groups)
+    return math.sqrt(sum(statistics.variance(group) * (len(group) - 1) for group in groups) / degrees)
+
+
+def _apart_from_the_seed(record: RunRecord) -> tuple[str, ...]:
+    return (str(record.params), *(line for line in record.overrides if key_of(line) != "seed"))
+
 
 Forecast = dict[str, Any]
 
@@ -75,21 +153,22 @@ def of_study(study: Study, devices: int | None) -> Forecast:
         most_seconds = min(most_seconds, record.most_seconds)
     if not courses[0].left:
         most_runs, most_seconds = forecast["runs"], 0.0
-    forecast |= {"most_runs": most_runs, "most_extra_runs": most_runs - forecast["runs"], "most_seconds": most_seconds}
-    return forecast | _power(record, noise, noise_basis) | _stale(rehearsal.standings(), study.base.stale)
+    forecast |= {"most_runs": most_runs, "most_seconds": most_seconds}
+    return forecast | _power(record, noise, noise_basis) | _stale(rehearsal.matches(), study.base.stale)
 
 
 def of_multirun(multirun: Multirun, devices: int | None) -> Forecast:
-    record, store = multirun.record, Store(multirun.base.root)
+    record = multirun.record("")
+    store = Store(multirun.base.root)
     folder, name = find_home(multirun.base.root, record, multirun.is_same_question)
-    jobs = [run.within(folder, name).job for run in multirun.wanted]
-    standings = [look_up(job, store) for job in jobs]
+    jobs = [run.within(folder, name) for run in multirun.jobs]
+    matches = [look_up(job, store) for job in jobs]
     pace = Pace(jobs[0], store, devices)
-    left = [job for job, standing in zip(jobs, standings, strict=True) if not standing.is_done]
+    left = [job for job, stored in zip(jobs, matches, strict=True) if not stored.is_done]
     course = _Course({job.hash for job in jobs} - {job.hash for job in left}, [left])
-    forecast = _costs([course], pace) | {"name": name, "done": len(course.done), "most_extra_runs": 0}
+    forecast = _costs([course], pace) | {"name": name, "done": len(course.done)}
     forecast |= {"most_runs": forecast["runs"], "most_seconds": forecast["seconds"]}
-    return forecast | _power(record, *pace.paired_sd()) | _stale(standings, multirun.base.stale)
+    return forecast | _power(record, *pace.paired_sd()) | _stale(matches, multirun.base.stale)
 
 
 def _costs(courses: Sequence[_Course], pace: Pace) -> Forecast:
@@ -109,7 +188,7 @@ def _costs(courses: Sequence[_Course], pace: Pace) -> Forecast:
 
 
 def _most_runs(arm: Arm, sweep: SweepRecord) -> int:
-    if sweep.metric == "sensitivity":
+    if sweep.procedure == "stress":
         return len(arm.grid) * len(arm.seeds)
     runs = len(arm.seeds) + (len(SCREENING_SEEDS) if sweep.screen else 0)
     if arm.search and arm.search.takes_rate == "always":
@@ -120,7 +199,7 @@ def _most_runs(arm: Arm, sweep: SweepRecord) -> int:
     if sweep.tune_budget:
         return runs + sweep.tune_budget
     starts_with_three = arm.search and not arm.search.has_own_grid
-    return runs + (len(arm.grid) + (sweep.tune_extensions or 0) + bool(starts_with_three) if arm.grid else 0)
+    return runs + (len(arm.grid) + sweep.tune_extensions + bool(starts_with_three) if arm.grid else 0)
 
 
 def _after_screening(sweep: SweepRecord, runs: int) -> int:
@@ -131,7 +210,7 @@ def _after_screening(sweep: SweepRecord, runs: int) -> int:
 
 def _power(sweep: SweepRecord, noise: float | None, basis: str) -> Forecast:
     names = list(dict.fromkeys(arm.name for arm in sweep.arms if not arm.baseline))
-    contrasts = len(contrasts_of(sweep, names[sweep.screen :] if sweep.screen else ()))
+    contrasts = len(sweep.plan.contrasts("", names[sweep.screen :] if sweep.screen else ()))
     seeds = sweep.seed_count
     effect = None
     if noise and contrasts and seeds > 1:
@@ -141,12 +220,12 @@ def _power(sweep: SweepRecord, noise: float | None, basis: str) -> Forecast:
     return {"smallest_effect": effect, "unit": unit, "seeds": seeds, "paired_sd": noise, "paired_sd_basis": basis}
 
 
-def _stale(standings: Sequence[Standing], policy: str) -> Forecast:
+def _stale(matches: Sequence[StoredMatch], policy: str) -> Forecast:
     return {
-        "stale": sum(bool(standing.stale) for standing in standings),
-        "stale_reasons": Counter(reason for standing in standings for reason in standing.stale),
+        "stale": sum(bool(stored.stale) for stored in matches),
+        "stale_reasons": Counter(reason for stored in matches for reason in stored.stale),
         "reuses_stale": policy == "reuse",
-        "repeat_reasons": Counter(reason for standing in standings for reason in standing.lacks),
+        "repeat_reasons": Counter(reason for stored in matches for reason in stored.lacks),
     }
 
 
@@ -154,18 +233,19 @@ class _Rehearsal:
     def __init__(self, study: Study, record: SweepRecord, store: Store, pace: Pace) -> None:
         self.study, self.record, self.store, self.pace = study, record, store, pace
         self.folder, self.name = find_home(study.base.root, record, study.is_same_question)
-        self.metric = METRICS[record.metric or record.loss]
+        self.metric = record.judged_metric
         self._baselines = {arm.rung: (arm.rung, arm.name) for arm in record.arms if arm.baseline}
-        self._looked_up: dict[Trial, tuple[Job, Standing]] = {}
+        self._looked_up: dict[Trial, tuple[Job, StoredMatch]] = {}
         self._values: dict[Cell, dict[int, float]] = {
             (arm.rung, arm.name): {} for arm in [*record.arms, *record.budgets]
         }
 
-    def standings(self) -> list[Standing]:
+    def matches(self) -> list[StoredMatch]:
         """Where the tuning is stale the protocol cannot be followed, so the stored sweep says what came after it."""
-        found = {job.hash: standing for job, standing in self._looked_up.values()}
-        for entry in self.folder.record().runs if self.folder.exists() else []:
-            found.setdefault(entry.hash, look_up(self.study.job_of(entry), self.store))
+        found = {job.hash: stored for job, stored in self._looked_up.values()}
+        if self.folder.exists():
+            for entry in self.folder.record().runs:
+                found.setdefault(entry.hash, look_up(self.study.job_for(entry.trial).job, self.store))
         return list(found.values())
 
     def noise(self) -> tuple[float | None, str]:
@@ -178,7 +258,7 @@ class _Rehearsal:
                 groups.append(paired)
         if sum(len(group) - 1 for group in groups) >= 2:
             return pooled_sd(groups), "from this sweep's own runs"
-        return self.pace.paired_sd() if self.metric.name in LOSSES else (None, "")
+        return self.pace.paired_sd() if self.metric.is_loss else (None, "")
 
     def course(self, seed: int, noise: float | None = None) -> _Course:
         course = _Course()
@@ -186,17 +266,17 @@ class _Rehearsal:
         made_up = self._made_up(random.Random(seed), noise)
         counted_already: set[object] = set()
 
-        def results_of(current: Round) -> Results:
+        def results_of(current: Round) -> Outcomes:
             results, left, newly_imagined = {}, [], set()
             for trial in current.trials:
-                job = self.study.planned(trial.cell).job
+                job = self.study.by_cell[trial.cell].job
                 # A setting that follows from made-up losses is nowhere in the store.
                 is_real = not (trial.setting and self._rests_on(trial.cell) & imagined)
-                job, standing = self._look_up(trial) if is_real else (job, Standing())
+                job, stored = self._look_up(trial) if is_real else (job, StoredMatch())
                 identity = job.hash if is_real else trial
-                if standing.found and standing.is_done:
+                if stored.found and stored.is_done:
                     course.done.add(job.hash)
-                    results[trial] = self._stored(trial, standing)
+                    results[trial] = self._stored(trial, stored)
                     continue
                 results[trial] = made_up(trial)
                 if trial.stage == "tune":
@@ -208,25 +288,25 @@ class _Rehearsal:
             course.rounds.append(left)
             return results
 
-        follow(Protocol(self.record), results_of)
+        Protocol(self.record.plan).follow(results_of)
         return course
 
     def _rests_on(self, cell: Cell) -> set[Cell]:
-        search = self.study.planned(cell).arm.search
+        search = self.study.by_cell[cell].arm.search
         if search and search.source:
             return {cell} | self._rests_on(search.source)
         return {cell, self._baselines[cell[0]]} if search and search.follows_baseline else {cell}
 
-    def _look_up(self, trial: Trial) -> tuple[Job, Standing]:
+    def _look_up(self, trial: Trial) -> tuple[Job, StoredMatch]:
         if trial not in self._looked_up:
-            job = self.study.wanted(trial).within(self.folder, self.name).job
+            job = self.study.job_for(trial).within(self.folder, self.name)
             self._looked_up[trial] = job, look_up(job, self.store)
         return self._looked_up[trial]
 
-    def _stored(self, trial: Trial, standing: Standing) -> Outcome | None:
-        outcome = Outcome.of(standing.found and standing.found[1], self.metric)
+    def _stored(self, trial: Trial, stored: StoredMatch) -> Outcome | None:
+        outcome = self.record.outcome_of(stored.found[1]) if stored.found else None
         if trial.stage == "confirm" and outcome and outcome.value is not None:
-            self._values[trial.cell][self.study.planned(trial.cell).arm.seeds.index(trial.seed)] = outcome.value
+            self._values[trial.cell][self.study.by_cell[trial.cell].arm.seeds.index(trial.seed)] = outcome.value
         return outcome
 
     def _made_up(self, rng: random.Random, noise: float | None) -> Callable[[Trial], Outcome]:
@@ -247,8 +327,9 @@ class _Rehearsal:
         for arm in self.record.arms:  # a rate that is carried up is taken to transfer
             if arm.search and arm.search.source:
                 best_rates[arm.cell] = best_rates[arm.search.source]
+        found = [stored.found for _, stored in self._looked_up.values() if stored.found]
         spread = (noise or 1.5 * metric.margin) / math.sqrt(2)
-        stored_losses = [standing.found[1].objective for _, standing in self._looked_up.values() if standing.found]
+        stored_losses = [run.objective for _, run in found]
 
         def outcome(trial: Trial) -> Outcome:
             rate = dict(trial.setting).get(RATE)

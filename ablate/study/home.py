@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ablate.records.files import in_use, is_in_use, locked
-from ablate.records.sweep_folder import SweepFolder, SweepRecord, readable_sweeps
 from ablate.spec import digest
+from ablate.store.files import in_use, is_in_use, locked
+from ablate.store.sweep import SweepFolder, SweepRecord, readable_sweeps
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +24,12 @@ def find_home(root: Path, sweep: SweepRecord, is_same_question: IsSameQuestion) 
         # Another command may be training it, and would then lose its record.
         can_grow = stored.seed_count < sweep.seed_count and not is_in_use(folder.live_mark)
         has_room = stored.seed_count == sweep.seed_count or can_grow
-        if is_named_alike(stored, sweep.name) and has_room and is_same_question(stored):
+        is_ours = is_named_alike(stored, sweep.name) and not folder.is_copy(stored)
+        if is_ours and has_room and is_same_question(stored):
             fitting.append((stored.seed_count, folder, stored.name))
     if fitting:
         return max(fitting, key=lambda fit: fit[0])[1:]
-    asked = (
-        sweep.model_dump(mode="json", exclude={"command", "runs", "most_runs", "most_seconds"}),
-        [entry.hash for entry in sweep.runs],
-    )
+    asked = sweep.model_dump(mode="json", exclude={"command", "runs", "most_runs", "most_seconds"})
     names = itertools.chain([sweep.name], (f"{stem}-{digest(asked, attempt)[:6]}" for attempt in itertools.count()))
     name = next(name for name in names if _is_free(SweepFolder.named(root, name)))
     return SweepFolder.named(root, name), name
@@ -43,7 +41,8 @@ def is_named_alike(stored: SweepRecord, name: str) -> bool:
 
 
 def _is_free(folder: SweepFolder) -> bool:
-    return not folder.exists() and not folder.report.exists()
+    """A sweep overwrites its folder's pages and plots, and may discard the folder. So none of it may be the user's."""
+    return not folder.path.is_symlink() and not folder.path.is_file() and not any(folder.path.glob("[!.]*"))
 
 
 @contextmanager
@@ -57,7 +56,7 @@ def claimed_home(root: Path, sweep: SweepRecord, is_same_question: IsSameQuestio
                 folder.write_record(sweep)
             stack.enter_context(in_use(folder.live_mark))
         if folder != usual:
-            log.info(f"{usual.path} holds another question, other settings or more seeds, so this is {sweep.name}.")
+            log.info(f"{usual.path} holds another question, more seeds or other files, so this is {sweep.name}.")
         yield folder
 
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ablate.analysis.prediction import LEAST_RUNGS
+from ablate.config.overrides import Changes, as_overrides
 from ablate.errors import UsageError
 from ablate.jobs.run_spec import RunSpec
+from ablate.method.plan import Arm
+from ablate.method.scaling.prediction import LEAST_RUNGS
 from ablate.optim.schedules import Constant, WarmupStableDecay
-from ablate.records.sweep_folder import Arm
-from ablate.spec import key_of, show, within
+from ablate.spec import key_of, within
 from ablate.study.designs import Place
 from ablate.study.file import SweepFile
 from ablate.study.stacking import TOKENS_PER_PARAM
@@ -22,30 +23,31 @@ _EVALUATIONS = 8  # of a trunk
 
 @dataclass
 class Sharing:
-    overrides: list[str] = field(default_factory=list)  # for every rung
+    options: list[str] = field(default_factory=list)  # that every rung chooses
+    changes: dict[str, float] = field(default_factory=dict)  # for every rung
     on_trunk: list[str] = field(default_factory=list)  # the rungs that share one
     notices: list[str] = field(default_factory=list)
 
 
-def sharing_for(file: SweepFile, rungs: Sequence[Place], specs: Sequence[RunSpec], below: Sequence[str]) -> Sharing:
+def sharing_for(file: SweepFile, rungs: Sequence[Place], specs: Sequence[RunSpec], first_keys: set[str]) -> Sharing:
     """What the rungs of one condition share.
 
-    `specs` are the baseline's at each, and `below` its overrides at the first.
+    `specs` are the baseline's at each, and `first_keys` those that it sets at the first.
     """
     sharing = Sharing()
     of_ladder = [spec for rung, spec in zip(rungs, specs, strict=True) if not rung.predicted]
     rung_keys = {key_of(line).removesuffix("*") for rung in rungs for line in rung.overrides}
     # A stream's held-out text follows from how much of it is read.
     if file.worth and getattr(specs[0].data, "max_tokens", None) == specs[0].train.tokens:
-        sharing.overrides.append(f"data.max_tokens={round(specs[0].train.tokens * max(WORTH_BUDGETS))}")
+        sharing.changes["data.max_tokens"] = round(specs[0].train.tokens * max(WORTH_BUDGETS))
     for name, deciding in (("val_bytes", of_ladder), ("max_tokens", specs)):
         values = {getattr(spec.data, name, None) for spec in specs}
         if len(values) > 1 and None not in values and f"data.{name}" not in rung_keys:
             most = max(getattr(spec.data, name) for spec in deciding)
-            sharing.overrides.append(f"data.{name}={most}")
+            sharing.changes[f"data.{name}"] = most
             sharing.notices.append(f"Every rung has data.{name}={most}, so that one validation text serves all.")
 
-    keys = rung_keys | {key_of(line).removesuffix("*") for line in below}
+    keys = rung_keys | {key.removesuffix("*") for key in first_keys}
     if _differ_only_in_budget(of_ladder) and _add_trunk(sharing, of_ladder, keys, TOKENS_PER_PARAM in rung_keys):
         for rung, spec in zip(rungs, specs, strict=True):
             if not rung.predicted or _differ_only_in_budget([of_ladder[0], spec]):
@@ -55,13 +57,13 @@ def sharing_for(file: SweepFile, rungs: Sequence[Place], specs: Sequence[RunSpec
     return sharing
 
 
-def at_another_budget(spec: RunSpec, factor: float) -> list[str]:
-    """The overrides that change the steps, and keep what would otherwise follow them."""
-    lines = [f"{TOKENS_PER_PARAM}=null", f"train.steps={max(1, round(factor * spec.train.steps))}"]
-    lines.append(f"train.eval_every={show(spec.train.eval_every)}")
+def at_another_budget(spec: RunSpec, factor: float) -> Changes:
+    """Other steps, with what would otherwise follow them held as it is."""
+    steps = max(1, round(factor * spec.train.steps))
+    changes = {TOKENS_PER_PARAM: None, "train.steps": steps, "train.eval_every": spec.train.eval_every}
     if streamed := getattr(spec.data, "max_tokens", None):
-        lines.append(f"data.max_tokens={streamed}")
-    return lines
+        changes["data.max_tokens"] = streamed
+    return changes
 
 
 def _differ_only_in_budget(specs: Sequence[RunSpec]) -> bool:
@@ -80,12 +82,12 @@ def _add_trunk(sharing: Sharing, specs: Sequence[RunSpec], keys: set[str], by_to
         if is_chosen or schedule.kind != "cosine" or not by_tokens_per_param:
             sharing.notices.append("With schedule=wsd these budgets would share one trunk, and take less time.")
             return False
-        sharing.overrides.append("schedule=wsd")
+        sharing.options.append("schedule=wsd")
     if not schedule.has_fixed_warmup:
-        sharing.overrides.append(f"schedule.warmup={schedule.warmup_steps(min(steps))}")
-    changes = [line for line in sharing.overrides if within(key_of(line), ["schedule"])]
+        sharing.changes["schedule.warmup"] = schedule.warmup_steps(min(steps))
+    changes = [*sharing.options, *(line for line in as_overrides(sharing.changes) if line.startswith("schedule."))]
     if "train.eval_every" not in keys:
-        sharing.overrides.append(f"train.eval_every={max(1, max(steps) // _EVALUATIONS)}")
+        sharing.changes["train.eval_every"] = max(1, max(steps) // _EVALUATIONS)
     how = f", with {' '.join(changes)}" if changes else ""
     sharing.notices.append(f"The budgets share one trunk for each seed{how}.")
     return True

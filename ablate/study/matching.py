@@ -2,15 +2,18 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from pydantic import ValidationError
 
 from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
 from ablate.model.cost import cost
+from ablate.store.sweep import GPU_WIDTH, size_tolerance
 
-TOLERANCE = 0.005
+_TOLERANCE = size_tolerance(0)
+_MOST_TRIED = 32  # arms, to see which matching a sweep of them could have
 _MEASURES = {
     "params": "params_non_embedding",
     "active_params": "params_active_non_embedding",
@@ -19,18 +22,27 @@ _MEASURES = {
 _MOST_FFN_CHANGE = 2  # beyond this factor the FFN is itself the change under test
 # Experts hold many times the parameters that they use, and a step in their width is as many times coarser.
 _MOST_EXPERT_CHANGE, _EXPERT_TOLERANCE = 64, 0.02
-# From this width on a model is for a GPU, whose kernels want round widths. Those lie further apart.
-_GPU_WIDTH, _GPU_MULTIPLE, _GPU_TOLERANCE = 256, 64, 0.02
+_GPU_MULTIPLE = 64  # its kernels want round widths
 
 Changes = dict[str, int | float]
 
 
-def match(arm: Architecture, baseline: Architecture, what: str) -> tuple[list[str], float]:
-    """The overrides that match the arm, and the relative difference that remains."""
+def match(arm: Architecture, baseline: Architecture, what: str) -> tuple[Changes, float]:
+    """The values that match the arm, and the relative difference that remains."""
     try:
         return _Matcher(arm, baseline, what).solve()
     except UsageError as error:
         raise UsageError(f"{error}. {_advice(arm, baseline, what)}") from None
+
+
+def possible_match(arms: Sequence[Architecture], baseline: Architecture) -> str:
+    """The first of params, flops and none by which these arms can be matched."""
+    for what in ("params", "flops"):
+        with suppress(UsageError):
+            for arm in arms[:_MOST_TRIED]:
+                _Matcher(arm, baseline, what).solve()
+            return what
+    return "none"
 
 
 def _advice(arm: Architecture, baseline: Architecture, what: str) -> str:
@@ -46,8 +58,8 @@ def _advice(arm: Architecture, baseline: Architecture, what: str) -> str:
 class _Matcher:
     def __init__(self, arm: Architecture, baseline: Architecture, what: str) -> None:
         self.arm, self.baseline, self.what = arm, baseline, what
-        self.is_for_gpu = baseline.model.d_model >= _GPU_WIDTH
-        self.tolerance = _GPU_TOLERANCE if self.is_for_gpu else TOLERANCE
+        self.is_for_gpu = baseline.model.d_model >= GPU_WIDTH
+        self.tolerance = size_tolerance(baseline.model.d_model)
         self.most_change = _MOST_FFN_CHANGE
         if what == "params" and any(
             cost(compared).params_active < cost(compared).params for compared in (arm, baseline)
@@ -69,10 +81,10 @@ class _Matcher:
             return False
         return True
 
-    def solve(self) -> tuple[list[str], float]:
+    def solve(self) -> tuple[Changes, float]:
         unmatched = self.remainder({})
-        if abs(unmatched) <= TOLERANCE:
-            return [], unmatched
+        if abs(unmatched) <= _TOLERANCE:
+            return {}, unmatched
         ours, theirs = self.arm.model, self.baseline.model
         wider = ours.d_model - theirs.d_model
         deeper = ours.n_layers - theirs.n_layers
@@ -83,20 +95,19 @@ class _Matcher:
         for changes in self._by_model_width() if other_ratio else self._by_ffn_width({}):
             is_near = abs(self.remainder(changes)) <= min(self.tolerance, abs(unmatched) - 1e-9)
             if is_near and self.parts_accept(changes):
-                return self._as_overrides(changes), self.remainder(changes)
+                return self._by_full_key(changes), self.remainder(changes)
         if abs(unmatched) <= self.tolerance:  # no round width comes nearer
-            return [], unmatched
+            return {}, unmatched
         knob = "model width" if other_ratio else f"FFN width within a factor of {self.most_change} of its own"
         raise UsageError(f"{gap}, and no {knob} brings that within {self.tolerance:.1%}")
 
-    def _as_overrides(self, changes: Changes) -> list[str]:
-        """The overrides include the fields that would otherwise follow the new shape, and so move what has just been
-        solved."""
-        lines = [f"model.{key}={value}" for key, value in changes.items()]
-        following = [name for name in ("kv_heads", "kv_rank", "q_rank") if getattr(self.arm.attention, name, None)]
+    def _by_full_key(self, changes: Changes) -> Changes:
+        """With the fields that would otherwise follow the new shape, and so move what has just been solved."""
+        found = {f"model.{key}": value for key, value in changes.items()}
         if "d_model" in changes:
-            lines += [f"attention.{name}={getattr(self.arm.attention, name)}" for name in following]
-        return lines
+            following = {name: getattr(self.arm.attention, name, None) for name in ("kv_heads", "kv_rank", "q_rank")}
+            found |= {f"attention.{name}": value for name, value in following.items() if value}
+        return found
 
     def _by_ffn_width(self, other: Changes) -> list[Changes]:
         """The two nearest FFN widths, on top of `other` changes."""
@@ -104,7 +115,7 @@ class _Matcher:
         gated = self.arm.activation.gated
         multiple = shape.ffn_multiple or 1
         if self.is_for_gpu and not shape.ffn_multiple:
-            multiple = _GPU_MULTIPLE if shape.d_model >= 2 * _GPU_WIDTH else _GPU_MULTIPLE // 2
+            multiple = _GPU_MULTIPLE if shape.d_model >= 2 * GPU_WIDTH else _GPU_MULTIPLE // 2
 
         if self.is_for_gpu and self.most_change > _MOST_FFN_CHANGE and not shape.ffn_multiple:
             multiple //= 4

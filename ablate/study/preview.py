@@ -5,44 +5,44 @@ from typing import Any
 
 from rich.text import Text
 
-from ablate.analysis.wording import listed, size
+from ablate.jobs.run_spec import RunSpec
+from ablate.method.plan import Arm
 from ablate.model.cost import cost
-from ablate.records.sweep_folder import Arm
+from ablate.report.terminal import left_out_lines
+from ablate.report.text.words import listed, size
 from ablate.spec import flatten, show
 from ablate.study.forecast import Forecast, of_multirun, of_study
 from ablate.study.multirun import Multirun
-from ablate.study.plan import PlannedArm, Study
+from ablate.study.plan import Study
 from ablate.tables import table
-from ablate.terminal import console, count, counted, duration, print_json
+from ablate.terminal import console, count, counted, duration
 
 
-def show_arms(study: Study) -> None:
-    console.print(arms_table(describe_arms(study)), *dict.fromkeys(study.notices), sep="\n")
+def announce(planned: Study | Multirun) -> None:
+    """What is said before anything is trained. A multirun may have thousands of arms, so it gets no table."""
+    if isinstance(planned, Study):
+        console.print(arms_table(_arms_of(planned)))
+    for line in _notices(planned):
+        console.print(line)
 
 
-def preview_study(study: Study, devices: int | None, *, as_json: bool) -> None:
-    forecast = of_study(study, devices)
-    if as_json:
-        print_json(forecast | {"arms": describe_arms(study)})
+def preview(planned: Study | Multirun, devices: int | None) -> tuple[dict[str, Any], list[str | Text]]:
+    """The plan as values, and as lines to show."""
+    arms = _arms_of(planned)
+    if isinstance(planned, Study):
+        forecast = of_study(planned, devices)
+        procedure = _procedure(planned)
     else:
-        show_arms(study)
-        console.print(f"\n{_procedure(study)}\n{forecast_text(forecast)}")
+        forecast = of_multirun(planned, devices) | {"deciding_command": planned.deciding_command}
+        first = planned.arms[0]
+        rates = f" at {counted(len(first.grid), 'learning rate')}" if first.grid else ""
+        procedure = f"Each arm is trained{rates} on {counted(len(first.tuning_seeds) + len(first.seeds), 'seed')}."
+    values = forecast | {"arms": arms, "left_out": [cell.model_dump() for cell in planned.left_out]}
+    return values, [arms_table(arms), *_notices(planned), "", procedure, forecast_text(forecast)]
 
 
-def preview_multirun(multirun: Multirun, devices: int | None, *, as_json: bool) -> None:
-    forecast = of_multirun(multirun, devices)
-    arms = multirun.record.arms
-    if as_json:
-        print_json(forecast | {"arms": [arm.model_dump() | {"label": arm.label} for arm in arms]})
-        return
-    costs = {run.arm.name: cost(run.job.architecture) for run in multirun.wanted}
-    columns = {
-        "arm": [arm.label for arm in arms],
-        "parameters": [f"{costs[arm.name].params:,}" for arm in arms],
-        "FLOPs/token": [count(costs[arm.name].flops_per_token) for arm in arms],
-        "seeds": [str(len(arm.seeds)) for arm in arms],
-    }
-    console.print(table(columns, numeric=[False, True, True, True]), "", forecast_text(forecast), sep="\n")
+def _notices(planned: Study | Multirun) -> list[str | Text]:
+    return [*left_out_lines(planned.left_out), *dict.fromkeys(planned.notices)]
 
 
 def _procedure(study: Study) -> str:
@@ -79,16 +79,20 @@ def _follows(arm: Arm) -> bool:
     return bool(arm.search and arm.search.follows_baseline)
 
 
-def describe_arms(study: Study) -> list[dict[str, Any]]:
-    baselines = {planned.arm.rung: planned for planned in study.arms if planned.arm.baseline}
+def _arms_of(planned: Study | Multirun) -> list[dict[str, Any]]:
+    if isinstance(planned, Study):
+        arms = [(of_arm.arm, of_arm.job) for of_arm in planned.arms]
+    else:
+        arms = [(arm, cell.job) for arm, cell in zip(planned.arms, planned.grid.cells, strict=True)]
+    baselines = {arm.rung: _settings(job.spec) for arm, job in arms if arm.baseline}
     return [
         {
-            **planned.arm.model_dump(),
-            "label": planned.arm.label,
-            "difference": _difference(planned, baselines[planned.arm.rung]),
-            **vars(cost(planned.job.architecture)),
+            **arm.model_dump(),
+            "label": arm.label,
+            "difference": _difference(job.spec, baselines[arm.rung]),
+            **vars(cost(job.architecture)),
         }
-        for planned in study.arms
+        for arm, job in arms
     ]
 
 
@@ -106,25 +110,35 @@ def arms_table(arms: Sequence[dict[str, Any]]) -> Text:
             "" if arm["baseline"] or arm["remainder"] is None else f"{arm['remainder']:+.2%}" for arm in arms
         ],
         "paired": ["" if arm["paired_share"] is None else f"{arm['paired_share']:.0%}" for arm in arms],
-        "difference": [" ".join(arm["difference"]) or "(the baseline)" for arm in arms],
+        "difference": ["(the baseline)" if arm["baseline"] else " ".join(arm["difference"]) for arm in arms],
     }
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     return table(columns, numeric=[0 < index < len(columns) - 1 for index in range(len(columns))])
 
 
-def _difference(planned: PlannedArm, baseline: PlannedArm) -> list[str]:
+def _settings(spec: RunSpec, *, neutral: bool = True) -> dict[str, Any]:
+    """By dotted key. The stability tricks that are on are one list, as in an override."""
+    tricks = [name for name, trick in spec.stability if trick is not None]
+    values = dict(flatten(spec.dump(neutral=neutral)))
+    for name, trick in spec.stability:
+        if trick is None:
+            values.pop(f"stability.{name}", None)
+    return {"stability": tricks[0] if len(tricks) == 1 else tricks or "none"} | values
+
+
+def _difference(spec: RunSpec, baseline: dict[str, Any]) -> list[str]:
     """The keys in which an arm differs. Keys that only its own options have are left out where they are neutral."""
-    ours, theirs = (dict(flatten(arm.job.spec.dump())) for arm in (planned, baseline))
-    not_neutral = dict(flatten(planned.job.spec.dump(neutral=False)))
-    changed = {key: value for key, value in ours.items() if key not in theirs or theirs[key] != value}
-    telling = {key: value for key, value in changed.items() if key in theirs or not_neutral.get(key) is not None}
-    return [f"{key.removesuffix('.kind')}={show(value)}" for key, value in telling.items()]
+    changed = {key: value for key, value in _settings(spec).items() if key not in baseline or baseline[key] != value}
+    if not changed.keys() <= baseline.keys():
+        not_neutral = _settings(spec, neutral=False)
+        changed = {key: value for key, value in changed.items() if key in baseline or not_neutral.get(key) is not None}
+    return [f"{key.removesuffix('.kind')}={show(value)}" for key, value in changed.items()]
 
 
 def forecast_text(forecast: Forecast) -> str:
     runs = f"{forecast['runs']} runs, of which {forecast['done']} are done"
     time = f"The rest take about {duration(forecast['seconds'])}"
-    if forecast["most_extra_runs"]:
+    if forecast["most_runs"] > forecast["runs"]:
         runs = f"About {runs}; {forecast['most_runs']} at most"
         time += f", and about {duration(forecast['most_seconds'])} at most"
     lines = [f"{runs}."]

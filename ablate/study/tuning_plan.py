@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ablate.analysis.fits import RATE
 from ablate.config.composer import Composer
 from ablate.config.planner import Planner
 from ablate.errors import UsageError, nearest, suggest
 from ablate.jobs.job import Job
+from ablate.method.plan import SearchPlan, TunedKey
+from ablate.method.tuning.searches import rates_around
 from ablate.model.cost import cost
 from ablate.optim.optimizers import AdamW
-from ablate.records.configs import BOOKKEEPING
-from ablate.records.sweep_folder import SearchPlan, TunedKey
-from ablate.spec import flatten, key_of, within
+from ablate.spec import flatten, within
+from ablate.store.configs import BOOKKEEPING, RATE
 from ablate.study.file import KeyValues, SweepFile
-from ablate.study.searches import rates_around
+from ablate.study.stacking import Stacked
 
 MOST_KEYS = 6
 _SIZES_FOR_GPUS = ("10m", "40m", "124m", "350m", "1b")
@@ -25,7 +25,7 @@ _RATE_REACH = 2**1.5  # where several keys are tuned, the first rates lie within
 @dataclass(frozen=True)
 class ArmToTune:
     name: str
-    overrides: Sequence[str]
+    config: Stacked
     job: Job
     baseline: Job
 
@@ -78,7 +78,7 @@ def likely_rate(arm: ArmToTune) -> float:
     It is then moved by whole octaves towards the fit of Porian et al. 2024, for the base model's parameters.
     """
     spec, shipped = arm.job.spec, Composer.bundled()
-    if spec.size not in _SIZES_FOR_GPUS or RATE in map(key_of, arm.overrides) or spec.init_from:
+    if spec.size not in _SIZES_FOR_GPUS or RATE in arm.config.keys or spec.init_from:
         return spec.optimizer.lr
     is_default = spec.optimizer.lr == shipped.values([f"size={spec.size}"])["optimizer"]["lr"]
     if not is_default or not isinstance(spec.optimizer, AdamW):
@@ -89,12 +89,12 @@ def likely_rate(arm: ArmToTune) -> float:
 
 
 def plan_search(
-    planner: Planner, file: SweepFile, arm: ArmToTune, keys: KeyValues, several: bool, centre: float
+    planner: Planner, file: SweepFile, arm: ArmToTune, keys: KeyValues, several: bool
 ) -> tuple[SearchPlan | None, list[float]]:
-    """How the arm is tuned, and the rates that it starts from. Without a grid they lie around `centre`."""
+    """How the arm is tuned, and the rates that it starts from."""
     if not keys:
         return None, file.stress_rates
-    for key in set(map(key_of, arm.overrides)):
+    for key in arm.config.keys:
         if keys.get(key) is not None:
             raise UsageError(f"{key} is set, and tuning would ignore it. Add tune: none, or leave it out.")
     configured, rates = arm.job.spec.optimizer.lr, keys.get(RATE)
@@ -102,6 +102,7 @@ def plan_search(
     follows = (
         RATE in keys and rates is None and arm.job is not arm.baseline and configured == arm.baseline.spec.optimizer.lr
     )
+    centre = likely_rate(arm)
     if not several:
         return SearchPlan(follows_baseline=follows, has_own_grid=bool(rates)), list(rates or rates_around(centre))
     ranges = {key: values or (centre / _RATE_REACH, centre * _RATE_REACH) for key, values in keys.items()}
@@ -114,9 +115,9 @@ def _tuned_key(planner: Planner, file: SweepFile, arm: ArmToTune, key: str, valu
     if within(key, (*BOOKKEEPING, "seed", "data", "tokenizer", "train.steps", "train.batch_size", "train.seq_len")):
         raise UsageError(f"tune: {key} cannot be tuned, since it changes the data, the budget or nothing at all.")
     low, high = min(values), max(values)
-    ends = [planner.job([*arm.overrides, f"{key}={value!r}"]) for value in (low, high)]
+    ends = [planner.job(arm.config.overrides, {**arm.config.changes, key: value}) for value in (low, high)]
     if file.match != "none" and len({cost(job.architecture).params for job in [arm.job, *ends]}) > 1:
         raise UsageError(f"tune: {key} changes the number of parameters, which matching holds fixed. Use match: none.")
     is_whole = isinstance(dict(flatten(ends[0].spec.dump()))[key], int)
     is_logarithmic = key == RATE or (low > 0 and high >= 3 * low)
-    return TunedKey(key=key, low=low, high=high, is_logarithmic=is_logarithmic, is_whole=is_whole)
+    return TunedKey(key=key, low=low, high=high, is_logarithmic=is_logarithmic, is_whole=is_whole, is_rate=key == RATE)

@@ -1,8 +1,11 @@
-"""Starting a wandb run with no prompt and no dependence on the server."""
+"""wandb's server: starting a run with no prompt and no dependence on it, and asking what it has of a run."""
 
 import logging
 import os
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -10,6 +13,7 @@ from pydantic import ValidationError
 
 from ablate.errors import UsageError
 from ablate.jobs.settings import Wandb
+from ablate.store.run import Curve
 
 if TYPE_CHECKING:
     import wandb
@@ -22,6 +26,25 @@ OFFLINE_HINT = "wandb is offline: no login was found. Run `wandb login`, then `a
 OWN_VARIABLES = ("WANDB_SERVICE", "WANDB_RUN_ID")  # which a process must not inherit from another
 _DEFAULT_PROJECT = "ablate"
 _PATIENCE_S = 20.0
+# By itself wandb would send each of these. The values outrank its variables, its files and the account's preferences.
+_NOTHING_OF_THIS_MACHINE: dict[str, Any] = {
+    "console": "off",
+    "host": "",
+    "program": "ablate",
+    "docker": None,
+    "disable_git": True,
+    "git_commit": None,
+    "git_remote_url": None,
+    "save_code": False,
+    "label_disable": True,  # or it reads labels from the script's comments
+    "sagemaker_disable": True,  # or the job's hyperparameters join the config
+    "x_save_requirements": False,
+    "x_disable_meta": True,  # the user, the interpreter, the command line, the folder and Slurm's variables
+    "x_disable_machine_info": True,
+    "x_disable_stats": True,
+}
+
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # wandb has no setting for it, and its reports hold tracebacks
 
 
 class Destination(NamedTuple):
@@ -100,34 +123,40 @@ def logged_in() -> bool:
     return found is not None
 
 
-def start_wandb(settings: Wandb, folder: Path, **run: Any) -> "wandb.Run | None":
+def start_wandb(settings: Wandb, folder: Path, **fields: Any) -> "wandb.Run | None":
     """A wandb run, offline if the server does not answer, and None if wandb is disabled or broken."""
     mode = choose_mode(settings)
     if mode == "disabled":
         return None
-    attempts: list[Mode] = ["online", "offline"] if mode == "online" else [mode]
-    for attempt in attempts:
+    if mode == "online":
         try:
-            return open_run(attempt, destination(settings), folder, **run)
+            return open_run("online", destination(settings), folder, **fields)
         except Exception as error:
-            then = "Logging offline; `ablate sync` uploads it later" if attempt == "online" else "Going on"
-            log.warning(f"wandb could not start {attempt} ({error}). {then}.")
-    return None
+            log.warning(f"wandb could not start online ({error}). Logging offline; `ablate sync` uploads it later.")
+    try:
+        return open_run("offline", destination(settings), folder, **fields)
+    except Exception as error:
+        log.warning(f"wandb could not start offline ({error}). Going on.")
+        return None
 
 
-def open_run(mode: Mode, where: Destination, folder: Path, **run: Any) -> "wandb.Run":
-    """A new wandb run, or the one that has this id."""
+def open_run(mode: Mode, where: Destination, folder: Path, *, upload_seconds: float = 0, **fields: Any) -> "wandb.Run":
+    """A new wandb run, or the one that has this id.
+
+    With `upload_seconds` it is the upload of a stored run, which may take that long.
+    """
     import wandb
 
     settings = wandb.Settings(
         silent=True,
-        console="off",
         init_timeout=seconds_to_start(),
-        finish_timeout=seconds_to_finish(),
+        finish_timeout=upload_seconds or seconds_to_finish(),
+        finish_timeout_raises=True,
         x_transaction_log_flush_interval=0.5,  # a killed run loses what is not flushed
+        **_NOTHING_OF_THIS_MACHINE,
     )
     try:
-        return wandb.init(
+        run = wandb.init(
             mode=mode,
             dir=folder,
             project=where.project,
@@ -135,11 +164,16 @@ def open_run(mode: Mode, where: Destination, folder: Path, **run: Any) -> "wandb
             resume="allow",
             reinit="create_new",
             settings=settings,
-            **run,
+            **fields,
         )
     except Exception:
         wandb.teardown()  # or the run's id stays taken
         raise
+    if mode == "online":
+        # ablate sends the server what it lacks. This is wandb's mark for a log that `wandb sync` must not send as well.
+        for offline_log in folder.glob("wandb/offline-run-*/run-*.wandb"):
+            offline_log.with_suffix(".wandb.synced").touch()
+    return run
 
 
 def seconds_to_start() -> float:
@@ -154,3 +188,60 @@ def disconnect() -> None:
     """Stop wandb's helper process, if this process has one."""
     if "wandb" in sys.modules:
         sys.modules["wandb"].teardown()
+
+
+def curve_keys(name: str, curve: Curve) -> tuple[str, str]:
+    rescaling = "" if name == "none" else f"_{name}"
+    return f"eval/{curve.x_name}", f"eval/{curve.y_name}{rescaling}"
+
+
+@dataclass(frozen=True)
+class Held:
+    """What the server has of a run."""
+
+    exists: bool = False
+    listed_steps: list[int] = field(default_factory=list)  # repeats included
+    curve_rows: int = 0
+    rows: int = 0  # of every kind
+    summary: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> set[int]:
+        """The server's list lags behind its count of rows, and of a very long run it is only a sample.
+
+        Steps go up in order, so the rows that it counts and does not list are the earliest that are not listed.
+        """
+        listed = set(self.listed_steps)
+        unlisted = max(0, self.rows - self.curve_rows - len(self.listed_steps))
+        return listed | set(islice((step for step in count(1) if step not in listed), unlisted))
+
+
+class Server:
+    def __init__(self) -> None:
+        self._api: wandb.Api | None = None
+
+    def reconnect(self) -> None:
+        """A run that fails to open takes wandb's helper process with it."""
+        self._api = None
+
+    def held(self, run_id: str, where: Destination, curves: Mapping[str, Curve]) -> Held:
+        import wandb
+        from wandb.apis.public.runs import RunNotFoundError
+
+        if self._api is None:
+            wandb.setup(wandb.Settings(silent=True))
+            self._api = wandb.Api(timeout=int(max(1, seconds_to_start())))
+        self._api.flush()  # or it answers from its cache
+        try:
+            run = self._api.run(f"{where.entity or self._api.default_entity}/{where.project}/{run_id}")
+        except wandb.errors.CommError as error:
+            if isinstance(error.exc, RunNotFoundError):
+                return Held()
+            raise
+
+        def listed(key: str) -> list[Any]:
+            return [row[key] for row in run.history(keys=[key], samples=run.historyLineCount + 1, pandas=False)]
+
+        x_keys = {curve_keys(name, curve)[0] for name, curve in curves.items()}
+        curve_rows = sum(len(listed(key)) for key in x_keys)
+        return Held(True, listed("step"), curve_rows, run.historyLineCount, dict(run.summary_metrics))

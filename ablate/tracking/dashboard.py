@@ -8,13 +8,14 @@ import secrets
 from contextlib import suppress
 from typing import Any
 
-from ablate.analysis.arms import choose_metric, gather
-from ablate.analysis.findings import Findings
 from ablate.jobs.settings import Wandb
-from ablate.records.sweep_folder import Published, SweepFolder
-from ablate.report import tables
-from ablate.tracking.columns import sweep_config
+from ablate.report.compose import judged
+from ablate.report.tables import sweep as tables
+from ablate.store.report import Report
+from ablate.store.sweep import Published, SweepFolder
 from ablate.tracking.connection import choose_mode, destination, start_wandb
+from ablate.tracking.mirror import sweep_config
+from ablate.tracking.paths import PathCutter
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _PANELS = {
 }
 
 
-def publish(folder: SweepFolder, findings: Findings, settings: Wandb) -> bool:
+def publish(folder: SweepFolder, report: Report, settings: Wandb) -> bool:
     """Whether the summary reached the server. The report on disk is whole without it, so a failure only warns."""
     if choose_mode(settings) == "disabled":
         return False
@@ -39,7 +40,8 @@ def publish(folder: SweepFolder, findings: Findings, settings: Wandb) -> bool:
     if published is None or published.project != where.project or published.entity not in (None, where.entity):
         published = Published(project=where.project, entity=where.entity, summary_id=secrets.token_hex(8))
     published.entity = where.entity
-    name = findings.name[:120]
+    cut = PathCutter.of_sweep(folder).cut
+    name = cut(report.name)[:120]
     run = start_wandb(
         settings,
         folder.path,
@@ -47,7 +49,7 @@ def publish(folder: SweepFolder, findings: Findings, settings: Wandb) -> bool:
         name=f"{name} summary",
         group=name,
         job_type="summary",
-        config=sweep_config(folder),
+        config=cut(sweep_config(folder)),
         allow_val_change=True,
     )
     if run is None:
@@ -57,11 +59,16 @@ def publish(folder: SweepFolder, findings: Findings, settings: Wandb) -> bool:
     is_online = not run.offline
     if is_online:
         save_view(folder)
-    verdicts = tables.verdicts(findings)
+    verdicts = tables.verdicts(report)
+    labels = [arm.label for arm in report.arms]
+    plot_files = folder.plots() if cut(labels) == labels else []  # a path that is drawn in a legend cannot be cut
     try:
-        run.summary.update({"question": findings.question, "answer": findings.answer})
-        plots = {f"plots/{path.stem}": wandb.Image(str(path)) for path in folder.plots()}
-        run.log({"verdicts": wandb.Table(columns=list(verdicts.columns), data=verdicts.rows), **plots})
+        run.summary.update(cut({"question": report.question, "answer": report.answer}))
+        plots = {f"plots/{path.stem}": wandb.Image(str(path)) for path in plot_files}
+        table = wandb.Table(columns=list(verdicts.columns), data=cut(verdicts.rows))
+        if not is_online:  # or it becomes an artifact too, whose absolute path the log keeps
+            table.bind_to_run(run, "verdicts", run.step)
+        run.log({"verdicts": table, **plots})
         run.finish()
     except Exception as error:
         log.warning(f"The wandb summary run failed ({error}).")
@@ -98,9 +105,7 @@ def _contents(folder: SweepFolder) -> tuple[list[Any], Any, Any]:
     import wandb_workspaces.reports.v2 as wr
     import wandb_workspaces.workspaces as ws
 
-    sweep = folder.record()
-    runs = folder.runs(sweep)
-    arms = gather(sweep, runs, choose_metric(runs))
+    arms = judged(folder, folder.record()).arms
     # By id and not by group, since a run that an earlier sweep trained is in that sweep's group.
     shown = {
         record.wandb_id: (arm_runs.arm.label, record.wandb_arm) for arm_runs in arms for record in arm_runs.records

@@ -1,20 +1,38 @@
-"""Bringing wandb's server level with the run folders: first the offline logs, then any step that is still missing."""
+"""Bringing wandb's server level with the run folders.
+
+Each run's metrics.jsonl, curves and record are compared with what the server has, and the difference is sent. A folder
+counts as uploaded only once the server shows all of it.
+"""
 
 import secrets
-from collections import defaultdict
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ablate.errors import UsageError
 from ablate.jobs.settings import Wandb
-from ablate.records.listing import list_runs
-from ablate.records.run import RunFolder, RunRecord
-from ablate.records.sweep_folder import SweepFolder, sweeps_in
-from ablate.report.stored import stored_report
-from ablate.tracking.connection import Destination, destination, logged_in
+from ablate.store.inventory import list_runs
+from ablate.store.report import Report
+from ablate.store.run import Curve, RunFolder, RunRecord
+from ablate.store.sweep import SweepFolder, sweeps_in
+from ablate.tracking.connection import (
+    Destination,
+    Held,
+    Server,
+    curve_keys,
+    destination,
+    logged_in,
+    open_run,
+    seconds_to_finish,
+)
 from ablate.tracking.dashboard import publish, save_view
-from ablate.tracking.levelling import Server, level
-from ablate.tracking.offline import DELETED, OfflineLog, Uploader, offline_logs
+from ablate.tracking.mirror import Mirror, run_fields, run_summary
+from ablate.tracking.paths import PathCutter
+
+_DELETED = "was previously created and deleted"  # what the server says with its 409
+_SECONDS_BETWEEN_CHECKS = 2.0
+_SLOWEST_ROWS_PER_S = 100
 
 
 @dataclass
@@ -23,13 +41,32 @@ class Synced:
 
     uploaded: list[str] = field(default_factory=list)
     already_uploaded: list[str] = field(default_factory=list)
-    steps_added: dict[str, int] = field(default_factory=dict)  # from metrics.jsonl
-    empty: list[str] = field(default_factory=list)
+    steps_added: dict[str, int] = field(default_factory=dict)  # to runs that the server had in part
+    empty: list[str] = field(default_factory=list)  # runs that have no step
     still_running: list[str] = field(default_factory=list)
     disabled: list[str] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
-    output: str = ""
+    output: str = ""  # why those failed
+
+
+def sync(path: Path, *, include_disabled: bool = False, include_deleted: bool = False) -> Synced:
+    result = Synced()
+    runs = _runs_in(path, result, include_disabled)
+    sweeps = [SweepFolder(path)] if SweepFolder(path).exists() else sweeps_in(path)
+    sweeps = [sweep for sweep in sweeps if sweep.published() or include_disabled]
+    if not runs and not sweeps:
+        return result
+    if not logged_in():
+        raise UsageError("ablate sync needs a wandb login: run `wandb login` or set WANDB_API_KEY.")
+
+    uploader = _Uploader(Server(), result, include_deleted)
+    uploader.upload(runs)
+    uploader.upload([summary for sweep in sweeps if (summary := _summary_of(sweep))])
+    for sweep in sweeps:
+        if str(sweep.path) not in result.failed:
+            _level_view(sweep, result)
+    return result
 
 
 @dataclass
@@ -38,10 +75,12 @@ class _Run:
     record: RunRecord
 
     @property
-    def was_disabled(self) -> bool:
-        if self.record.wandb_mode is None:
-            return not (self.folder.path / "wandb").exists()
-        return self.record.wandb_mode == "disabled"
+    def path(self) -> Path:
+        return self.folder.path
+
+    @property
+    def id(self) -> str:
+        return str(self.record.wandb_id)
 
     @property
     def where(self) -> Destination:
@@ -50,133 +89,192 @@ class _Run:
         entity = self.record.wandb_entity or stored["entity"]
         return destination(Wandb(project=project, entity=entity))
 
+    def held_by(self, server: Server) -> Held:
+        return server.held(self.id, self.where, self.folder.evaluations().curves)
 
-def sync(path: Path, *, include_disabled: bool = False, include_deleted: bool = False) -> Synced:
-    result, runs = Synced(), []
+    def is_level(self, held: Held) -> bool:
+        steps = {row["step"] for row in self.folder.metrics(quiet=True)}
+        has_summary = all(held.summary.get(key) == value for key, value in run_summary(self.record).items())
+        return steps <= held.steps and has_summary and not self._curves_lacking(held)
+
+    def send(self, held: Held) -> int:
+        rows = self.folder.metrics(quiet=True)
+        where = self.where
+        patience = seconds_to_finish() + len(rows) / _SLOWEST_ROWS_PER_S
+        fields = run_fields(self.folder.config(), self.record)
+        run = open_run("online", where, self.path, upload_seconds=patience, **fields)
+        if run.resumed and not held.exists:
+            run.finish(exit_code=0 if self.record.done else 1)
+            raise ConnectionError("the server has this run, and does not show its steps yet. Try again.")
+        mirror = Mirror(run)
+        mirror.steps_held = held.steps
+        for row in rows:
+            mirror.log(row)
+        for name, curve in self._curves_lacking(held).items():
+            mirror.log_curve(name, curve)
+        mirror.finish(self.record)
+        if mirror.has_failed:
+            raise ConnectionError(f"wandb failed, or took over {patience:.0f} s. WANDB_FINISH_TIMEOUT allows more.")
+        if self.record.wandb_mode == "disabled":
+            self._rewrite(wandb_mode="online", wandb_project=where.project, wandb_entity=where.entity)
+        return len({row["step"] for row in rows} - held.steps)
+
+    def take_new_id(self) -> None:
+        self._rewrite(wandb_id=secrets.token_hex(8))
+
+    def _curves_lacking(self, held: Held) -> dict[str, Curve]:
+        """The server's summary has the last value of each key that was logged."""
+        curves = self.folder.evaluations().curves
+        return {name: curve for name, curve in curves.items() if curve_keys(name, curve)[1] not in held.summary}
+
+    def _rewrite(self, **changes: str | None) -> None:
+        self.record = self.record.model_copy(update=changes)
+        self.folder.write_record(self.folder.record().model_copy(update=changes))
+
+
+def _runs_in(path: Path, result: Synced, include_disabled: bool) -> list[_Run]:
+    """The runs to upload. The others go into `result`."""
+    runs = []
     for listed in {run.folder: run for run in list_runs(path)}.values():  # a sweep may list a run twice
         if listed.folder is None or listed.record is None:
             continue
         run = _Run(listed.folder, listed.record)
         if listed.status == "running":
-            result.still_running.append(str(run.folder.path))
-        elif run.was_disabled and not include_disabled:
-            result.disabled.append(str(run.folder.path))
+            result.still_running.append(str(run.path))
+        elif run.record.wandb_mode == "disabled" and not include_disabled:
+            result.disabled.append(str(run.path))
+        elif not run.folder.latest_metrics():
+            result.empty.append(str(run.path))
         else:
+            if run.record.status == "running":  # it was killed before it could say so
+                run.record.status = "interrupted"
             runs.append(run)
-    sweeps = [SweepFolder(path)] if SweepFolder(path).exists() else sweeps_in(path)
-    summaries = {sweep.path: published for sweep in sweeps if (published := sweep.published())}
-    if not runs and not summaries:
-        return result
-    if not logged_in():
-        raise UsageError("ablate sync needs a wandb login: run `wandb login` or set WANDB_API_KEY.")
-
-    places = {run.folder.path: (run.record.wandb_id, run.where.entity) for run in runs}
-    for folder, published in summaries.items():
-        places[folder] = published.summary_id, destination(Wandb(entity=published.entity)).entity
-    if _upload_logs(places, result):
-        _level_runs([run for run in runs if str(run.folder.path) not in result.failed], result, include_deleted)
-    for sweep in sweeps if not result.failed else []:
-        name, published = str(sweep.path), summaries.get(sweep.path)
-        if (published is None and include_disabled) or (name in result.deleted and include_deleted):
-            _publish_afresh(sweep, result)
-        elif published and (name in result.uploaded or result.steps_added or not published.view_url):
-            save_view(sweep)
-    return result
+    return runs
 
 
-def _upload_logs(places: dict[Path, tuple[str | None, str | None]], result: Synced) -> bool:
-    """Whether the server answered. `places` gives each folder's wandb id and entity."""
-    waiting: dict[Path, list[OfflineLog]] = {}
-    for folder, (run_id, _) in places.items():
-        logs = offline_logs(folder)
-        if not all(log.has_a_record() for log in logs):
-            result.empty.append(str(folder))
-        logs = [log for log in logs if log.has_a_record() and log.run_id == run_id]
-        if unsent := [log for log in logs if not log.is_synced()]:
-            waiting[folder] = unsent
-        elif logs:
-            result.already_uploaded.append(str(folder))
-    by_entity: dict[str | None, list[OfflineLog]] = defaultdict(list)
-    for folder, logs in waiting.items():
-        by_entity[places[folder][1]] += logs
-    uploader = Uploader()
-    for entity, logs in by_entity.items():
-        uploader.upload(logs, entity)
-    result.output = uploader.output
-    for folder, logs in waiting.items():
-        if all(log.is_synced() for log in logs):
-            result.uploaded.append(str(folder))
-        elif logs[0].run_id in uploader.deleted_ids:
-            result.deleted.append(str(folder))
-        else:
-            result.failed.append(str(folder))
-    return not uploader.has_stalled
+@dataclass
+class _Summary:
+    """The run that stands for a sweep."""
+
+    folder: SweepFolder
+    report: Report
+    where: Destination
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path
+
+    @property
+    def id(self) -> str:
+        published = self.folder.published()
+        return published.summary_id if published else ""
+
+    def held_by(self, server: Server) -> Held:
+        return server.held(self.id, self.where, {}) if self.id else Held()
+
+    def is_level(self, held: Held) -> bool:
+        answer = PathCutter.of_sweep(self.folder).cut(self.report.answer)
+        return held.summary.get("answer") == answer and "verdicts" in held.summary
+
+    def send(self, held: Held) -> int:
+        if self.id and not held.exists:  # `publish` would only warn that the server refuses the id
+            open_run("online", self.where, self.path, upload_seconds=seconds_to_finish(), id=self.id).finish()
+        settings = Wandb(mode="online", project=self.where.project, entity=self.where.entity)
+        if not publish(self.folder, self.report, settings):
+            raise ConnectionError("its summary did not reach the server.")
+        return 0
+
+    def take_new_id(self) -> None:
+        if published := self.folder.published():
+            with self.folder.writing():
+                self.folder.write_published(published.model_copy(update={"summary_id": secrets.token_hex(8)}))
 
 
-def _level_runs(runs: list[_Run], result: Synced, include_deleted: bool) -> None:
-    server = Server()
-    for run in runs:
-        name = str(run.folder.path)
-        try:
-            added = None if name in result.deleted else _level_run(run, server)
-            if added is None and include_deleted:
-                run.record.wandb_id = secrets.token_hex(8)  # wandb never takes a deleted run's id again
-                run.folder.write_record(run.record)
-                added = _level_run(run, server)
-        except Exception as error:
-            result.output += f"{name}: {error}\n"
-            result.failed += [str(left.folder.path) for left in runs[runs.index(run) :]]
-            return  # each of the rest would wait as long for the server
-        _note(name, added, result)
-
-
-def _level_run(run: _Run, server: Server) -> int | None:
-    """How many steps were missing, or None if the run was deleted on the server."""
-    record, where = run.record, run.where
-    held = server.held(record, where)
-    found_deleted = run.folder.path / "wandb" / f"deleted-{record.wandb_id}"  # finding that out takes a timeout
-    if held is None and found_deleted.exists():
+def _summary_of(sweep: SweepFolder) -> _Summary | None:
+    """None if it has no report yet. One that was never published goes beside its runs."""
+    report = sweep.stored_report()
+    if report is None:
         return None
-    try:
-        added = level(run.folder, record, where, held)
-    except Exception as error:
-        if not DELETED.search(str(error)):
-            raise
-        found_deleted.touch()
-        server.reconnect()
-        return None
-    if run.was_disabled:
-        record.wandb_mode, (record.wandb_project, record.wandb_entity) = "online", where
-        run.folder.write_record(record)
-    return added
-
-
-def _note(name: str, added: int | None, result: Synced) -> None:
-    """File a run's folder under what has now become of it."""
-    has_gone_up = bool(added) or name in result.uploaded
-    for names in (result.uploaded, result.already_uploaded, result.deleted):
-        if name in names:
-            names.remove(name)
-    if added is None:
-        result.deleted.append(name)
-    elif has_gone_up:
-        result.uploaded.append(name)
-    else:
-        result.already_uploaded.append(name)
-    if added:
-        result.steps_added[name] = added
-
-
-def _publish_afresh(sweep: SweepFolder, result: Synced) -> None:
-    """A new summary run, beside the sweep's runs."""
-    findings = stored_report(sweep)
-    runs = [_Run(*found) for _, found in sweep.runs(sweep.record()) if found]
-    if findings is None or not runs:
-        return
     if published := sweep.published():
-        with sweep.writing():
-            sweep.write_published(published.model_copy(update={"summary_id": secrets.token_hex(8)}))
-        result.deleted.remove(str(sweep.path))
-    project, entity = runs[-1].where
-    is_online = publish(sweep, findings, Wandb(mode="online", project=project, entity=entity))
-    (result.uploaded if is_online else result.failed).append(str(sweep.path))
+        return _Summary(sweep, report, destination(Wandb(project=published.project, entity=published.entity)))
+    runs = [_Run(*found) for _, found in sweep.runs(sweep.record()) if found]
+    return _Summary(sweep, report, runs[-1].where) if runs else None
+
+
+def _level_view(sweep: SweepFolder, result: Synced) -> None:
+    """The view names its runs by id, so it is saved again once any have gone up."""
+    published = sweep.published()
+    if published is None or (published.view_url and not result.uploaded):
+        return
+    save_view(sweep)
+    if (published := sweep.published()) and not published.view_url:
+        result.failed.append(str(sweep.path))
+        result.output += f"{sweep.path}: its view could not be saved.\n"
+
+
+@dataclass
+class _Uploader:
+    server: Server
+    result: Synced
+    include_deleted: bool
+
+    def upload(self, folders: Sequence[_Run | _Summary]) -> None:
+        """All are sent before any is checked, which gives the server time to show them."""
+        sent = []
+        has_given_up = bool(self.result.failed)
+        for folder in folders:
+            if has_given_up:  # each of the rest would wait as long for the server
+                self.result.failed.append(str(folder.path))
+                continue
+            try:
+                if self._send(folder):
+                    sent.append(folder)
+            except Exception as error:
+                self._fail(folder, error)
+                has_given_up = True
+        deadline = time.monotonic() + seconds_to_finish()
+        for folder in sent:
+            try:
+                self._confirm(folder, deadline)
+            except Exception as error:
+                self._fail(folder, error)
+
+    def _send(self, folder: _Run | _Summary) -> bool:
+        """Whether anything was sent."""
+        name = str(folder.path)
+        held = folder.held_by(self.server)
+        if folder.is_level(held):
+            self.result.already_uploaded.append(name)
+            return False
+        found_deleted = folder.path / "wandb" / f"deleted-{folder.id}"  # finding that out takes a timeout
+        if held.exists or not found_deleted.exists():
+            try:
+                steps = folder.send(held)
+            except Exception as error:
+                if _DELETED not in str(error):
+                    raise
+                found_deleted.touch()
+                self.server.reconnect()
+            else:
+                if steps and held.exists:
+                    self.result.steps_added[name] = steps
+                return True
+        if not self.include_deleted:
+            self.result.deleted.append(name)
+            return False
+        folder.take_new_id()  # wandb never takes a deleted run's id again
+        folder.send(Held())
+        return True
+
+    def _confirm(self, folder: _Run | _Summary, deadline: float) -> None:
+        """wandb ends a run as usual even when the server has refused its rows."""
+        while not folder.is_level(folder.held_by(self.server)):
+            if time.monotonic() > deadline:
+                raise ConnectionError("the server does not show all that was sent. `ablate sync` sends the rest.")
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
+        self.result.uploaded.append(str(folder.path))
+
+    def _fail(self, folder: _Run | _Summary, error: Exception) -> None:
+        self.result.failed.append(str(folder.path))
+        self.result.steps_added.pop(str(folder.path), None)
+        self.result.output += f"{folder.path}: {error}\n"

@@ -1,10 +1,11 @@
-"""The training loop: a generator of step metrics, which everything else observes."""
+"""Training steps: a model with its optimizers and its random state, and the metrics of each step."""
 
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,15 +18,17 @@ from ablate.errors import UsageError
 from ablate.jobs.job import Job
 from ablate.model.kernels.base import Kernel
 from ablate.model.transformer import Transformer
-from ablate.records.run import Row
 from ablate.spec import derive_seed
-from ablate.training.loss import Loss
+from ablate.store.run import Row
+from ablate.training.device.cuda_graphs import CapturedPass
+from ablate.training.device.random_state import RandomState
+from ablate.training.device.ranks import Ranks, accumulating, whole
+from ablate.training.device.runtime import Runtime
+from ablate.training.loss import BatchTotals, Loss
 from ablate.training.loss_scale import LossScale, step_unless
-from ablate.training.ranks import Ranks, accumulating, whole
-from ablate.training.replay import Replay
-from ablate.training.runtime import Runtime
 
-Signals = dict[str, Tensor]
+Signals = dict[str, Tensor]  # a step's metrics, while they are still on the device
+MicroBatch = tuple[Tensor, Tensor]  # tokens and targets
 
 
 class Probe(Protocol):
@@ -40,34 +43,33 @@ class Probe(Protocol):
 
 
 class Trainer:
-    def __init__(self, job: Job, runtime: Runtime, ranks: Ranks, probe: Probe) -> None:
+    def __init__(self, job: Job, runtime: Runtime, ranks: Ranks, probe: Probe | None = None) -> None:
+        self.spec = job.spec
+        self.corpus = job.corpus
+        self.runtime = runtime
+        self.ranks = ranks
         self.probe = probe
-        self.spec, self.corpus, self.runtime, self.ranks = job.spec, job.corpus, runtime, ranks
-        train = job.spec.train
-        self.model = Transformer(job.architecture, runtime.kernel, job.spec.seed)
-        if job.origin:
-            job.origin.load_into(self.model)
-        for module in self.model.modules():
-            if isinstance(module, Kernel):
-                module.prepare(train.seq_len, runtime.device)
-        self.model.recompute_blocks = train.activation_checkpointing
-        self.model.stream_dtype = torch.bfloat16 if train.bf16_stream else None
-        self._bare_loss = Loss(self.model)
-        if runtime.compile:
-            self._bare_loss.compile_parts()
-        self.loss = ranks.distribute(
-            self._bare_loss, self.model.blocks, train, runtime.device, not job.architecture.is_static()
-        )
-        self.optimizers = job.spec.optimizer._built(self.model)
+        self.micro_batch = runtime.micro_batch
+        # A GPU's metrics are read one step late, so that it always has the next step queued.
+        self.lag = 1 if runtime.device.type == "cuda" else 0
+        self.last_begun = 0  # the step that the model is at, or on its way to
+        self._captured: CapturedPass | None = None
+        self._reported: list[str] = []
+
+        # What is drawn before the first step is the same on every rank.
+        self._random = RandomState(runtime.device, self._seed_of(step=0, rank=0))
+        with self._random.in_use():
+            self.model = _model_for(job, runtime)
+            self._bare_loss = Loss(self.model)
+            if runtime.compile:
+                self._bare_loss.compile_parts()
+            may_skip = not job.architecture.is_static()
+            self.loss = ranks.distribute(self._bare_loss, self.model.blocks, job.spec.train, runtime.device, may_skip)
+            self.optimizers = job.spec.optimizer._built(self.model)
         self._check_optimizers()
         for group in self.groups:
             group["settings"] = {key: value for key, value in group.items() if key != "params"}
-        self.micro_batch = runtime.micro_batch
         self.loss_scale = LossScale(runtime.device) if runtime.precision == "fp16" else None
-        # A GPU's metrics are read one step late, so that it always has the next step queued.
-        self.lag = int(runtime.device.type == "cuda")
-        self._replay: Replay | None = None
-        self._reported: list[str] = []
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -81,16 +83,24 @@ class Trainer:
                     f"optimizer={self.spec.optimizer.kind} holds {name} {held[parameter]} times, not once."
                 )
 
-    def steps(self, first: int, needs_model_at: Callable[[int], bool] = lambda step: False) -> Iterator[Row]:
-        """`needs_model_at` is asked after each step. Only where it says so is the model as that step left it."""
+    def steps(
+        self, first: int, needs_model_at: Callable[[int], bool] = lambda step: False
+    ) -> Generator[Row, None, None]:
+        """Each step's row. It comes with the model as that step left it only where `needs_model_at` says so.
+
+        That is asked about the newest step begun, and again after each row, until the next one begins.
+        """
         train = self.spec.train
         queued = deque[Callable[[], Row]]()
         clock = time.perf_counter()
         for step in range(first, train.steps + 1):
-            queued.append(self._begin(step))
-            in_flight = 0 if needs_model_at(step) or step == train.steps else self.lag
-            while len(queued) > in_flight:
-                row, arrived = queued.popleft()(), time.perf_counter()
+            with self._random.in_use():
+                queued.append(self._begin(step))
+            self.last_begun = step
+            while queued and (len(queued) > self.lag or step == train.steps or needs_model_at(step)):
+                wait_for_row = queued.popleft()
+                row = wait_for_row()
+                arrived = time.perf_counter()
                 yield row | {"perf/tokens_per_s": train.batch_size * train.seq_len / (arrived - clock)}
                 # A step that is queued goes on while the row is logged, so that time is its own.
                 clock = arrived if queued else time.perf_counter()
@@ -99,27 +109,117 @@ class Trainer:
         """Queue a step, and return the function that waits for its metrics."""
         train = self.spec.train
         lr = self.spec.optimizer.lr * self.spec.schedule.factor(step, train.steps)
-        probing = self.probe.is_due(step)
-        signals = self.probe.before_step(self) if probing else {}
+        probe = self.probe if self.probe and self.probe.is_due(step) else None
+        probed = probe.before_step(self) if probe else {}
         # Dropout follows the step too, so a checkpoint needs no generator state.
-        torch.manual_seed(derive_seed(self.spec.seed, "dropout", step, self.ranks.rank))
+        self._random.reseed(self._seed_of(step, self.ranks.rank))
         batch = training_batch(self.corpus, self.spec.seed, train.batch_of(step), train.batch_size, train.seq_len)
         loss, *reported = self.backward(batch)
         if self.loss_scale:
             self.loss_scale.unscale(self._gradients())
-        with self.probe.around_update(self.model, signals) if probing else nullcontext():
-            found = {"train/loss": loss, **self.update(lr)}
-        found |= dict(zip(self._reported, reported, strict=True)) | signals
-        values = torch.stack(list(found.values())).to("cpu", non_blocking=True)
+        with probe.around_update(self.model, probed) if probe else nullcontext():
+            of_update = self.update(lr)
+        signals = {"train/loss": loss, **of_update, **dict(zip(self._reported, reported, strict=True)), **probed}
+        values = torch.stack(list(signals.values())).to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream().record_event() if self.runtime.device.type == "cuda" else None
 
-        def read() -> Row:
+        def wait_for_row() -> Row:
             if arrived is not None:
                 arrived.synchronize()
-            numbers = dict(zip(found, values.tolist(), strict=True))
-            return {"step": step, "tokens": step * batch[0].size, "train/lr": lr, **numbers}
+            numbers = dict(zip(signals, values.tolist(), strict=True))
+            return {"step": step, "tokens": step * train.batch_size * train.seq_len, "train/lr": lr, **numbers}
 
-        return read
+        return wait_for_row
+
+    def _seed_of(self, step: int, rank: int) -> int:
+        return derive_seed(self.spec.seed, "dropout", step, rank)
+
+    def backward(self, batch: Batch) -> Tensor:
+        """Accumulate the gradient of the batch's mean loss, and return that loss and what the parts report."""
+        _, targets = batch
+        scored = int((targets != IGNORE).sum())
+        micro_batches = self._my_share(batch)
+        needs_sums_first = self._bare_loss.reports.needs_whole_batch and len(micro_batches) > 1
+        totals = BatchTotals(scored, self.ranks, self._sums_of(micro_batches) if needs_sums_first else None)
+
+        if self.runtime.cuda_graphs:
+            (only,) = micro_batches
+            if self._captured is None:
+                self._captured = CapturedPass(partial(self._one_pass, totals), self.model, *only)
+            return self._captured(*only) / scored
+        sums = torch.zeros((), device=self.runtime.device)
+        for number, micro_batch in enumerate(micro_batches, start=1):
+            with accumulating(self.loss, self.spec.train, last=number == len(micro_batches)):
+                sums = sums + self._one_pass(totals, *micro_batch)
+        return self.ranks.sum(sums) / scored
+
+    def _one_pass(self, totals: BatchTotals, tokens: Tensor, targets: Tensor) -> Tensor:
+        """Forward and backward. Returns the loss and what the parts report, as sums over the scored tokens."""
+        with self.runtime.autocast():
+            objective, nats = self.loss(tokens, targets, totals)
+        share = objective * (self.ranks.size / totals.scored)  # the ranks' gradients get averaged
+        if self.loss_scale:
+            share = share * self.loss_scale.factor
+        share.backward()
+        self._reported = list(self._bare_loss.reported)
+        return torch.stack([nats, *self._bare_loss.reported.values()])
+
+    def _sums_of(self, micro_batches: list[MicroBatch]) -> Tensor:
+        """A pass with no gradients over the whole batch, with the dropout that the real one will have."""
+        devices = [self.runtime.device] if self.runtime.device.type == "cuda" else []
+        with torch.no_grad(), self.runtime.autocast(), torch.random.fork_rng(devices):
+            sums = [self.loss(tokens, targets, sums_only=True)[0] for tokens, targets in micro_batches]
+        return self.ranks.sum(torch.stack(sums).sum(0))
+
+    def update(self, lr: float) -> Signals:
+        """Clip and step. Returns the gradient norm before clipping, and in fp16 what the loss scale did."""
+        norm = torch.nn.utils.get_total_norm(self._gradients(), foreach=True)
+        signals = {"train/grad_norm": whole(norm)}
+        if self.spec.train.grad_clip is not None:
+            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), self.spec.train.grad_clip, norm, foreach=True)
+        if self.loss_scale:
+            signals["train/loss_scale"] = self.loss_scale.factor.clone()
+            signals["train/skipped"] = self.loss_scale.skips(signals["train/grad_norm"])
+            self.loss_scale.adapt(signals["train/skipped"])
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * (group["settings"]["lr"] / self.spec.optimizer.lr)
+            if self.loss_scale:
+                step_unless(signals["train/skipped"], optimizer)
+            else:
+                optimizer.step()
+            if self._captured is None:
+                optimizer.zero_grad()
+        self._bare_loss.reports.after_step()
+        return signals
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+
+    def evaluate(self) -> Row:
+        tokens, targets = validation_set(self.corpus, self.spec.train.seq_len)
+        # Whole batches only, so that every rank makes the same calls on the same shapes.
+        padding = ((0, -len(tokens) % (self.micro_batch * self.ranks.size)), (0, 0))
+        padded = np.pad(tokens, padding), np.pad(targets, padding, constant_values=IGNORE)
+        nats_and_right = torch.zeros(2, dtype=torch.float64, device=self.runtime.device)
+        # On a CPU a second compilation would take longer than the evaluations do.
+        with self._random.in_use(), self.eval_mode(eager=self.runtime.device.type == "cpu"):
+            for inputs, wanted in self._my_share(padded):
+                _, nats = self.loss(inputs, wanted)
+                nats_and_right[0] += nats
+                if self.corpus.task:
+                    nats_and_right[1] += (self.logits(inputs).argmax(-1) == wanted).sum()
+        nats, right = self.ranks.sum(nats_and_right).tolist()
+        scored = int((targets != IGNORE).sum())
+        row: Row = {"val/accuracy": right / scored} if self.corpus.task else {}
+        row["val/loss"] = nats / scored
+        row["val/bits_per_byte"] = nats / math.log(2) / self.corpus.val_bytes if self.corpus.val_bytes else None
+        return row
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        """Before any cap. They come through the loss, since only there has a sharded model all its weights."""
+        logits: Tensor = self.loss(tokens, None)[0]
+        return logits
 
     @contextmanager
     def eval_mode(self, *, eager: bool) -> Iterator[None]:
@@ -130,87 +230,24 @@ class Trainer:
             yield
         self.loss.train()
 
-    def backward(self, batch: Batch) -> Tensor:
-        """Accumulate the gradient of the batch's mean loss, and return that loss and what the parts report."""
-        scored = int((batch[1] != IGNORE).sum())
-        parts = self._my_share(batch)
-        self._bare_loss.batch_scored, self._bare_loss.of_whole_batch = scored, self.ranks.sum
-        if self._bare_loss.reports.needs_whole_batch and len(parts) > 1:
-            sums = self._sums_of(parts)
-            self._bare_loss.of_whole_batch = lambda of_this_pass: sums
-
-        def of_part(tokens: Tensor, targets: Tensor) -> Tensor:
-            with self.runtime.autocast():
-                objective, nats = self.loss(tokens, targets)
-            mean = objective * (self.ranks.size / scored)  # the ranks' gradients get averaged
-            (mean * self.loss_scale.factor if self.loss_scale else mean).backward()
-            self._reported = list(self._bare_loss.reported)
-            return torch.stack([nats, *self._bare_loss.reported.values()])
-
-        if self.runtime.cuda_graphs:
-            self._replay = self._replay or Replay(of_part, self.model, *parts[0])
-            return self._replay(*parts[0]) / scored
-        total = torch.zeros((), device=self.runtime.device)
-        for index, part in enumerate(parts, start=1):
-            with accumulating(self.loss, self.spec.train, last=index == len(parts)):
-                total = total + of_part(*part)
-        return self.ranks.sum(total) / scored
-
-    def _sums_of(self, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
-        """A pass with no gradients over the whole batch, with the dropout that the real one will have."""
-        devices = [self.runtime.device] if self.runtime.device.type == "cuda" else []
-        with torch.no_grad(), self.runtime.autocast(), torch.random.fork_rng(devices):
-            sums = [self.loss(tokens, targets, sums_only=True)[0] for tokens, targets in parts]
-        return self.ranks.sum(torch.stack(sums).sum(0))
-
-    def update(self, lr: float) -> Signals:
-        """Clip and step. Returns the gradient norm before clipping, and in fp16 what the loss scale did."""
-        norm = torch.nn.utils.get_total_norm(self._gradients(), foreach=True)
-        found = {"train/grad_norm": whole(norm)}
-        if self.spec.train.grad_clip is not None:
-            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), self.spec.train.grad_clip, norm, foreach=True)
-        if self.loss_scale:
-            found["train/loss_scale"] = self.loss_scale.factor.clone()
-            found["train/skipped"] = self.loss_scale.skips(found["train/grad_norm"])
-            self.loss_scale.adapt(found["train/skipped"])
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr * (group["settings"]["lr"] / self.spec.optimizer.lr)
-            if self.loss_scale:
-                step_unless(found["train/skipped"], optimizer)
-            else:
-                optimizer.step()
-            if self._replay is None:
-                optimizer.zero_grad()
-        self._bare_loss.reports.after_step()
-        return found
-
-    def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-
-    def evaluate(self) -> Row:
-        tokens, targets = validation_set(self.corpus, self.spec.train.seq_len)
-        # Whole batches only, so that every rank makes the same calls on the same shapes.
-        padding = ((0, -len(tokens) % (self.micro_batch * self.ranks.size)), (0, 0))
-        padded = np.pad(tokens, padding), np.pad(targets, padding, constant_values=IGNORE)
-        totals = torch.zeros(2, dtype=torch.float64, device=self.runtime.device)
-        # On a CPU a second compilation would take longer than the evaluations do.
-        with self.eval_mode(eager=self.runtime.device.type == "cpu"):
-            for inputs, wanted in self._my_share(padded):
-                totals[0] += self.loss(inputs, wanted)[1]
-                if self.corpus.task:
-                    totals[1] += (self.loss(inputs, None)[0].argmax(-1) == wanted).sum()
-        (nats, right) = self.ranks.sum(totals).tolist()
-        scored = int((targets != IGNORE).sum())
-        return {
-            **({"val/accuracy": right / scored} if self.corpus.task else {}),
-            "val/loss": nats / scored,
-            "val/bits_per_byte": nats / math.log(2) / self.corpus.val_bytes if self.corpus.val_bytes else None,
-        }
-
-    def _my_share(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+    def _my_share(self, batch: Batch) -> list[MicroBatch]:
         """This rank's rows, in micro-batches on its device."""
-        device, stacked = self.runtime.device, np.stack(batch)
-        mine = torch.from_numpy(np.ascontiguousarray(np.split(stacked, self.ranks.size, axis=1)[self.ranks.rank]))
-        tokens, targets = (mine.pin_memory() if device.type == "cuda" else mine).to(device, non_blocking=True)
+        shares = np.split(np.stack(batch), self.ranks.size, axis=1)
+        mine = torch.from_numpy(np.ascontiguousarray(shares[self.ranks.rank]))
+        if self.runtime.device.type == "cuda":
+            mine = mine.pin_memory()
+        tokens, targets = mine.to(self.runtime.device, non_blocking=True)
         return list(zip(tokens.split(self.micro_batch), targets.split(self.micro_batch), strict=True))
+
+
+def _model_for(job: Job, runtime: Runtime) -> Transformer:
+    train = job.spec.train
+    model = Transformer(job.architecture, runtime.kernel, job.spec.seed)
+    if job.origin:
+        job.origin.load_into(model)
+    for module in model.modules():
+        if isinstance(module, Kernel):
+            module.prepare(train.seq_len, runtime.device)
+    model.recompute_blocks = train.activation_checkpointing
+    model.stream_dtype = torch.bfloat16 if train.bf16_stream else None
+    return model

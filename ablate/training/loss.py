@@ -1,21 +1,29 @@
-"""The loss of a forward pass.
+"""The loss of a forward pass, with what the model's parts add to it and report.
 
 Shapes: B batch, T positions, N = B * T tokens, D width, V vocabulary.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ablate.data.tasks import IGNORE
+from ablate.errors import UsageError
 from ablate.model.objectives import Outputs
+from ablate.model.products import multiply
 from ablate.model.stability import softcap
 from ablate.model.transformer import Transformer
-from ablate.training.reports import AUX_LOSS, Reports
+from ablate.training.device.ranks import Ranks
 
+AUX_LOSS = "train/aux_loss"
+_LEFT = frozenset({"aux_loss", "metrics", "batch_sums"})
 # The most logits that exist at once: a GiB of fp32 on a GPU, and what a CPU's cache holds.
 _MOST_LOGITS = {"cuda": 2**28, "cpu": 2**23}
 # Compiled, a GPU holds no fp32 copies of them. Each chunk adds up the head's whole gradient, so fewer are faster.
@@ -23,13 +31,16 @@ _MOST_COMPILED_LOGITS = {"cuda": 2**29}
 _LEAST_ROWS = 256  # or adding up the weight's gradient would cost more than computing it
 
 
-def rows_at_once(tokens: int, vocab_size: int, device: torch.device, compiled: bool) -> int:
-    """How many of a micro-batch's tokens are scored together."""
-    most = _MOST_LOGITS | (_MOST_COMPILED_LOGITS if compiled else {})
-    rows = max(_LEAST_ROWS, most[device.type] // vocab_size)
-    if rows >= tokens:
-        return tokens
-    return 1 << (rows.bit_length() - 1)  # the power of two at or below it
+@dataclass(frozen=True)
+class BatchTotals:
+    """What a pass needs to know of the whole batch, of which it may have only some rows."""
+
+    scored: int  # tokens
+    ranks: Ranks
+    sums: Tensor | None = None  # the modules' `batch_sums`, where each rank takes several passes
+
+    def sums_given(self, of_pass: Tensor) -> Tensor:
+        return self.ranks.sum(of_pass) if self.sums is None else self.sums
 
 
 class Loss(nn.Module):
@@ -40,12 +51,10 @@ class Loss(nn.Module):
         self.model = model
         z_loss = model.architecture.stability.z_loss
         self.z_weight = z_loss.weight if z_loss else 0.0
-        self.score, self.score_chunk = self._score, _chunk_with_gradients
+        self.score = self._score
+        self.score_chunk = _chunk_with_gradients
         self._is_compiled = False
-        self.reports = Reports(model)
-        # Where a pass is only a part of the batch: the batch's scored tokens, and its sums, given this pass's.
-        self.batch_scored: int | None = None
-        self.of_whole_batch: Callable[[Tensor], Tensor] = lambda sums: sums
+        self.reports = PartReports(model)
         self.reported: dict[str, Tensor] = {}  # by the last forward pass, as sums over its scored tokens
 
     def compile_parts(self) -> None:
@@ -57,11 +66,13 @@ class Loss(nn.Module):
         self.score = torch.compile(self._score, fullgraph=whole, dynamic=False)
         self.score_chunk = torch.compile(_chunk_with_gradients, fullgraph=True, dynamic=False)
 
-    def forward(self, tokens_BT: Tensor, targets_BT: Tensor | None, sums_only: bool = False) -> tuple[Tensor, ...]:
+    def forward(
+        self, tokens_BT: Tensor, targets_BT: Tensor | None, totals: BatchTotals | None = None, sums_only: bool = False
+    ) -> tuple[Tensor, ...]:
         """What to differentiate, and the next token's cross-entropy alone, which is what is reported.
 
-        With no targets, the logits before any cap. With `sums_only`, the modules' `batch_sums`. A sharded model has
-        all its weights only within this call.
+        With no `totals`, these rows are the whole batch. With no targets it gives the logits before any cap, and with
+        `sums_only` the modules' `batch_sums`, since a sharded model has all its weights only within this call.
         """
         if self.training:
             self.reports.begin()
@@ -77,31 +88,34 @@ class Loss(nn.Module):
         self.reports.after_model()
         if sums_only:
             return (self.reports.own_sums(),)
-        return self._with_reports(objective, targets_BT, nats), nats
+        return self._with_reports(objective, targets_BT, totals, nats), nats
 
-    def _with_reports(self, objective: Tensor, targets_BT: Tensor, like: Tensor) -> Tensor:
+    def _with_reports(self, objective: Tensor, targets_BT: Tensor, totals: BatchTotals | None, like: Tensor) -> Tensor:
         self.reported = {}
         if self.reports.is_empty():
             return objective
         scored = (targets_BT != IGNORE).sum()
-        parts = 1.0 if self.batch_scored is None else self.batch_scored / scored.clamp(min=1)
-        means = self.reports.finish(like, self.of_whole_batch, parts)
+        parts = totals.scored / scored.clamp(min=1) if totals else 1.0
+        means = self.reports.finish(like, totals, parts)
         if means:
             sums = torch.stack(list(means.values())).detach() * scored
             self.reported = dict(zip(means, sums, strict=True))
         return objective + means[AUX_LOSS] * scored if AUX_LOSS in means else objective
 
     def _loss_of(self, x_BTD: Tensor, targets_BT: Tensor) -> Tensor:
-        return self._sums(x_BTD.flatten(0, -2), targets_BT.flatten())[0]
+        objective, _ = self._sums(x_BTD.flatten(0, -2), targets_BT.flatten())
+        return objective
 
     def _sums(self, x_ND: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:
         rows = rows_at_once(len(targets_N), self.model.architecture.vocab_size, x_ND.device, self._is_compiled)
         if rows == len(targets_N):
             return self.score(x_ND, targets_N)
-        if not torch.is_grad_enabled():
-            parts = map(self.score, x_ND.split(rows), targets_N.split(rows))
+        if not torch.is_grad_enabled() or not self.model.has_bare_head():
+            # A head with a hook has to be called, so the backward pass computes each chunk's logits again.
+            score = partial(checkpoint, self.score, use_reentrant=False) if torch.is_grad_enabled() else self.score
+            parts = map(score, x_ND.split(rows), targets_N.split(rows))
             objective, nats = torch.stack([torch.stack(part) for part in parts]).sum(0)
-            return objective, nats
+            return objective, nats.detach()
         settings = self.model.architecture.vocab_size, self.model.logit_cap, self.z_weight
         chunked: Callable[..., tuple[Tensor, Tensor]] = _Chunked.apply
         return chunked(
@@ -115,6 +129,115 @@ class Loss(nn.Module):
             return nats, nats.detach()
         squares = logits_NV.logsumexp(-1).square() * (targets_N != IGNORE)
         return nats + self.z_weight * squares.sum(), nats.detach()
+
+
+class PartReports:
+    """What modules leave as attributes during a training pass: `aux_loss`, `metrics` and `batch_sums`.
+
+    Sums are added up over all micro-batches and ranks before their module sees them, in `summarize_batch`. So what it
+    makes of them does not depend on how a batch is divided.
+    """
+
+    def __init__(self, model: Transformer) -> None:
+        self._layer_of: dict[nn.Module, int | None] = dict.fromkeys(model.modules())
+        self._by_layer = [list(block.modules()) for block in model.blocks]
+        for index, modules in enumerate(self._by_layer):
+            self._layer_of |= dict.fromkeys(modules, index)
+        self._outside = [module for module, index in self._layer_of.items() if index is None]
+        self.needs_whole_batch = any(hasattr(module, "summarize_batch") for module in self._layer_of)
+        self._whole: dict[Any, Tensor] = {}
+        self.begin()
+
+    def begin(self) -> None:
+        """Forget what an evaluation or a recomputed block has left."""
+        self._losses: list[Tensor] = []
+        self._metrics: dict[str, dict[int | None, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+        self._sums: dict[Any, Tensor] = {}
+        for module in self._layer_of:
+            for name in _LEFT & vars(module).keys():
+                del vars(module)[name]
+
+    def after_block(self, index: int) -> None:
+        """Collect the reports at once, since a looped block overwrites what it left."""
+        for module in self._by_layer[index]:
+            self._take_from(module)
+
+    def after_model(self) -> None:
+        for module in self._outside:
+            self._take_from(module)
+
+    def is_empty(self) -> bool:
+        return not (self._losses or self._metrics or self._sums)
+
+    def own_sums(self) -> Tensor:
+        """The sums of this pass, in a row and with no gradient."""
+        return torch.cat([sums.detach().flatten() for sums in self._sums.values()])
+
+    def finish(self, like: Tensor, totals: BatchTotals | None, parts: Tensor | float) -> dict[str, Tensor]:
+        """The sum of the auxiliary losses, and each metric's mean in each layer and over all.
+
+        This pass is one of so many `parts`. Its loss is weighted down by that, so its sums' gradient is scaled up.
+        """
+        self._whole = {}
+        if self._sums:
+            self._summarize(totals, parts)
+        found = {AUX_LOSS: torch.stack(self._losses).sum()} if self._losses else {}
+        for name, by_layer in sorted(self._metrics.items()):
+            means = {layer: _mean([value.to(like) for value in values]) for layer, values in by_layer.items()}
+            found[f"plugin/{name}"] = _mean([value.to(like) for values in by_layer.values() for value in values])
+            found |= {f"part/{name}/layer_{layer}": mean for layer, mean in means.items() if layer is not None}
+        # These hold the pass's graph.
+        self._losses = []
+        self._sums = {}
+        return found
+
+    def _summarize(self, totals: BatchTotals | None, parts: Tensor | float) -> None:
+        """Each module gets the whole batch's sums, with the gradient of this pass's."""
+        in_a_row = totals.sums_given(self.own_sums()) if totals else self.own_sums()
+        by_module = in_a_row.split([sums.numel() for sums in self._sums.values()])
+        for (module, of_pass), of_batch in zip(list(self._sums.items()), by_module, strict=True):
+            self._whole[module] = of_batch.view_as(of_pass)
+            module.summarize_batch(self._whole[module] + (of_pass - of_pass.detach()) * parts)
+            self._take_from(module)
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        for module, sums in self._whole.items():
+            if hasattr(module, "after_step"):
+                module.after_step(sums)
+
+    def _take_from(self, module: nn.Module) -> None:
+        left = vars(module)
+        if _LEFT.isdisjoint(left):
+            return
+        if (loss := left.pop("aux_loss", None)) is not None:
+            self._losses.append(loss.float().reshape(()))
+        if (sums := left.pop("batch_sums", None)) is not None:
+            if not hasattr(module, "summarize_batch"):
+                raise UsageError(f"{type(module).__name__} sets batch_sums, and has no summarize_batch to take them.")
+            self._sums[module] = self._sums.get(module, 0) + sums.float()
+        for name, value in left.pop("metrics", {}).items():
+            self._metrics[name][self._layer_of[module]].append(_as_number(name, value))
+
+
+def _as_number(name: str, value: Tensor | float) -> Tensor:
+    tensor = torch.as_tensor(value).detach()
+    if tensor.numel() and not tensor.untyped_storage().size():
+        raise UsageError(f"The metric {name} is a parameter, which FSDP frees after its block. Report its .clone().")
+    return tensor.float().mean()
+
+
+def _mean(values: list[Tensor]) -> Tensor:
+    return values[0] if len(values) == 1 else torch.stack(values).mean()
+
+
+def rows_at_once(tokens: int, vocab_size: int, device: torch.device, compiled: bool) -> int:
+    """How many of a micro-batch's tokens are scored together."""
+    most = _MOST_LOGITS | (_MOST_COMPILED_LOGITS if compiled else {})
+    rows = max(_LEAST_ROWS, most[device.type] // vocab_size)
+    if rows >= tokens:
+        return tokens
+    return 1 << (rows.bit_length() - 1)  # the power of two at or below it
 
 
 class _Chunked(torch.autograd.Function):
@@ -146,7 +269,8 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_objective: Tensor, d_nats: Tensor) -> tuple[Tensor | None, ...]:
-        return (*(None if saved is None else saved * d_objective for saved in ctx.saved_tensors), *[None] * 4)
+        d_x, d_weight, d_bias = (None if saved is None else saved * d_objective for saved in ctx.saved_tensors)
+        return d_x, d_weight, d_bias, None, None, None, None
 
 
 def _chunk_with_gradients(
@@ -163,7 +287,7 @@ def _chunk_with_gradients(
     """Adds to the head's gradients, and returns the two sums and the gradient of x."""
     ids_V = torch.arange(len(weight_VD), device=x_ND.device)
     scored_N1 = (targets_N != IGNORE)[:, None]
-    capped_NV = softcap(F.linear(x_ND, weight_VD, bias_V).float(), cap)
+    capped_NV = softcap(multiply(x_ND, weight_VD, bias_V).float(), cap)
     logits_NV = capped_NV if len(ids_V) == vocab_size else capped_NV.masked_fill(ids_V >= vocab_size, -torch.inf)
     # Compiled, log_softmax finds the maximum and the sum in one pass over the logits, and logsumexp takes two.
     log_p_NV = logits_NV.log_softmax(-1)

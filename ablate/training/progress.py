@@ -6,7 +6,7 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ablate.records.run import Row
+from ablate.store.run import Row
 from ablate.terminal import console, duration
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,8 @@ class ProgressView:
             self._bar.stop()
 
     def show(self, row: Row) -> None:
-        step, now = row["step"], time.monotonic()
+        step = row["step"]
+        now = time.monotonic()
         # The first step includes compiling, so the second starts the average afresh.
         weight = max(0.02, 1 / max(1, step - self._first))
         self._step_seconds += weight * (now - self._last_step - self._step_seconds)

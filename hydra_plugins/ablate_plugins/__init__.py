@@ -17,17 +17,18 @@ class PoolLauncher(Launcher):
         self.fields = {key: list(value) if isinstance(value, ListConfig) else value for key, value in fields.items()}
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        from ablate.config.loader import Loader
+        from ablate.config.application import Loader
         from ablate.config.planner import Planner
         from ablate.errors import UsageError
         from ablate.execute.executors import PoolExecutor
 
-        if not isinstance(loader := hydra_context.config_loader, Loader):
+        loader = hydra_context.config_loader
+        if not isinstance(loader, Loader):
             raise UsageError("ablate's launcher works only under the `ablate` command.")
         self.planner = Planner(loader.composer)
         self.executor = PoolExecutor(self.fields, dict(config.hydra.job.env_set))
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        from ablate.execute.for_sweepers import launch
+        from ablate.execute.executors import launch
 
         return launch(self.planner, self.executor, job_overrides)

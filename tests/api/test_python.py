@@ -155,3 +155,36 @@ assert run(["ls", {str(home)!r}]) == run(["clean", {str(home)!r}]) == run(["comp
 def test_a_mistake_in_a_sweep_is_raised_in_the_caller(lines):
     with pytest.raises(library.UsageError, match="needs exactly one of"):
         library.sweep({"seeds": 2}, lines)
+
+
+def test_ablates_own_options_are_there_before_a_users_class():
+    """Latent attention is in a module that the user's base does not import."""
+    source = """
+import ablate
+
+class Mine(ablate.MultiHead, kind="mla"):
+    pass
+
+assert Mine.replaced_option.__module__.startswith("ablate.")
+assert isinstance(ablate.build_model(["size=micro", "attention=mha"]).architecture.attention, ablate.MultiHead)
+"""
+    result = shell(command=[sys.executable, "-c", source])
+    assert result.code == 0, result.text
+
+
+def test_every_public_name_is_there():
+    assert {"train", "sweep", "Activation", "UsageError", "__version__"} <= set(library.__all__) <= set(dir(library))
+    for name in library.__all__:
+        assert getattr(library, name) is not None
+    assert not hasattr(library, "no_such_name")
+
+
+@pytest.mark.thorough
+def test_a_script_with_no_main_guard_runs_once(quick, tmp_path):
+    script = tmp_path / "script.py"
+    sweep = {"arms": {"relu": ["activation=relu"], "gelu": ["activation=gelu"]}, "tune": "none", "seeds": 1}
+    script.write_text(f"import ablate\nprint('began')\nprint(ablate.sweep({sweep!r}, {quick!r}).complete)\n")
+    result = shell(command=[sys.executable, script])
+    assert result.code == 0, result.text
+    assert result.text.count("began") == 1
+    assert result.text.endswith("True\n")

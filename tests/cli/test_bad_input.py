@@ -55,7 +55,7 @@ import pytest
         ("-m seed=range(0,1000000000)", ["limit is 100,000"]),
         ("-m seed=0,abc,2", ["seed=abc"]),
         ("-m norm=rmsnorm,layernrom", ["Did you mean layernorm?"]),
-        ("-m attention=gqa attention.kv_heads=1,3", ["attention.kv_heads=3"]),
+        ("-m attention=gqa attention.kv_heads=3,5", ["attention.kv_heads=3", "no other cell"]),
         ("-m train.micro_batch_size=1,2", ["no part of a run's identity"]),
         ("-m seed=0,1 hydra.launcher.jobs_per_gpu=2", ["hydra.launcher.jobs_per_gpu has no effect"]),
         ("-m seed=0,1 hydra.launcher.retries=-1", ["hydra.launcher.retries"]),
@@ -98,3 +98,28 @@ def test_a_mistyped_command(ablate):
     result = ablate("statsu")
     assert result.code == 2
     assert "Did you mean status?" in result.text
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("eval RUN --times 1", "--times: 1 should be from 2 to 1,024"),
+        ("eval RUN --times 1025", "--times: 1025 should be from 2 to 1,024"),
+        ("eval RUN --tasks piqa --limit 0", "--limit: 0 should be at least 1"),
+        ("eval RUN --limit 3", "--limit goes with --tasks"),
+        ("eval RUN --tasks piqa --rope yarn", "no effect with --tasks"),
+        ("eval RUN --tasks piqa,", "separated by commas"),
+        ("sample RUN --top-k 0", "--top-k: 0 should be from 1"),
+        ("sample RUN --tokens many", "--tokens: invalid integer value: 'many'"),
+        ("sample RUN --temperature nan", "--temperature nan should be 0 or more"),
+        ("bench --decode --batches 4,0", "--batches: 0 should be at least 1"),
+        ("bench --decode --seconds 0", "--seconds 0.0 should be above 0"),
+        ("bench --contexts 64", "--contexts has no effect without --decode"),
+        ("clean --y", "unrecognized arguments: --y"),
+        ("--resolve", "go with --cfg job"),
+    ],
+)
+def test_a_mistake_in_a_flag_is_named(line, words, ablate):
+    result = ablate(*line.split())
+    assert result.code == 2
+    assert words in result.text

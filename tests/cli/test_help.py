@@ -1,9 +1,10 @@
 import os
+import sys
 
 import pytest
 from support import MODEL_GROUPS, options, patched, shell
 
-from ablate.cli import COMMANDS
+from ablate.cli.arguments import COMMANDS
 
 WITHOUT_TORCH = patched("import sys; sys.modules['torch'] = sys.modules['wandb'] = None")
 
@@ -13,6 +14,22 @@ def test_help_lists_commands_and_groups_without_torch():
     assert result.code == 0, result.text
     for word in [*(f"ablate {name}" for name in COMMANDS), *MODEL_GROUPS, *options("position")]:
         assert word in result.text
+
+
+def test_each_commands_help_needs_no_torch():
+    source = """
+import sys
+sys.modules["torch"] = sys.modules["wandb"] = None
+from contextlib import suppress
+from ablate.cli import COMMANDS, run
+for name in COMMANDS:
+    with suppress(SystemExit):
+        run([name, "--help"])
+"""
+    result = shell(command=[sys.executable, "-c", source])
+    assert result.code == 0, result.text
+    for name in COMMANDS:
+        assert f"usage: ablate {name} " in result.text
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from support import only_run, record, run_folders, shell
 from synthetic import launch_with
 
 import ablate as library
+from ablate.config.composer import Composer
 
 HEADER = "# @package _global_\n"
 FILES = {
@@ -92,6 +93,7 @@ def test_it_takes_effect(arguments, expected, conf, ablate, quick, out):
         ("~norm", "cannot be turned off"),
         ("~stability=z_loss", "is not on"),
         ("+norm=layernorm", "Leave out the +"),
+        ("+train.micro_batch_size=2", "Either remove + prefix: 'train.micro_batch_size=2'"),
         ("model={n_layer:2}", "Did you mean model.n_layers?"),
         ("data.path=~books", "data.path=~books: no such file"),
         ("hydra.run.dir=elsewhere", "output_dir"),
@@ -127,6 +129,23 @@ def test_an_experiment_can_ask_for_a_multirun(conf, ablate, quick, monkeypatch):
     assert pairs == {("relu", False), ("relu", True), ("gelu", False), ("gelu", True)}
     for command in (["describe"], ["sweep", "block"]):
         assert ablate(*command, "-cd", conf, "+experiment=grid").code == 2
+
+
+def test_each_run_sees_its_own_hydra_settings(conf, monkeypatch, tmp_path):
+    composer = Composer(conf)
+
+    def setting(key, *lines):
+        return composer.values([*lines, f"label=${{hydra:{key}}}"])["label"]
+
+    for norm in ("dyt", "layernorm"):
+        assert setting("runtime.choices.norm", f"norm={norm}") == norm
+        assert setting("job.override_dirname", f"norm={norm}") == f"norm={norm}"
+        assert setting("runtime.choices.hydra/launcher", f"norm={norm}") == "pool"
+    assert setting("launcher.retries") == 2
+    assert setting("launcher.retries", "+experiment=retries") == 0
+    assert setting("launcher.retries", "hydra.launcher.retries=5") == 5
+    monkeypatch.chdir(tmp_path)
+    assert setting("runtime.cwd") == str(tmp_path)
 
 
 def test_a_forks_size_is_its_parents(conf, ablate, quick, out):

@@ -40,7 +40,7 @@ OTHER_VALUES = {
     **{"train.parallel": "fsdp", "train.skip_batches": [3], "train.keep_checkpoints": "all", "stale": "reuse"},
     **{"train.micro_batch_size": 2, "train.eval_every": 3, "attention.kernel": "sdpa", "measure": ["decode"]},
     **{"model.head_dim": 8, "model.ffn_multiple": 32, "model.bias": ["qkv"], "attention.scale": 0.5},
-    **{"stability.qk_norm.scope": "whole", "pattern.layers": "GL", "data.encoding": "latin-1"},
+    **{"stability.qk_norm.scope": "whole", "pattern.layers": "GL", "data.encoding": "utf-8-sig"},
     **{"data.val_fraction": 0.1, "wandb.mode": "disabled", "wandb.project": "p", "wandb.entity": "e"},
     **{"attention.q_rank": 8, "attention.rope_dim": 4, "attention.value_dim": 8, "position.local_theta": 50},
     **{"pattern.key_heads": 2, "pattern.value_heads": 2, "pattern.key_dim": 8, "pattern.value_dim": 8},
@@ -160,7 +160,9 @@ def routes(home, monkeypatch, capsys):
         raise Planned(jobs[-1].spec)
 
     monkeypatch.setattr("ablate.execute.run.run", lambda job: stop([job]))
-    monkeypatch.setattr("ablate.study.driver.Driver.run", lambda self, wanted: stop([run.job for run in wanted]))
+    monkeypatch.setattr(
+        "ablate.backends.native.Native.outcomes", lambda self, trials, title: stop([self._job_for(trials[-1]).job])
+    )
     for module in ("application", "planner"):  # or each command would read ablate's files again
         monkeypatch.setattr(
             f"ablate.config.{module}.Composer", lambda folder, name, lines: composer_for(str(folder), name)
@@ -262,7 +264,6 @@ def test_every_option_and_key_means_the_same_by_every_route(choices, key, value,
         ("~train.probe_every=10", {"train.probe_every": None}),
         ("~optimizer.decay_embeddings", {"optimizer.decay_embeddings": False}),
         ("~position", {"position.kind": "none"}),
-        ("+train.micro_batch_size=2", {"train.micro_batch_size": 2}),
         (
             "pattern=hybrid pattern.mixer.key_dim=8 pattern.mixer=kda",
             {"pattern.mixer.kind": "kda", "pattern.mixer.key_dim": 8},

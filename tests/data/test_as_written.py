@@ -138,7 +138,7 @@ def test_a_stream_that_fails_late_goes_on_from_there(corpus_of, out, tmp_path, m
 
     stream = datasets.Dataset.from_dict({"text": DOCUMENTS}).to_iterable_dataset(num_shards=12)
     monkeypatch.setattr(Hub, "_open", lambda self, split: stream.map(fetch))
-    monkeypatch.setattr("ablate.data.download._ROWS_BETWEEN_MARKS", 30)
+    monkeypatch.setattr("ablate.data.hub._ROWS_BETWEEN_MARKS", 30)
     with pytest.raises(UsageError, match="100 rows that arrived are kept"):
         corpus_of("data=hub", f"data.name={folder}")
     seen.clear()

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from support import job_for
 
-from ablate.data.batches import IGNORE, _keys, shuffled, training_batch, validation_set
+from ablate.data.batches import _keys, shuffled, training_batch, validation_set
 from ablate.data.sources import Stdlib
+from ablate.data.tasks import IGNORE
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_an_edited_file_and_a_cut_cache_are_noticed(prepared, tmp_path, out):
 
 
 def test_stdlib_leaves_out_tests_and_packages():
-    files = Stdlib(val_fraction=0.05, val_bytes=1024, cache_dir="").files()[0]
+    files = Stdlib(val_fraction=0.05, val_bytes=1024, cache_dir="").files().train
     assert 8e6 < sum(file.stat().st_size for file in files) < 16e6
     assert "argparse.py" in {file.name for file in files}
     assert not {"test", "tests", "idle_test", "site-packages"} & {part for file in files for part in file.parts}

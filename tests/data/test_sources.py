@@ -131,7 +131,7 @@ def test_an_explicit_validation_path_never_leaks_into_training(corpus_of, tmp_pa
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
 def test_refused_by_name(name, content, overrides, words, prepare, tmp_path, out, monkeypatch):
-    monkeypatch.setattr("ablate.data.sources.MOST_CHARACTERS", 1000)
+    monkeypatch.setattr("ablate.data.records.MOST_CHARACTERS", 1000)
     (tmp_path / name).write_bytes(content)
     result = prepare(*overrides.split(), f"data.path={tmp_path / name}")
     assert result.code == 2, result.text

@@ -19,7 +19,8 @@ from manual import PAGES, Snippet, snippets
 from support import ROOT, job_for, shell
 
 from ablate import UsageError
-from ablate.cli import COMMANDS, run
+from ablate.cli import run
+from ablate.cli.arguments import COMMANDS
 
 pytestmark = pytest.mark.thorough
 
@@ -34,9 +35,9 @@ STAND_INS = {
 # These time or train many models. They are stopped here, once their flags and overrides have been accepted.
 LONG_MEASUREMENTS = (
     "ablate.bench.throughput.measure",
-    "ablate.bench.decoding.measure_decoding",
+    "ablate.bench.throughput.measure_decoding",
     "ablate.bench.operators.profile_operators",
-    "ablate.inspect.coordinates.measure_coordinates",
+    "ablate.checks.coordinates.measure_coordinates",
 )
 
 

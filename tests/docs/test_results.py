@@ -14,8 +14,9 @@ from PIL import Image
 from scipy import stats
 from support import ROOT, job_for
 
-from ablate.analysis.findings import Findings
-from ablate.analysis.wording import answer, signed, span
+from ablate.report.text.answer import answer
+from ablate.report.text.words import signed, span
+from ablate.store.report import Report
 
 RESULTS = ROOT / "results"
 SWEEPS = sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml"))
@@ -173,10 +174,10 @@ def test_a_report_follows_from_its_runs(name, module):
         verdict = lower if high < 0 else higher if low > 0 else "inconclusive"
         assert effect["verdict"] in ("withheld", "equivalent" if max(-low, high) < report["margin"] else verdict)
 
-    findings = Findings(**report)
+    findings = Report.read(RESULTS / name / "report.json")
     assert findings.answer.startswith(answer(findings))
-    assert " ".join(findings.paragraphs) == findings.answer
-    assert all(paragraph in page.replace("\\", "") for paragraph in findings.paragraphs)
+    assert " ".join(findings.answer_paragraphs) == findings.answer
+    assert all(paragraph in page.replace("\\", "") for paragraph in findings.answer_paragraphs)
 
     baselines = {arm["rung"]: arm for arm in report["arms"] if arm["baseline"]}
     for trend in (trend for trend in report["trends"] if trend["interval"] and findings.rule == 1):

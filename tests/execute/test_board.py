@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from ablate.execute import board
-from ablate.records.listing import Listed
+from ablate.store.inventory import Listed
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from support import (
 )
 
 TWO_AT_A_TIME = "hydra.launcher.cpu_jobs=2"
-FAKE_GPUS = "import ablate.execute.devices as devices; devices.visible_gpus = lambda: ['GPU-a', 'GPU-b']\n"
+FAKE_GPUS = "import ablate.execute.seats as seats; seats.visible_gpus = lambda: ['GPU-a', 'GPU-b']\n"
 # Each seed meets another fault, in its fifth step.
 FAULTS = """
 import os, torch
@@ -48,6 +48,7 @@ def starts(folder):
     return (folder / "train.log").read_text().count("runtime  ")
 
 
+@pytest.mark.thorough
 def test_each_fault_gets_its_own_answer_and_the_rest_go_on(ablate, quick, out, tmp_path):
     command = ["-m", *quick, "seed=range(6)", "train.checkpoint_every=2", "train.precision=fp32", TWO_AT_A_TIME]
     result = shell(*command, "hydra.launcher.retries=1", command=patched(FAULTS))
@@ -80,6 +81,7 @@ def test_each_fault_gets_its_own_answer_and_the_rest_go_on(ablate, quick, out, t
     assert record(runs[3])["val_loss"] == pytest.approx(record(alone[3])["val_loss"], rel=1e-4)
 
 
+@pytest.mark.thorough
 def test_duplicates_are_dropped_and_a_later_sweep_reuses_the_baseline(quick, out):
     first = shell("-m", *quick, "pattern=sliding,chunked", "pattern.window=4", "optimizer.lr=1e-3,0.001")
     assert first.code == 0, first.text
@@ -121,8 +123,9 @@ def test_a_stopped_launcher_leaves_checkpoints_and_no_orphan(signum, ablate, qui
         assert (folder / "checkpoints" / f"step-{len(metrics(folder)):08d}").is_dir()
 
 
+@pytest.mark.thorough
 def test_each_job_sees_only_its_own_gpu(quick, out):
-    tell = "import os, ablate.execute.run as r; a = r.announce\n"
+    tell = "import os, ablate.execute.recording as r; a = r.announce\n"
     tell += "r.announce = lambda *x: (a(*x), r.log.info('sees ' + os.environ['CUDA_VISIBLE_DEVICES'] + '.'))"
     result = shell("-m", *quick, "train.device=auto", "seed=0,1", command=patched(FAKE_GPUS + tell))
     assert result.code == 0, result.text

@@ -17,11 +17,11 @@ from support import ABLATE, curves, job_for, metrics, only_run, pretend_bf16, re
 import ablate as library
 from ablate.config.application import open_application
 from ablate.data.batches import validation_set
-from ablate.execute.hydra_task import HydraTask
+from ablate.execute.executors import HydraTask
 from ablate.model.cost import cost
-from ablate.training import runtime
+from ablate.training.device import runtime
+from ablate.training.device.ranks import Ranks
 from ablate.training.loop import Trainer
-from ablate.training.ranks import Ranks
 
 
 def test_the_run_folder(ablate, quick, out):
@@ -84,6 +84,7 @@ def test_more_than_one_epoch_warns(ablate, quick, tmp_path):
     assert "2.15 epochs" in ablate(*quick, f"data.path={tmp_path}/small.txt").text
 
 
+@pytest.mark.thorough
 def test_a_terminal_gets_a_live_bar(quick):
     leader, follower = pty.openpty()
     process = subprocess.Popen([*ABLATE, *quick, "train.steps=40"], stdout=follower, env=os.environ | {"TERM": "xterm"})

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from ablate.errors import UsageError
-from ablate.execute.devices import PoolSettings, Seats, visible_gpus
+from ablate.execute.seats import PoolSettings, Seats, visible_gpus
 
 FAKE = ["GPU-a", "3", "GPU-c", "7", "9"]
 
@@ -48,7 +48,7 @@ def test_impossible_settings(fields):
 
 
 def test_the_parents_visible_devices_are_respected(monkeypatch):
-    monkeypatch.setattr("ablate.execute.devices._count_gpus", lambda: 2)
+    monkeypatch.setattr("ablate.execute.seats._count_gpus", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-b")
     assert visible_gpus() == ["5", "GPU-b"]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

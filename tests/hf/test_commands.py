@@ -72,6 +72,8 @@ def test_damaged_and_pickled_weights_are_refused(saved, ablate):
     assert "never opens pickled weights" in ablate("import", folder).text
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../b.safetensors"}}))
     assert "no such safetensors file beside it" in ablate("import", folder).text
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": ["b.safetensors"]}))
+    assert "has no weight_map" in ablate("import", folder).text
 
 
 @torch.no_grad()

@@ -35,6 +35,15 @@ def test_what_a_plugin_changes_is_refused(option, ablate, quick, out, tmp_path, 
     assert option.partition("=")[0] in result.text
 
 
+@pytest.mark.parametrize("preset", ["deepseek_v3", "mamba2"])
+def test_qk_norm_is_refused_where_the_family_has_none(preset, ablate, quick, out, tmp_path):
+    assert ablate(*quick, f"preset={preset}", "stability=qk_norm", "train.steps=1").code == 0
+    result = ablate("export", only_run(out), tmp_path / "hf")
+    assert (result.code, (tmp_path / "hf").exists()) == (2, False), result.text
+    assert f"The nearest is {preset}" in result.text
+    assert "stability.qk_norm: head here, null there" in result.text
+
+
 def test_a_folder_that_computes_something_else_is_not_kept(ablate, quick, out, tmp_path, monkeypatch):
     ablate(*quick, "train.steps=1")
     write = exporting._write_model

@@ -8,8 +8,7 @@ from support import randomize
 from transformers import AutoModelForCausalLM, AutoTokenizer, GptOssConfig, LlamaConfig, T5Config
 
 import ablate
-from ablate.hf.export_tokens import ExportedTokens
-from ablate.hf.exporting import export
+from ablate.hf.exporting import ExportedTokens, export
 from ablate.hf.families import FAMILIES
 from ablate.hf.weights import bare, links
 from ablate.model.architecture import Architecture

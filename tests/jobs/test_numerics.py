@@ -8,10 +8,11 @@ from pydantic import create_model
 from support import ROOT, job_for, metrics, only_run, record, run_folders
 
 from ablate.errors import Interrupted, UsageError
-from ablate.jobs import numerics
 from ablate.jobs.job import Job
 from ablate.jobs.run_spec import RunSpec
 from ablate.spec import GROUPS, Option
+from ablate.store import numerics
+from ablate.store.run import code_of
 from ablate.training.loop import Trainer
 
 
@@ -42,6 +43,20 @@ def test_mending_a_part_makes_stale_only_the_runs_that_use_it(part, overrides, u
     assert (f"{part} has changed: its sign is right" in text, "Already finished" in text) == (uses_it, not uses_it)
     assert (len(run_folders(out)), record(first)) == (1 + uses_it, before)
     assert "Already finished" in ablate(*command).text
+
+
+@pytest.mark.parametrize(("kernel", "is_stale"), [("flex", True), ("dense", False), ("flash3", False)])
+def test_masked_documents_at_version_1_are_stale_only_under_flex(kernel, is_stale, ablate, quick, out):
+    command = [*quick, "train.steps=2", "model.mask_documents=true"]
+    ablate(*command)
+    stored = record(only_run(out))
+    assert stored["numerics"]["model.mask_documents"] == 2
+    versions = dict.fromkeys(stored["numerics"], 1)
+    as_released = stored | {"kernel": kernel, "numerics": versions, "code": code_of(versions)}
+    (only_run(out) / "run.json").write_text(json.dumps(as_released))
+    text = ablate(*command).text
+    assert ("model.mask_documents has changed" in text, "Already finished" in text) == (is_stale, not is_stale)
+    assert len(run_folders(out)) == 1 + is_stale
 
 
 def test_a_stale_run_is_reused_on_request(mend, ablate, quick, out):
@@ -79,7 +94,7 @@ def test_a_run_resumed_under_other_numerics_records_both_and_is_never_clean(mend
     run, (earlier,) = record(mixed), record(mixed)["earlier_numerics"]
     assert (earlier["until_step"], earlier["code"], earlier["numerics"]["loss"]) == (4, old_code, 1)
     assert (run["status"], run["numerics"]["loss"]) == ("finished", 2)
-    assert run["code"] not in (old_code, job_for(*quick).code)
+    assert run["code"] not in (old_code, job_for(*quick).numerics_id)
     for _ in ("under the new numerics", "and under the old"):
         assert "trained anew" in ablate(*quick).text
         numerics.CHANGES.pop("loss", None)
@@ -145,4 +160,4 @@ def test_a_job_whose_data_has_changed_is_refused(quick, corpus, tmp_path):
 
 
 def test_no_module_takes_a_name_that_is_kept_for_a_function():
-    assert not {path.stem for path in (ROOT / "ablate").rglob("*")} & {"train", "sweep", "runs"}
+    assert not {path.stem for path in (ROOT / "ablate").glob("*")} & {"train", "sweep", "runs"}

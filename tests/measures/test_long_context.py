@@ -71,7 +71,14 @@ def test_windows_fail_beyond_their_reach_and_one_global_layer_repairs_it(ablate,
     accuracy = {}
     for pattern in ("sliding", "local_global"):
         before = set(run_folders(out))
-        ablate(*task, f"pattern={pattern}", "optimizer.lr=4e-3", "train.device=cpu", f"output_dir={out}")
+        ablate(
+            *task,
+            f"pattern={pattern}",
+            "optimizer.lr=4e-3",
+            "train.device=cpu",
+            "train.precision=fp32",
+            f"output_dir={out}",
+        )
         (folder,) = set(run_folders(out)) - before
         accuracy[pattern] = record(folder)["measures"]["accuracy"]
     assert accuracy["sliding"] == pytest.approx(1 / 16, abs=0.04)

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from support import job_for, only_run, record, shell
 
 import ablate as library
+from ablate.api.scoring import reader_of
 from ablate.cli import run
 from ablate.data.scored_tasks import find_task
-from ablate.inspect.scoring import reader_of
 
 QUESTIONS = [
     {"context": "The capital of France is", "choices": ["Paris", "a café in Rome"], "answer": 0},
@@ -122,6 +122,7 @@ def test_a_validation_set_is_scored_and_an_edit_scores_it_again_without_training
         )
 
 
+@pytest.mark.thorough
 def test_a_sweep_is_judged_by_a_task_and_keeps_its_validation_sets(home, micro, ablate):
     sweep = {"arms": {"a": [], "b": ["activation=relu"]}, "tune": "none", "seeds": 2}
     (home / "sweep.yaml").write_text(json.dumps(sweep))
@@ -152,6 +153,8 @@ def test_a_sweep_is_judged_by_a_task_and_keeps_its_validation_sets(home, micro, 
         ("a.yaml", TASK_FILE.replace("questions.jsonl", "question.jsonl"), "no such file"),
         ("a.yaml", "- 1", "should name one task"),
         ("a.jsonl", '\n{"context": "a", "choices": ["b", "c"], "answer": 2}', "line 2: answer counts from 0"),
+        ("a.jsonl", '{"context": "a", "choices": ["b", "c"], "answer": 2.0}', "answer counts from 0"),
+        ("a.jsonl", '{"context": "a", "choices": ["b", "c"], "answer": 0.5}', "valid integer"),
         ("a.jsonl", '{"text": "a"}', "line 1: context"),
         ("a.jsonl", "", "no questions"),
     ],

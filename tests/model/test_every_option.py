@@ -1,16 +1,24 @@
 """What must hold for every option in conf/, and for random combinations of them."""
 
+import copy
 import random
+import re
+import sys
+import traceback
 
 import pytest
 import torch
 from support import MODEL_GROUPS, REFUSALS, every_option, options, randomize, tokens, trainer_for
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 import ablate
 from ablate.config.composer import Composer
 from ablate.jobs.run_spec import RunSpec
 from ablate.model.cost import counted, measured
 from ablate.model.experts.grouping import Padded
+from ablate.model.parameters import Linear, Stack
+from ablate.model.products import multiply
 from ablate.training.loss import Loss
 
 FIELDS = [
@@ -38,6 +46,11 @@ FIELDS = [
     "attention=mla attention.sinks=true attention.gate=true attention.q_rank=8 attention.value_dim=32",
     "attention=mla pattern=hybrid_deltanet block=parallel model.mask_documents=true position=alibi",
     "stability=qk_norm stability.qk_norm.scope=each_head",
+    "attention=mla stability=qk_norm",
+    "attention=mla stability=[qk_norm,attn_softcap] stability.qk_norm.scope=each_head pattern=sliding",
+    "attention=mla stability=qk_norm stability.qk_norm.scope=whole attention.q_rank=8 attention.sinks=true",
+    "attention=mla stability=qk_norm norm=dyt pattern=alternating model.mask_documents=true",
+    "attention=mamba2 stability=qk_norm",
     "model.embedding_norm=true",
     "model.logit_scale=0.5",
     "pattern=alternating position.local_theta=10",
@@ -159,6 +172,84 @@ def test_cached_decoding_matches_well_past_the_window(variant):
         assert (decoder.feed(batch[:, decoder.cache.position : stop]) - full[:, stop - 1]).abs().max() < 1e-4
 
 
+def matrices_of(model):
+    return {name: module for name, module in model.named_modules() if isinstance(module, Linear | Stack)}
+
+
+class Doubled(torch.nn.Module):
+    """It has no weight and no widths of its own to be read."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *inputs):
+        return 2 * self.inner(*inputs)
+
+
+def trained_and_decoded(model):
+    """The training loss, and the logits of a step of decoding."""
+    torch.manual_seed(0)
+    loss = Loss(model.train())(tokens(), tokens(seed=1))[0]
+    decoder = ablate.Decoder(model.eval(), 13)
+    decoder.feed(tokens()[:, :12])
+    return loss, decoder.feed(tokens()[:, 12:13])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@torch.no_grad()
+def test_a_hook_or_a_swap_that_doubles_a_product_acts_as_doubled_weights_do(variant):
+    model = randomize(build(variant), matrices=True)
+    for module in matrices_of(model).values():  # or the scores would be so large that rounding decided them
+        for parameter in module.parameters():
+            parameter /= 2
+    hooked, swapped = copy.deepcopy(model), copy.deepcopy(model)
+    for module in matrices_of(hooked).values():
+        module.register_forward_hook(lambda module, inputs, output: 2 * output)
+    for name, module in matrices_of(swapped).items():
+        swapped.set_submodule(name, Doubled(module))
+    if model.architecture.model.tie_embeddings:
+        model.head = Linear(*model.embedding.weight.shape[::-1])
+        model.head.weight.copy_(model.embedding.weight)
+    for module in matrices_of(model).values():
+        for parameter in module.parameters():
+            parameter *= 2
+    expected = trained_and_decoded(model)
+    torch.testing.assert_close(trained_and_decoded(hooked), expected, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(trained_and_decoded(swapped), expected, atol=2e-4, rtol=1e-4)
+
+
+class WeightProducts(TorchFunctionMode):
+    """Notes the function behind each matrix product that takes a weight matrix, or a tensor made only of those."""
+
+    PRODUCTS = re.compile(r"linear|_*r?matmul_*|einsum|tensordot|(add|b|badd)?b?mm|_?grouped_mm")
+
+    def __init__(self, weights):
+        super().__init__()
+        self.weights = {id(weight): weight for weight in weights}
+        self.callers = set()
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        result = function(*arguments, **named or {})
+        given = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+        if given and self.PRODUCTS.fullmatch(function.__name__):
+            if any(id(tensor) in self.weights for tensor in given):
+                ours = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
+                self.callers.add("multiply" if multiply.__code__ in ours else ours[1].co_qualname)
+        elif given and id(given[0]) in self.weights and function.__name__ != "embedding":
+            self.weights |= {id(leaf): leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)}
+        return result
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@torch.no_grad()
+def test_every_product_with_a_weight_matrix_is_made_by_one_function(variant):
+    model = build(variant)
+    with WeightProducts(module.weight for module in matrices_of(model).values()) as products:
+        trained_and_decoded(model)
+    assert products.callers == {"multiply"}
+
+
 def packed(groups):
     """Every option of these groups, which go with one another, in as few variants as that takes."""
     columns = [every_option([group]) for group in groups]
@@ -187,7 +278,7 @@ def test_it_traces_as_one_graph(variant):
 @pytest.mark.parametrize("variant", [*every_option(["norm", "position"]), *BF16_CASES])
 @pytest.mark.filterwarnings("error")
 def test_bf16_is_close_to_fp32(variant):
-    objective = Loss(build(variant if "mla" in variant else f"{variant} stability=qk_norm").eval())
+    objective = Loss(build(f"{variant} stability=qk_norm").eval())
     with torch.autocast("cpu", torch.bfloat16):
         half = objective(tokens(), tokens(seed=1))[0]
     half.backward()

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from support import job_for, metrics, only_run, record, tokens, trainer_for
 
 import ablate as library
+from ablate.config.overrides import as_overrides
 from ablate.model.cost import cost
 from ablate.model.experts.grouping import Padded, Ragged
 from ablate.model.parameters import Stack
-from ablate.optim.muon import MuonOptimizer
+from ablate.optim.optimizers import MuonOptimizer
 from ablate.study.matching import match
 from ablate.training.loss import Loss
 
@@ -35,7 +36,7 @@ def test_a_grouping_drops_no_token_however_uneven_the_loads(grouping, as_compile
     stack, x = Stack(experts, 7, 5, bias=True), torch.randn(count, 7, requires_grad=True)
     trained = [x, torch.nn.init.normal_(stack.weight), torch.nn.init.normal_(stack.bias)]
     groups = grouping(chosen, chosen.flatten().bincount(minlength=experts))
-    found = groups.project(x[groups.sources_R], stack)[groups.places_NK]
+    found = stack(x[groups.sources_R], groups)[groups.places_NK]
     expected = torch.einsum("nkoi,ni->nko", stack.weight[chosen], x) + stack.bias[chosen]
     results = [[it, *torch.autograd.grad(it.sin().sum(), trained)] for it in (found, expected)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
@@ -81,6 +82,7 @@ def test_the_bias_moves_against_the_load_and_only_between_steps():
 @pytest.mark.parametrize("more", ["", "model.loops=2 train.activation_checkpointing=true"])
 def test_the_micro_batch_changes_nothing(more, quick):
     chosen = [*quick, "ffn=moe", "ffn.balance=1", "ffn.z_loss=0.1", "ffn.bias_rate=0.01", "train.steps=3"]
+    chosen.append("train.precision=fp32")
     whole = list(trainer_for(*chosen, *more.split()[:1]).steps(1))
     parts = list(trainer_for(*chosen, *more.split(), "train.micro_batch_size=3").steps(1))
     for key in ("train/loss", "train/grad_norm", "train/aux_loss", "part/max_expert_load/layer_2"):
@@ -128,8 +130,8 @@ def test_matching_holds_either_count_or_the_flops(size, what, measure, within):
     def architecture(*overrides):
         return job_for("data=copy", f"size={size}", *overrides).architecture
 
-    overrides, _ = match(architecture("ffn=moe", "ffn.experts=16"), architecture(), what)
-    ours, theirs = cost(architecture("ffn=moe", "ffn.experts=16", *overrides)), cost(architecture())
+    changes, _ = match(architecture("ffn=moe", "ffn.experts=16"), architecture(), what)
+    ours, theirs = cost(architecture("ffn=moe", "ffn.experts=16", *as_overrides(changes))), cost(architecture())
     assert getattr(ours, measure) == pytest.approx(getattr(theirs, measure), rel=within if size == "tiny" else 0.02)
 
 

@@ -5,12 +5,12 @@ import flash_stand_ins
 import pytest
 
 from ablate import terminal
-from ablate.model.kernels.flash_packages import find_package, installed_versions
+from ablate.model.kernels.flash import find_package, installed_versions
 
 
 @pytest.fixture(autouse=True)
 def no_real_packages(monkeypatch):
-    monkeypatch.setattr("ablate.model.kernels.flash_packages.release_of", lambda distribution: "")
+    monkeypatch.setattr("ablate.model.kernels.flash.release_of", lambda distribution: "")
     monkeypatch.setattr(terminal, "_said", set())
     for name in (*flash_stand_ins.MODULE_NAMES.values(), "flash_attn_3"):
         monkeypatch.setitem(sys.modules, name, None)

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import itertools
 import math
 
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ablate
 from ablate.model.cost import cost
-from ablate.model.frame import Frame
+from ablate.model.frame import Cache, Frame
 from ablate.model.positions import Scheme
 
 
@@ -227,6 +228,85 @@ def test_attention_with_groups_qk_norm_and_a_cap(scope):
         scores = 2 * torch.tanh(q[0, :, head] @ k[0, :, head // 2].T / math.sqrt(8) / 2)
         heads.append(scores.masked_fill(torch.ones(32, 32).triu(1).bool(), -math.inf).softmax(-1) @ v[:, head // 2])
     torch.testing.assert_close(mixer(x, frame)[0], mixer.out(torch.cat(heads, -1)))
+
+
+def qk_normed(x_THK, module, kind, scope):
+    """The norm's formula, with the module's gains and biases."""
+
+    def of_heads(name):
+        values = [parameter for key, parameter in module.named_parameters() if key.endswith(name)]
+        return torch.cat(values).view(-1, x_THK.shape[-1])
+
+    over = (1, 2) if scope == "whole" else (2,)
+    if kind == "rmsnorm":
+        return x_THK / (x_THK.square().mean(over, keepdim=True) + 1e-6).sqrt() * of_heads("weight")
+    centred = x_THK - x_THK.mean(over, keepdim=True)
+    return centred / (centred.square().mean(over, keepdim=True) + 1e-5).sqrt() * of_heads("weight") + of_heads("bias")
+
+
+@pytest.mark.parametrize("scope", ["head", "each_head", "whole"])
+@pytest.mark.parametrize("kind", ["rmsnorm", "layernorm"])
+def test_latent_attention_with_qk_norm_in_one_pass_and_token_by_token(kind, scope):
+    tricks = ["stability=[qk_norm,attn_softcap]", f"stability.qk_norm.scope={scope}", "stability.attn_softcap.cap=2"]
+    widths = ["model.head_dim=8", "attention.kv_rank=12", "attention.rope_dim=6", "attention.value_dim=10"]
+    model = randomize(build("attention=mla", f"norm={kind}", *widths, *tricks)).requires_grad_(False)
+    mixer, scheme, x, positions = model.blocks[0].mixer, model.schemes[0], noise(32, 64), torch.arange(32)
+
+    latent = x @ mixer.kv_down.weight.T
+    latent = latent / (latent.square().mean(-1, keepdim=True) + 1e-6).sqrt() * mixer.kv_norm.weight
+    q = (x @ mixer.q.weight.T).view(32, 4, 14)
+    q_own = qk_normed(q[..., :8], mixer.q_own_norm, kind, scope)
+    q_shared = qk_normed(q[..., 8:], mixer.q_shared_norm, kind, scope)
+    k_own = qk_normed((latent @ mixer.k_up.weight.T).view(32, 4, 8), mixer.k_own_norm, kind, scope)
+    k_shared = qk_normed((x @ mixer.k_shared.weight.T).view(32, 1, 6), mixer.k_shared_norm, kind, scope)
+    (q_shared,), (k_shared,) = scheme.rotate(q_shared[None], k_shared[None], positions)
+    v, heads = (latent @ mixer.v_up.weight.T).view(32, 4, 10), []
+    for head in range(4):
+        products = q_own[:, head] @ k_own[:, head].T + q_shared[:, head] @ k_shared[:, 0].T
+        scores = 2 * torch.tanh(products / math.sqrt(14) / 2)
+        heads.append(scores.masked_fill(torch.ones(32, 32).triu(1).bool(), -math.inf).softmax(-1) @ v[:, head])
+    expected = torch.cat(heads, -1) @ mixer.out.weight.T
+    torch.testing.assert_close(mixer(x[None], Frame(positions, scheme))[0], expected)
+
+    cache, flops = Cache(32), []
+    for start, stop in itertools.pairwise([0, *range(5, 33)]):
+        cache.position = start
+        with FlopCounterMode(display=False) as counter:
+            decoded = mixer(x[None, start:stop], Frame(positions[start:stop], scheme, cache=cache))
+        torch.testing.assert_close(decoded[0], expected[start:stop])
+        flops.append(counter.get_total_flops())
+    # Absorbed, a head reads a cached token's latent twice and its shared key once. Otherwise it forms keys and values.
+    per_head = 12 + 6 + 12 if kind == "rmsnorm" else 12 * (8 + 10) + 14 + 10
+    assert flops[-1] - flops[-2] == 2 * 4 * per_head
+    factors = 0 if kind == "layernorm" else {"head": 4, "each_head": 4, "whole": 1}[scope]
+    assert cache.size() == 4 * 32 * (12 + 6 + factors)
+    assert cost(model.architecture).kv_bytes_per_token == 2 * 4 * (12 + 6 + factors)
+
+
+def test_qk_norm_gives_latent_attention_four_gains_and_no_flops():
+    plain, normed = (cost(build("attention=mla", f"stability={it}").architecture) for it in ("none", "qk_norm"))
+    assert normed.params - plain.params == 4 * 2 * (16 + 8)
+    assert normed.flops_per_token == plain.flops_per_token
+
+
+@pytest.mark.parametrize("scope", ["head", "each_head", "whole"])
+def test_qk_norm_acts_on_the_c_and_b_of_mamba(scope):
+    shape = ["attention=mamba2", "attention.groups=2", "attention.heads=2"]
+    normed = randomize(build(*shape, "stability=qk_norm", f"stability.qk_norm.scope={scope}")).blocks[0].mixer
+    plain, scanned = build(*shape).blocks[0].mixer, []
+    plain.load_state_dict(normed.state_dict(), strict=False)
+    for mixer in (plain, normed):
+        mixer.scan.register_forward_pre_hook(lambda _, inputs: scanned.append(inputs))
+        mixer(noise(1, 32, 64), NO_POSITIONS)
+    (c, b, x, *_), (normed_c, normed_b, same_x, *_) = scanned
+    torch.testing.assert_close(normed_c[0], qk_normed(c[0], normed.c_norm, "rmsnorm", scope))
+    torch.testing.assert_close(normed_b[0], qk_normed(b[0], normed.b_norm, "rmsnorm", scope))
+    assert torch.equal(x, same_x)
+
+
+def test_in_a_hybrid_qk_norm_acts_in_attention_alone():
+    plain, normed = (build("pattern=hybrid", f"stability={it}").state_dict() for it in ("none", "qk_norm"))
+    assert normed.keys() - plain.keys() == {f"blocks.3.mixer.{part}_norm.norm.weight" for part in "qk"}
 
 
 def test_logit_cap():

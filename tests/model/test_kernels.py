@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import every_option, randomize, tokens
 from torch.nn.attention import SDPBackend
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import flex_attention
 
 import ablate
 from ablate.errors import UsageError
@@ -20,6 +20,7 @@ FEATURES = [
     *every_option(["pattern"]),
     *(f"attention={kind}" for kind in ("mha", "gqa", "mqa", "mla")),
     "attention=gqa attention.share_kv=2 attention.value_residual=true",
+    "attention=mla stability=qk_norm",
     "position=alibi attention=gqa",
     "position=t5_relative pattern=alternating",
     "stability=attn_softcap stability.attn_softcap.cap=1 attention=gqa pattern=sliding",
@@ -118,23 +119,19 @@ def test_changing_one_document_never_moves_another(kernel, stand_ins):
     assert moved.tolist() == [[position < start for position in range(32)] for start in (7, 12)]
 
 
-@pytest.mark.parametrize("mask", [Causal(), Window(200)])
-@pytest.mark.parametrize("seed", range(3))
-def test_flex_skips_the_blocks_of_earlier_documents_and_no_others(mask, seed):
-    documents = (torch.rand(3, 700, generator=torch.Generator().manual_seed(seed)) < 1 / 200).cumsum(1)
-    kernel, index = flex.Flex(Scoring(16, 1.0, mask, documents=True)), torch.arange(700)
-    kernel.prepare(700, torch.device("cpu"))
-    visible = mask.allows(index[:, None], index) & (documents[:, :, None] == documents[:, None])
-    needed = torch.nn.functional.pad(visible, (0, 68, 0, 68)).view(3, 6, 128, 6, 128).any(4).any(2)
-    ours = kernel.within_documents(documents)
-    assert torch.equal(ours.to_dense()[:, 0].bool(), needed)
-    assert needed.sum() < 3 * kernel.block_mask.to_dense().sum()
-    # torch's own lists for the backward pass.
-    theirs = BlockMask.from_kv_blocks(
-        ours.kv_num_blocks, ours.kv_indices, ours.full_kv_num_blocks, ours.full_kv_indices
-    )
-    for name in ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"):
-        assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_never_makes_its_lists_of_blocks_inside_a_graph():
+    kernel, q = flex.Flex(Scoring(16, 1.0, documents=True)), torch.zeros(2, 256, 1, 16)
+    inputs = q, q, q, None, torch.zeros(2, 256, dtype=torch.long)
+    graphs = []
+    compiled = torch.compile(kernel, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="disable"):
+        compiled(*inputs)
+    kernel.prepare(256, q.device)
+    compiled(*inputs)
+    (call,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.higher_order.flex_attention)
+    lists = [part for part in call.args[4] if isinstance(part, torch.fx.Node) and part.op != "get_attr"]
+    assert [part.op for part in lists] == ["placeholder"] * 8
 
 
 @pytest.mark.parametrize("kernel", ["flash2", "flash3"])
@@ -202,7 +199,7 @@ def test_sdpa_cannot_drop_to_its_math_kernel_on_a_gpu(masked):
 def test_blocks_of_any_size_agree_with_dense(seed, monkeypatch):
     rng = random.Random(seed)
     for constant in ("_LEAST_BLOCK", "_WIDEST_BAND", "_QUERIES_AT_ONCE"):
-        monkeypatch.setattr(f"ablate.model.kernels.blocked.{constant}", rng.randint(1, 20))
+        monkeypatch.setattr(f"ablate.model.kernels.sdpa.{constant}", rng.randint(1, 20))
     case = random_case(rng, length=rng.randint(2, 45), head_dim=8, sinks=rng.choice([0, 4]))
     torch.testing.assert_close(through("blocked", *case), through("dense", *case), atol=2e-5, rtol=1e-4)
 

@@ -9,12 +9,12 @@ from support import MODEL_GROUPS, every_option, job_for, tokens
 from torch import nn
 
 import ablate
+from ablate.checks import coordinates
+from ablate.checks.parts import judge_coordinates
 from ablate.config.planner import open_planner
-from ablate.inspect import coordinates
-from ablate.inspect.check import judge_coordinates
 from ablate.model import init, layer, parametrization
 from ablate.model.parameters import Role
-from ablate.optim import scaling
+from ablate.optim import optimizers as scaling
 
 M, R = 4, 2  # the width and the depth over the base's
 BASE = ["parametrization.base_width=16", "parametrization.base_head_dim=8"]

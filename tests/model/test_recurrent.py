@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from support import randomize, tokens, trainer_for
 
 import ablate
-from ablate.model.mixers import fla
+from ablate.model.mixers import scans as fla
 from ablate.model.mixers.scans import chunked, step
 
 KINDS = ["mamba2", "gated_deltanet", "kda"]

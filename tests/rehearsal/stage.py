@@ -18,13 +18,13 @@ from null_gpu import CARDS
 from support import job_for
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
-from ablate.measures.decode_speed import time_decoding
-from ablate.measures.probes import probed_trainer
+from ablate.diagnose.probes import probed_trainer
 from ablate.measures.taking import for_decoding
+from ablate.measures.timing import time_decoding
 from ablate.model.transformer import Transformer
-from ablate.training.devices import choose_device
-from ablate.training.ranks import Ranks
-from ablate.training.runtime import choose_runtime, footprint_of
+from ablate.training.device.devices import choose_device
+from ablate.training.device.ranks import Ranks
+from ablate.training.device.runtime import choose_runtime, footprint_of
 
 ALONE = Ranks()
 
@@ -97,7 +97,7 @@ def fake_ranks(size):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
-    with mock.patch("ablate.training.ranks.DistributedDataParallel", LonelyDDP):
+    with mock.patch("ablate.training.device.ranks.DistributedDataParallel", LonelyDDP):
         yield Ranks(size=size)
     torch.distributed.destroy_process_group()
 

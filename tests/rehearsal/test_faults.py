@@ -9,17 +9,17 @@ import torch
 from stage import counter, fake_ranks, in_a_fork, never_waiting, on_a_card, planned, rehearse
 from support import only_run, record
 
+from ablate.diagnose.probes import probed_trainer
 from ablate.errors import UsageError
-from ablate.measures.decode_speed import CannotReplay, time_decoding
-from ablate.measures.probes import probed_trainer
 from ablate.measures.taking import for_decoding
+from ablate.measures.timing import CannotReplay, time_decoding
 from ablate.model.decoding import Decoder
 from ablate.model.kernels.base import Scoring
 from ablate.model.masks import Window
 from ablate.model.transformer import Transformer
-from ablate.optim.muon import orthogonalized
-from ablate.training.kernel_check import fault_of
-from ablate.training.ranks import Ranks
+from ablate.optim.optimizers import orthogonalized
+from ablate.training.device.kernel_check import fault_of
+from ablate.training.device.ranks import Ranks
 
 GPU = torch.device("cuda", 0)
 
@@ -150,7 +150,7 @@ def test_decoding_copies_the_head_once_and_is_timed_as_one_launch(small, monkeyp
         launches.append(counter("launches") - before)
         return 1.0
 
-    monkeypatch.setattr("ablate.measures.decode_speed._seconds", count_launches)
+    monkeypatch.setattr("ablate.measures.timing._seconds", count_launches)
     time_decoding(model, 2, 64, repeats=1)
     assert set(launches[-15:]) == {1}
     model.blocks[0].register_forward_hook(lambda block, inputs, stream: stream + stream.sum().item())

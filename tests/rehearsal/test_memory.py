@@ -6,7 +6,7 @@ from stage import fake_ranks, on_a_card, planned, rehearse
 from support import only_run, options, record
 
 from ablate.errors import UsageError
-from ablate.training.ranks import Ranks
+from ablate.training.device.ranks import Ranks
 
 GPT2_VOCABULARY = "data.vocab_size=50257"
 

@@ -9,6 +9,8 @@ import ablate
 FIELDS = [
     "attention.sinks=true attention.gate=true attention.v_norm=true",
     "model.dropout=0.1 attention.dropout=0.1 model.bias=true",
+    "attention=mla stability=qk_norm",
+    "attention=mla stability=qk_norm norm=layernorm",
     "model.mask_documents=true",
     "model.mask_documents=true model.restart_positions=true position=learned",
     "model.mask_documents=true pattern=hybrid_deltanet",

@@ -39,6 +39,8 @@ FIELDS = [
     "attention.kernel=sdpa",
     "attention.kernel=blocked",
     "stability=qk_norm stability.qk_norm.scope=each_head",
+    "attention=mla stability=qk_norm",
+    "attention=mamba2 stability=qk_norm",
     *(f"position.scaling={scaling} position.factor=4" for scaling in ("linear", "ntk", "yarn", "llama3")),
     "position.scaling=yarn position.factor=4 position.theta=1000 position.whole_pairs=false",
     "attention.value_residual=true",
@@ -70,6 +72,7 @@ def write_data(home):
     for number, document in enumerate(documents):
         (home / "text" / f"{number:03}.py").write_text(document, encoding="utf-8")
     (home / "data.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    (home / "data.csv").write_text("\n".join(["text", *documents]), encoding="utf-8")
     pyarrow.parquet.write_table(pyarrow.table({"text": documents}), home / "dataset" / "train.parquet")
     np.array([rng.randrange(40) for _ in range(20_000)], "<u2").tofile(home / "tokens.bin")
     np.resize(np.arange(251, dtype="<u2"), 1_200_000).tofile(home / "long.bin")
@@ -80,6 +83,7 @@ def overrides_for(case, home):
     tokenizer = next(ROOT.glob("tests/release/fcb79f9/stored/runs/finished-*/tokenizer.json"))
     needs = {
         "data=text": [f"data.path={home}/text"],
+        "data=csv": [f"data.path={home}/data.csv"],
         "data=parquet": [f"data.path={home}/dataset"],
         "data=tokens": [f"data.path={home}/tokens.bin"],
         **{f"data={name}": dataset for name in ("hub", "fineweb_edu", "tinystories")},

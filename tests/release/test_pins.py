@@ -10,7 +10,7 @@ PINS = runpy.run_path(str(Path(__file__).with_name("pins.py")))
 PINNED = json.loads(PINS["FILE"].read_text())
 # Other vector units and matrix libraries move the first loss by 1e-6. Training amplifies that, up to 8e-4.
 LOSS_TOLERANCES = [3e-5, 3e-4, *[3e-3] * 5]
-RISE = "If this is meant, raise the part's version in ablate/jobs/numerics.py, and run tests/release/pins.py."
+RISE = "If this is meant, raise the part's version in ablate/store/numerics.py, and run tests/release/pins.py."
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +25,10 @@ def check(case, home):
     assert found["hash"] == pinned["hash"], "A hash never changes, or stored runs would be orphaned."
     assert found["numerics"] == pinned["numerics"], "A version has risen. Run tests/release/pins.py."
     assert found["batches"] == pinned["batches"], RISE
-    assert found.get("weights") == pytest.approx(pinned.get("weights"), abs=1e-5), RISE
-    for loss, expected, tolerance in zip(found.get("loss", []), pinned.get("loss", []), LOSS_TOLERANCES, strict=False):
+    if case.startswith("size="):  # which is not trained
+        return
+    assert found["weights"] == pytest.approx(pinned["weights"], abs=1e-5), RISE
+    for loss, expected, tolerance in zip(found["loss"], pinned["loss"], LOSS_TOLERANCES, strict=True):
         assert loss == pytest.approx(expected, abs=tolerance), RISE
 
 
@@ -41,7 +43,7 @@ def test_an_option_computes_what_was_pinned(case, home):
         ("seed=1", "ablate.model.init.derive_seed", lambda *values: 5),
         ("model.dropout=0.1 attention.dropout=0.1", "ablate.training.loop.derive_seed", lambda *values: values[2]),
         ("seed=1", "ablate.data.batches.shuffled", lambda index, size, keys: index),
-        ("optimizer=muon", "ablate.optim.muon._ITERATIONS", 4),
+        ("optimizer=muon", "ablate.optim.optimizers._ITERATIONS", 4),
         ("schedule=cosine", "ablate.optim.schedules.Cosine.after_warmup", lambda self, done, span, _: 1 - done / span),
         ("activation=relu2", "ablate.model.activations._SquaredReLU.forward", lambda self, x: x.relu() ** 2.01),
     ],
@@ -50,6 +52,13 @@ def test_a_change_of_numerics_fails_a_pin(case, target, mutant, home, monkeypatc
     monkeypatch.setattr(target, mutant)
     with pytest.raises(AssertionError, match="raise the part's version"):
         check(case, home)
+
+
+@pytest.mark.parametrize("losses", [0, 6])
+def test_a_pin_that_lacks_losses_fails(losses, home, monkeypatch):
+    monkeypatch.setitem(PINNED["seed=1"], "loss", PINNED["seed=1"]["loss"][:losses])
+    with pytest.raises(ValueError, match="shorter"):
+        check("seed=1", home)
 
 
 def test_a_pin_changes_only_with_a_version_and_its_hash_never():

@@ -11,10 +11,10 @@ from PIL import Image
 from support import ROOT, patched, run_folders, shell
 from synthetic import bowl, launch_with, noise
 
-from ablate.analysis.findings import Findings
 from ablate.cli import run
-from ablate.report import tables
-from ablate.report.pages import markdown_text
+from ablate.report.index import markdown_text
+from ablate.report.tables import sweep as tables
+from ablate.store.report import Report
 
 HOSTILE = ["<script>document.title='ran'</script>", "=1+1", "a|b *c* _d_ [e](f) `g` $h$ &amp;", "日本語 $\\oops$"]
 CHANGES = ["norm=layernorm", "activation=relu", "block=parallel", "position=alibi"]
@@ -126,6 +126,9 @@ def test_it_is_rebuilt_without_torch_while_runs_are_going(folder, tmp_path):
     shutil.rmtree(queued)
     record = json.loads((going / "run.json").read_text())
     (moved / "sweeps/names/report.json").unlink()  # as before the sweep's end
+    sweep = json.loads((moved / "sweeps/names/sweep.json").read_text())
+    unfinished = [entry | {"outcome": None} for entry in sweep["runs"]]
+    (moved / "sweeps/names/sweep.json").write_text(json.dumps(sweep | {"runs": unfinished}))
     (going / "run.json").write_text(json.dumps(record | {"status": "running", "val_loss": None}))
     (going / "metrics.jsonl").write_text((going / "metrics.jsonl").read_text()[:1000])
     result = shell("report", moved / "sweeps" / "names", command=patched("import sys; sys.modules['torch'] = None"))
@@ -163,7 +166,7 @@ def test_it_counts_the_runs_of_each_precision(ablate, folder, tmp_path):
 
 
 def test_an_arm_that_trained_past_its_verdict_says_where_it_was_judged():
-    findings = Findings.read(ROOT / "results" / "mla_init" / "report.json")
+    findings = Report.read(ROOT / "results" / "mla_init" / "report.json")
     table = tables.verdicts(findings)
     seeds = [row[table.columns.index("seeds")] for row in table.rows]
     assert seeds == ["10", "3 of 10", "5 of 10", "3 of 10"]

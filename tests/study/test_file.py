@@ -6,13 +6,15 @@ import pytest
 from support import ROOT, job_for
 
 import ablate as library
+from ablate import UsageError
+from ablate.study.file import from_values
 
 TWO = "arms:\n  a: []\n  b: [norm=layernorm]\n"
 
 
 @pytest.fixture
 def dry(ablate, quick, tmp_path, monkeypatch):
-    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
 
     def run(content, *arguments):
         path = tmp_path / "my sweep é.yaml"
@@ -194,7 +196,7 @@ def test_matching_flops_gives_a_window_a_wider_ffn(dry):
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml")))
 @pytest.mark.thorough
 def test_every_shipped_sweep_plans(name, size, ablate, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
     result = ablate(
         "sweep", name, f"size={size}", f"output_dir={tmp_path_factory.getbasetemp() / 'shipped'}", "--dry-run"
     )
@@ -266,8 +268,33 @@ def test_a_dry_run_gives_the_expected_and_the_largest_cost_and_the_time_on_devic
 
 
 def test_a_multirun_has_a_dry_run(ablate, quick, out, monkeypatch):
-    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
     result = ablate("-m", "activation=swiglu,relu", "seed=0,1,2", *quick, "--dry-run")
     assert "6 runs, of which 0 are done" in result.text
     assert "The smallest effect that 3 seeds find" in result.text
     assert not list(out.glob("runs")) + list(out.glob("sweeps"))
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        (".5h", 1800),
+        ("1h30m", 5400),
+        ("90 min", 5400),
+        ("2 Days", 172800),
+        ("1,5h", None),
+        ("1:30", None),
+        ("-1h", None),
+        ("1.5", None),
+        ("0s", None),
+        ("2months", None),
+        ("1y", None),
+    ],
+)
+def test_a_budget_of_time_is_read_as_people_write_it_or_refused(text, seconds):
+    values = {"noise_floor": 1, "seeds": "auto", "budget": text}
+    if seconds:
+        assert from_values(values).budget.seconds == seconds
+    else:
+        with pytest.raises(UsageError, match="a time such as"):
+            from_values(values)

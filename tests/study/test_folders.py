@@ -10,10 +10,10 @@ from support import finish, job_for, patched, record, run_folders, shell, spawn,
 from synthetic import launch_with, noise
 
 from ablate.errors import UsageError
-from ablate.jobs import numerics
-from ablate.records.sweep_folder import SweepFolder
-from ablate.training import runtime
-from ablate.training.ranks import Ranks
+from ablate.store import numerics
+from ablate.store.sweep import SweepFolder
+from ablate.training.device import runtime
+from ablate.training.device.ranks import Ranks
 
 GATING = "arms: {relu: [activation=relu], swiglu: []}\ntune: none\nseeds: 3\n"
 
@@ -21,7 +21,7 @@ GATING = "arms: {relu: [activation=relu], swiglu: []}\ntune: none\nseeds: 3\n"
 @pytest.fixture
 def sweep(ablate, quick, tmp_path, monkeypatch):
     monkeypatch.setattr("ablate.report.write.draw_all", lambda findings, curves: {"loss": b"a plot"})
-    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
     trained = launch_with(monkeypatch, lambda spec: 2 + noise(spec) + 0.1 * spec.activation.gated)
 
     def run(*arguments, content=GATING, name="gating.yaml"):
@@ -124,7 +124,7 @@ def test_a_read_only_folder_is_reported_on(sweep, ablate, out, monkeypatch):
         raise OSError(errno.EROFS, "Read-only file system")
 
     sweep()
-    monkeypatch.setattr("ablate.records.sweep_folder.locked", refuse)
+    monkeypatch.setattr("ablate.store.sweep.locked", refuse)
     result = ablate("report", out, "--json")
     assert (result.code, [json.loads(result.out)]) == (0, reports(out))
 
@@ -185,10 +185,12 @@ def test_a_gpu_that_lacks_the_sweeps_precision_says_so(quick, out, monkeypatch):
         runtime.choose_runtime(job, torch.device("cuda"), Ranks())
 
 
+@pytest.mark.thorough
 def test_a_rerun_clears_what_a_kill_left(quick, out):
     assert shell("-m", *quick).code == 0
     (run,), (folder,) = run_folders(out), out.glob("sweeps/*")
-    left = [folder / ".report.md.99.partial", run / ".run.json.99.partial", run / "checkpoints/.step-4.99.partial"]
+    drafts = [folder / ".report.md", run / ".run.json", run / "checkpoints/.step-4"]
+    left = [draft.with_name(f"{draft.name}.99.ablate.partial") for draft in drafts]
     left.append(out / ".scratch/tmp99/mark")
     for path in left:
         path.parent.mkdir(exist_ok=True)

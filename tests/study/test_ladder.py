@@ -7,9 +7,8 @@ import torch
 from safetensors.torch import load_file
 from support import curves, only_run, record, run_folders, shell
 
-from ablate.analysis.findings import Findings
-from ablate.report.ladder_plot import ladder_figure
-from ablate.report.scale_plots import scale_figures
+from ablate.report.plots.scale import ladder_figure, scale_figures
+from ablate.store.report import Report
 
 SWEEP = """
 base: [model.d_model=16, model.n_layers=1, model.n_heads=2, train.probe_every=null]
@@ -68,11 +67,11 @@ def test_the_answer_has_a_paragraph_for_each_subject(home):
     assert f"{verdicts}\n\n{predictions}\n\n{worth}\n" in shell("report", folder).text
 
     del report["answer_paragraphs"]
-    assert Findings(**report).paragraphs == [report["answer"]]
+    assert Report.migrated(report | {"format": 1}, folder)["answer_paragraphs"] == [report["answer"]]
 
 
 def test_the_ladders_plot_has_the_prediction_beside_the_measurement(home):
-    findings = Findings.read(home / "sweeps" / "budgets" / "report.json")
+    findings = Report.read(home / "sweeps" / "budgets" / "report.json")
     tokens = max(record(folder)["tokens"] for folder in run_folders(home))
     means = {arm.name: arm.mean for arm in findings.arms if arm.rung == "large"}
     (prediction,) = (prediction for prediction in findings.scale.predictions if prediction.arm == "relu")
@@ -91,7 +90,7 @@ def test_the_ladders_plot_has_the_prediction_beside_the_measurement(home):
 
 
 def test_a_predicted_loss_stands_beside_its_own_run_and_not_the_baselines_longer_one(home):
-    findings = Findings.read(home / "sweeps" / "budgets" / "report.json")
+    findings = Report.read(home / "sweeps" / "budgets" / "report.json")
     (own,) = (point for point in findings.scale.points if (point.rung, point.arm) == ("large", "base"))
     findings.scale.points.append(own.model_copy(update={"flops": 2 * own.flops}))  # as `worth` adds it
     (prediction,) = (prediction for prediction in findings.scale.predictions if prediction.arm == "base")

@@ -148,6 +148,7 @@ def test_stress_gives_wortsmans_sensitivity_and_the_stable_range(sweep):
     assert "0.03 (1 of 3)" in result.text
 
 
+@pytest.mark.thorough
 def test_a_real_sweep_measures_and_draws(quick, out, tmp_path):
     (file := tmp_path / "long.yaml").write_text(f"{TWO}metric: long_context_loss\nseeds: 2\nbase: ['measure=[decode]']")
     assert (result := shell("sweep", file, *quick)).code == 0, result.text

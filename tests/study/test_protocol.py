@@ -14,6 +14,7 @@ PRE_POST = "arms: {pre: [], post: [norm_placement=post]}\n"
 @pytest.fixture
 def sweep(ablate, quick, out, tmp_path, monkeypatch):
     monkeypatch.setattr("ablate.report.write.draw_all", lambda findings, curves: {})
+    monkeypatch.setattr("ablate.study.driving.runs_at_once", lambda: 64)
 
     def run(content, loss_of, *arguments):
         trained = launch_with(monkeypatch, loss_of)
@@ -171,54 +172,16 @@ def test_other_overrides_do_not_overwrite_a_report(sweep, out):
     assert [path.name[:6] for path in sorted(out.glob("sweeps/*"))] == ["study", "study-"]
 
 
-def test_a_plain_multirun_infers_its_arms_and_says_what_it_did_not_do(sweep):
-    result = sweep(
-        None, lambda s: 2 + noise(s) + 0.1 * is_post(s), "norm_placement=pre,post", "attention=mha,mqa", "seed=0,1,2,3"
-    )
-    verdicts = {effect["arm"]: effect["verdict"] for effect in result.report["comparisons"]}
-    assert verdicts["norm_placement=post attention=mha"] == verdicts["norm_placement=post attention=mqa"] == "worse"
-    assert len(verdicts) == 3
-    assert "Not tuned" in result.text
-    assert "Not matched: the arms differ from the baseline by up to 12." in result.text
+@pytest.mark.parametrize("command", [["sweep", "seeds=3", "tune=none", "match=none"], ["-m", "seed=0,1,2"]])
+def test_different_tokenizers_are_compared_in_bits_per_byte(command, ablate, quick, monkeypatch):
+    """A loss of 3 nats for a token of several bytes is less than one of 2 for a byte."""
+    launch_with(monkeypatch, lambda spec: 2 + noise(spec) + (spec.tokenizer.kind == "bpe"))
+    report = json.loads(ablate(*command, "tokenizer=bytes,bpe", "tokenizer.vocab_size=300", *quick, "--json").out)
+    assert (report["metric"], report["comparisons"][0]["interval"][1] < 0) == ("val_bits_per_byte", True)
+    assert report["margin"] == pytest.approx(0.01 / math.log(2), rel=0.01)
 
 
-def test_a_multirun_over_rates_never_judges_on_the_seed_that_chose_them(sweep):
-    rates = "optimizer.lr=5e-4,1e-3,2e-3,8e-3,3e-2"
-    report = sweep(None, post_wins_at_its_own_rate, "norm_placement=pre,post", rates, "seed=0,1,2,3").report
-    assert [(arm["lr"], [run["seed"] for run in arm["runs"]]) for arm in report["arms"]] == [
-        (8e-3, [1, 2, 3]),
-        (1e-3, [1, 2, 3]),
-    ]
-    assert report["comparisons"][0]["verdict"] == "better"
-    assert (
-        sweep(None, post_wins_at_its_own_rate, "norm_placement=pre,post", rates).report["comparisons"][0]["verdict"]
-        == "withheld"
-    )
-    assert "at a learning rate of 0.008" in sweep(None, post_wins_at_its_own_rate, rates).text
-
-
-def test_different_validation_text_is_not_compared(sweep):
-    (effect,) = sweep(None, lambda spec: 2 + noise(spec), "data.val_fraction=0.1,0.2", "seed=0,1,2").report[
-        "comparisons"
-    ]
-    assert (effect["verdict"], effect["difference"]) == ("withheld", None)
-
-
-def test_different_tokenizers_are_compared_in_bits_per_byte(sweep, ablate, out):
-    sweep(PRE_POST, lambda spec: 2 + noise(spec) + is_post(spec), "tune=none")
-    for path in out.glob("runs/post*/run.json"):
-        run = json.loads(path.read_text())
-        coarser = {
-            "tokenizer_hash": "other",
-            "val_tokens_per_byte": 0.5,
-            "val_bits_per_byte": run["val_bits_per_byte"] / 2,
-        }
-        path.write_text(json.dumps(run | coarser))
-    report = json.loads(ablate("report", out, "--json").out)
-    assert (report["metric"], report["comparisons"][0]["verdict"]) == ("val_bits_per_byte", "better")
-    assert report["margin"] == pytest.approx(0.01 / math.log(2))
-
-
+@pytest.mark.thorough
 def test_a_real_sweep_with_its_wandb_summary_and_view(quick, out, tmp_path, wandb_server):
     path = tmp_path / "real.yaml"
     path.write_text(PRE_POST + "seeds: 2\ntune: {optimizer.lr: [4e-3, 8e-3]}\ntune_extensions: 0")

@@ -10,15 +10,17 @@ from scipy import stats
 from worlds import Scaling, covers_the_multiplier, covers_the_prediction, scaling_sweep
 
 from ablate import UsageError
-from ablate.analysis.arms import ArmRuns, Carried
-from ablate.analysis.findings import Effect, Factor, Multiplier, Scale
-from ablate.analysis.inversion import NoInversion, invert
-from ablate.analysis.scale_limits import scale_limits
-from ablate.analysis.scale_wording import about_predictions, about_worth
-from ablate.analysis.worth import Trained, multipliers
-from ablate.records.run import StepTimes
-from ablate.records.sweep_folder import Arm, SweepRecord
-from ablate.study.trials import TUNING_SEED
+from ablate.method.findings import Effect, Factor, Multiplier, Scale
+from ablate.method.plan import Arm, Plan
+from ablate.method.scaling.inversion import NoInversion, invert
+from ablate.method.scaling.worth import Trained, multipliers
+from ablate.method.stats.evidence import Evidence
+from ablate.method.trials import TUNING_SEED, Turns
+from ablate.method.tuning.fits import Carry
+from ablate.report.arms import ArmRuns
+from ablate.report.text.scale import about_predictions, about_worth, scale_limits
+from ablate.store.metrics import METRICS
+from ablate.store.sweep import StoredArm, SweepRecord
 from ablate.testing import simulate
 
 STEPS = [100, 200, 400, 800]
@@ -97,7 +99,7 @@ def test_the_answer_names_no_worth_whose_interval_has_no_end():
 
 
 def test_it_refuses_a_curve_that_does_not_fall_and_an_arm_that_diverged():
-    with pytest.raises(NoInversion, match="does not fall"):
+    with pytest.raises(NoInversion, match="curve_does_not_fall"):
         invert([1, 2, 4], [[2.0, 2.1], [1.9, 2.0], [1.95, 2.05]], [1.9, 1.95], lambda seeds: 0.05, 0.0)
     curve = Scaling(0)
     unstable = simulate(scaling_sweep(), lambda run: None if (run.arm, run.seed) == ("new", 2) else curve(run))
@@ -112,13 +114,13 @@ def test_a_longer_run_is_worth_its_steps_and_nothing_per_flop():
 
 def test_a_slower_step_comes_off_the_worth_and_a_growing_worth_has_its_trend():
     curve, rng, arms, trained = Scaling(0, growth=1.3), np.random.default_rng(0), [], {}
-    times = StepTimes(device_name="", own=[1.1, 2.21, 1.09], rival=[1.0, 2.0, 1.0])
+    times = Turns(own=[1.1, 2.21, 1.09], baseline=[1.0, 2.0, 1.0])
     for flops in (5e11, 1e12, 2e12, 4e12):
         for name in ("base", "new"):
-            arms.append(Arm(name=name, rung=str(flops), baseline=name == "base", overrides=[], seeds=[0, 1, 2, 3]))
+            arms.append(Arm(name=name, rung=str(flops), baseline=name == "base", seeds=[0, 1, 2, 3]))
             losses = curve.true_loss(name, flops) + 1e-5 * rng.normal(size=4)
-            trained[arms[-1].cell] = Trained(flops, 100, list(losses), step_times=times)
-    found, (trend,) = multipliers(SweepRecord(name="", question="", design="arms", arms=arms), trained)
+            trained[arms[-1].cell] = Trained(flops, 100, list(losses), turns=times)
+    found, (trend,) = multipliers(Plan(arms=arms, metric=METRICS["val_loss"]), trained)
     assert found[1].per_second.value == pytest.approx(1.18 / 1.1, rel=0.005)
     assert trend.per_tenfold.value == pytest.approx(1.3, rel=0.01)
 
@@ -189,11 +191,12 @@ def test_the_limits_call_a_rate_carried_only_for_the_arms_that_were_not_tuned(ca
     arms = []
     for name in ("base", "new"):
         narrow, wide = (
-            Arm(name=name, rung=rung, baseline=name == "base", overrides=[], seeds=[]) for rung in ("narrow", "wide")
+            StoredArm(name=name, rung=rung, baseline=name == "base", overrides=[], seeds=[])
+            for rung in ("narrow", "wide")
         )
-        carried = Carried(narrow, [], drift=0.25) if name in carried_arms else None
-        arms += [ArmRuns(narrow, None, [], [], 0.01), ArmRuns(wide, None, [], [], 0.01, carried=carried)]
-    sweep = SweepRecord(name="", question="", design="arms", arms=[runs.arm for runs in arms])
+        carried = Carry(narrow.cell, drift=0.25) if name in carried_arms else None
+        arms += [ArmRuns(narrow, Evidence(), None, None, {}, {}), ArmRuns(wide, Evidence(), None, carried, {}, {})]
+    sweep = SweepRecord(name="", question="", design="arms", procedure="search", arms=[runs.arm for runs in arms])
     (limit,) = scale_limits(sweep, arms, Scale())
     assert limit.text.startswith(f"Learning rates were carried up to {places} and not tuned there.")
 

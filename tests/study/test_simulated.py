@@ -30,6 +30,11 @@ def test_ten_comparisons_share_the_error_rate(seeds):
     assert at_most_5_percent([worlds.names_a_winner(seed, 10, seeds) for seed in range(50)])
 
 
+@pytest.mark.parametrize("seeds", [3, 10])
+def test_a_multirun_rarely_takes_the_luck_of_its_grid_for_a_winner(seeds):
+    assert at_most_5_percent([worlds.multirun_names_a_winner(seed, seeds) for seed in range(400)])
+
+
 def test_a_difference_at_the_margin_is_rarely_equivalent():
     assert at_most_5_percent([worlds.is_equivalent_at_the_margin(seed, "auto") for seed in range(150)])
 

@@ -22,6 +22,7 @@ def write_settings(folder, text):
     (folder / "settings").write_text(f"[default]\n{text}\n")
 
 
+@pytest.mark.thorough
 def test_after_wandb_offline_nothing_is_uploaded(quick, out, wandb_server):
     assert shell("offline", command=[sys.executable, "-m", "wandb"]).code == 0
     result = shell(*quick)
@@ -70,6 +71,7 @@ def test_where_runs_go(tmp_path, monkeypatch):
     assert destination(Wandb(project="ablate", entity="lab")) == ("ablate", "lab")
 
 
+@pytest.mark.thorough
 def test_runs_summary_and_view_share_a_project_and_carry_their_costs(quick, out, wandb_server):
     environment = os.environ | {"WANDB_PROJECT": "norms", "WANDB_ENTITY": "lab"}
     result = shell("-m", *quick, "attention=mha,mqa", env=environment)

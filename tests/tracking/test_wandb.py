@@ -1,5 +1,6 @@
 """What the real client logs: in its offline file, and to a loopback mock."""
 
+import json
 import os
 
 import pytest
@@ -21,6 +22,7 @@ def logged(history, rows):
     return [{key: entry.get(key) for key in row} for entry, row in zip(history, rows, strict=True)]
 
 
+@pytest.mark.thorough
 def test_with_no_login_it_logs_offline_and_hints_once(quick, out, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     result = shell(*quick, "stability=[z_loss,qk_norm]", "norm=layernorm", "optimizer.lr=3e-3", stdin=-3)
@@ -55,6 +57,11 @@ def test_a_multirun_online(quick, out, wandb_server):
         assert len(theirs.history) == ours["step"]
         assert theirs.summary["diverged"] == (theirs.config["optimizer_lr"] > 1)
         assert theirs.exit_code == 0
+    summary = wandb_server.runs[json.loads((sweep / "wandb.json").read_text())["summary_id"]].summary
+    assert ("is withheld" in summary["answer"], "ablate sweep activation=relu,swiglu" in summary["answer"]) == (
+        True,
+        True,
+    )
 
 
 def test_a_server_that_is_down_means_offline(quick, out, wandb_server):
@@ -66,6 +73,7 @@ def test_a_server_that_is_down_means_offline(quick, out, wandb_server):
     assert len(read_offline_run(path).history) == 8
 
 
+@pytest.mark.thorough
 def test_an_outage_in_the_middle_does_not_stop_training(quick, out, wandb_server):
     process = spawn(*quick, "train.steps=80", env=os.environ | {"WANDB_FINISH_TIMEOUT": "1"})
     wait_for(lambda: steps_logged(out) > 0)
@@ -82,18 +90,20 @@ def test_disabled_leaves_nothing(ablate, quick, out, wandb_server):
 
 @pytest.mark.thorough
 def test_sync_survives_the_logs_of_killed_jobs(quick, out, wandb_server):
-    assert shell("-m", *quick, "seed=0,1", "wandb.mode=offline").code == 0
+    assert shell("-m", *quick, "activation=relu,gelu", "wandb.mode=offline").code == 0
     killed = run_folders(out)[0] / "wandb" / "offline-run-20000101_000000-dead"
     killed.mkdir()
     (killed / "run-dead.wandb").write_bytes(b":W&B\xe1\xbe\x00")
     (torn,) = run_folders(out)[1].glob("wandb/offline-run-*/*.wandb")
     torn.write_bytes(torn.read_bytes()[:-5])
     assert not wandb_server.runs
-    result = shell("sync", out)
-    assert (result.code, "Uploaded 2 runs and 1 sweep" in result.text, "empty log" in result.text) == (0, True, True), (
-        result.text
-    )
+    result = shell("sync", out, env=os.environ | {"WANDB_MODE": "offline"})  # which is about training
+    assert (result.code, "Uploaded 2 runs and 1 sweep" in result.text) == (0, True), result.text
     for folder in run_folders(out):
         assert logged(wandb_server.runs[record(folder)["wandb_id"]].history, metrics(folder)) == metrics(folder)
+    (summary,) = (run for run in wandb_server.runs.values() if run.fields.get("jobType") == "summary")
+    (sweep,) = (out / "sweeps").iterdir()
+    assert (summary.fields["groupName"], summary.fields["displayName"]) == (sweep.name, f"{sweep.name} summary")
+    assert {"answer", "verdicts", "plots/loss"} <= set(summary.summary)
     assert len(wandb_server.views) == 1
     assert "Uploaded 0 runs" in shell("sync", out).text

@@ -8,10 +8,10 @@ from support import job_for
 
 from ablate.errors import UsageError
 from ablate.model.kernels.base import Hardware, Scoring
-from ablate.model.kernels.blocked import Blocked
+from ablate.model.kernels.sdpa import Blocked
 from ablate.model.masks import Window
-from ablate.training import kernel_check
-from ablate.training.kernel_check import checked_kernel, fault_of
+from ablate.training.device import kernel_check
+from ablate.training.device.kernel_check import checked_kernel, fault_of
 
 CPU = torch.device("cpu")
 WINDOWED = Scoring(32, 0.1, Window(512), grouped=True)
@@ -44,7 +44,7 @@ def test_a_right_output_with_wrong_gradients_fails_and_the_outcome_is_kept(monke
     assert fault_of("flash4", WINDOWED, CPU, "fp32").startswith("its gradient of the queries is")
     flash_stand_ins.install(monkeypatch, 4)
     assert fault_of("flash4", dataclasses.replace(WINDOWED, mask=Window(9)), CPU, "fp32") is not None
-    monkeypatch.setattr("ablate.model.kernels.flash_packages.release_of", lambda distribution: "4.0.1")
+    monkeypatch.setattr("ablate.model.kernels.flash.release_of", lambda distribution: "4.0.1")
     assert fault_of("flash4", WINDOWED, CPU, "fp32") is None
 
 

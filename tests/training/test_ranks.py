@@ -17,6 +17,7 @@ def command(quick):
     return [*quick, "train.precision=fp32", "preset=gemma2", "position=t5_relative", "train.steps=24"]
 
 
+@pytest.mark.thorough
 def test_fsdps_faster_exchanges_train_nearly_as_one_process_does(ablate, quick, out, tmp_path):
     command = [*quick, "train.precision=bf16", "model.n_layers=2", "train.micro_batch_size=2", "train.steps=4"]
     ablate(*command, f"output_dir={tmp_path / 'alone'}")
@@ -57,6 +58,7 @@ def test_a_run_moves_between_one_process_and_two_ranks(parallel, ablate, command
     assert_same_training(out, tmp_path / "alone")
 
 
+@pytest.mark.thorough
 def test_ranks_stop_together_at_a_checkpoint(command, out):
     process = spawn(*command, "train.steps=5000", "train.checkpoint_every=null", command=TORCHRUN)
     wait_for(lambda: steps_logged(out) > 2)

@@ -22,7 +22,7 @@ from support import (
 )
 
 from ablate.errors import Interrupted
-from ablate.records.signs import Watch
+from ablate.store.signs import Watch
 from ablate.training.checkpoints import Checkpoints
 from ablate.training.loop import Trainer
 
@@ -116,6 +116,7 @@ def test_a_torn_last_line(lines, resumed, ablate, stopped, unbroken, out):
     assert curves(only_run(out)) == unbroken
 
 
+@pytest.mark.thorough
 def test_a_full_disk(ablate, stopped, unbroken, out):
     limit = f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (100_000, 100_000))"
     result = shell(*stopped, command=patched(limit))
@@ -130,7 +131,7 @@ def test_a_full_disk(ablate, stopped, unbroken, out):
 def test_a_resume_keeps_its_precision_and_kernel(ablate, stopped, out, monkeypatch):
     before = record(only_run(out))
     pretend_bf16(monkeypatch, before["precision"] != "bf16")
-    monkeypatch.setattr("ablate.training.runtime._FLOPS_WORTH_COMPILING", 0)
+    monkeypatch.setattr("ablate.training.device.runtime._FLOPS_WORTH_COMPILING", 0)
     monkeypatch.setattr("ablate.model.kernels.choice._by_speed", lambda *_: ["sdpa"])
     ablate(*stopped)
     after = record(only_run(out))
@@ -151,7 +152,7 @@ def test_checkpoints_by_the_clock(ablate, quick, out):
 
 @pytest.mark.parametrize(("key", "value"), [("train/loss", 9.0), ("train/grad_norm", 50.0)])
 def test_the_checkpoint_before_the_first_sign_outlives_newer_ones(key, value, tmp_path):
-    from ablate.records.run import RunFolder
+    from ablate.store.run import RunFolder
 
     watch, checkpoints = Watch(256), Checkpoints(RunFolder(tmp_path))
     for step in range(1, 101):

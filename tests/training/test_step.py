@@ -11,7 +11,7 @@ from support import job_for, tokens, trainer_for
 
 from ablate.data.batches import validation_set
 from ablate.data.tasks import IGNORE
-from ablate.optim.muon import MuonOptimizer
+from ablate.optim.optimizers import MuonOptimizer
 
 
 def batch():
@@ -50,7 +50,7 @@ def test_validation_loss_and_bits_per_byte(quick):
 
 @pytest.mark.parametrize("clip", ["0.01", "null"])
 def test_the_logged_norm_is_before_clipping(clip, quick):
-    trainer, seen = trainer_for(*quick, f"train.grad_clip={clip}"), []
+    trainer, seen = trainer_for(*quick, "train.precision=fp32", f"train.grad_clip={clip}"), []
 
     def norm():
         return torch.cat([gradient.flatten() for gradient in gradients(trainer).values()]).norm().item()
@@ -77,7 +77,9 @@ def test_weight_decay_at_half_the_peak_rate(kind, decay, shrink, quick):
 
 
 def test_muon_takes_the_hidden_matrices_at_adamws_scale(quick):
-    trainer = trainer_for(*quick, "optimizer=muon", "position=t5_relative", "optimizer.weight_decay=0")
+    trainer = trainer_for(
+        *quick, "train.precision=fp32", "optimizer=muon", "position=t5_relative", "optimizer.weight_decay=0"
+    )
     names = {parameter: name for name, parameter in trainer.model.named_parameters()}
     muon, adamw = ([names[p] for group in o.param_groups for p in group["params"]] for o in trainer.optimizers)
     assert sorted(muon + adamw) == sorted(names.values())
@@ -208,9 +210,9 @@ def test_a_bf16_stream_is_in_bf16_and_near_the_usual_one(quick):
 
 
 def test_a_large_models_update_is_measured_on_some_columns(quick, monkeypatch):
-    exact = next(trainer_for(*quick).steps(1))
-    monkeypatch.setattr("ablate.measures.probes._MOST_COPIED", 50_000)
-    sampled = next(trainer_for(*quick).steps(1))
+    exact = next(trainer_for(*quick, "train.precision=fp32").steps(1))
+    monkeypatch.setattr("ablate.diagnose.probes._MOST_COPIED", 50_000)
+    sampled = next(trainer_for(*quick, "train.precision=fp32").steps(1))
     assert sampled["update_ratio/layer_0"] != exact["update_ratio/layer_0"]
     assert sampled["update_ratio/layer_0"] == pytest.approx(exact["update_ratio/layer_0"], rel=0.02)
 

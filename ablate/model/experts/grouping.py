@@ -6,14 +6,11 @@ Shapes: N tokens, K experts of each, E experts, R rows, I inputs, O outputs.
 from abc import ABC, abstractmethod
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ablate.model.experts.opaque import opaque_grouped_mm
-from ablate.model.parameters import Stack
+from ablate.model.products import multiply
 
-_ALIGNMENT = 8  # grouped_mm needs strides of 16 bytes
 _BLOCKS_PER_EXPERT = 4  # where they are evenly loaded; the padding then adds up to a quarter
 
 
@@ -24,7 +21,7 @@ class Grouping(ABC):
     places_NK: Tensor
 
     @abstractmethod
-    def project(self, rows_RI: Tensor, stack: Stack) -> Tensor: ...
+    def project(self, rows_RI: Tensor, weight_EOI: Tensor, bias_EO: Tensor | None) -> Tensor: ...
 
 
 def grouped(chosen_NK: Tensor, counts_E: Tensor, dtype: torch.dtype) -> Grouping:
@@ -47,20 +44,9 @@ class Ragged(Grouping):
         self.places_NK = torch.empty_like(order_R).scatter(0, order_R, rows_R).view_as(chosen_NK)
         self.ends_E = counts_E.cumsum(0).int()
 
-    def project(self, rows_RI: Tensor, stack: Stack) -> Tensor:
-        weight_EOI = stack.weight.type_as(rows_RI)
-        outputs = stack.weight.shape[1]
-        more_outputs = -outputs % _ALIGNMENT
-        more_inputs = -rows_RI.shape[1] % _ALIGNMENT
-        if more_inputs:
-            rows_RI = F.pad(rows_RI, (0, more_inputs))
-        if more_inputs or more_outputs:
-            weight_EOI = F.pad(weight_EOI, (0, more_inputs, 0, more_outputs))
-        if rows_RI.is_cuda or not torch.compiler.is_compiling():
-            rows_RO: Tensor = F.grouped_mm(rows_RI, weight_EOI.mT, offs=self.ends_E)[:, :outputs]
-        else:
-            rows_RO = opaque_grouped_mm(rows_RI, weight_EOI, self.ends_E)[:, :outputs]
-        return rows_RO if stack.bias is None else rows_RO + stack.bias.type_as(rows_RO)[self.experts_R]
+    def project(self, rows_RI: Tensor, weight_EOI: Tensor, bias_EO: Tensor | None) -> Tensor:
+        rows_RO = multiply(rows_RI, weight_EOI.type_as(rows_RI), ends=self.ends_E)
+        return rows_RO if bias_EO is None else rows_RO + bias_EO.type_as(rows_RO)[self.experts_R]
 
 
 class Padded(Grouping):
@@ -82,15 +68,15 @@ class Padded(Grouping):
         self.sources_R = order.new_zeros(blocks * self.size).scatter(0, rows, order // chosen_NK.shape[1])
         self.places_NK = torch.empty_like(order).scatter(0, order, rows).view_as(chosen_NK)
 
-    def project(self, rows_RI: Tensor, stack: Stack) -> Tensor:
-        inputs = rows_RI.unflatten(0, (-1, self.size)), stack.weight, self.expert_of_block
+    def project(self, rows_RI: Tensor, weight_EOI: Tensor, bias_EO: Tensor | None) -> Tensor:
+        inputs = rows_RI.unflatten(0, (-1, self.size)), weight_EOI, self.expert_of_block
         # The blocks' matrices are five copies of the experts', so the backward pass gathers them again.
         blocks = checkpoint(_each_with_its_matrix, *inputs, use_reentrant=False, preserve_rng_state=False)
-        if stack.bias is not None:
-            blocks = blocks + stack.bias.type_as(blocks)[self.expert_of_block, None]
+        if bias_EO is not None:
+            blocks = blocks + bias_EO.type_as(blocks)[self.expert_of_block, None]
         output: Tensor = blocks.flatten(0, 1)
         return output
 
 
 def _each_with_its_matrix(blocks: Tensor, weight_EOI: Tensor, expert_of_block: Tensor) -> Tensor:
-    return blocks @ weight_EOI.type_as(blocks).index_select(0, expert_of_block).mT
+    return multiply(blocks, weight_EOI.type_as(blocks).index_select(0, expert_of_block))

@@ -1,4 +1,7 @@
-"""`ffn=moe`. Shapes: N tokens, D width, E experts, K experts of each token, R rows."""
+"""`ffn=moe`: choosing each token's experts, keeping their loads even, and passing the token through them.
+
+Shapes: N tokens, D width, E experts, K experts of each token, G groups, R rows.
+"""
 
 from collections.abc import Sequence
 from typing import ClassVar, Literal, Self
@@ -8,14 +11,15 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from ablate.model.experts.grouping import grouped
-from ablate.model.experts.router import Router
 from ablate.model.feedforward import MlpBranch, activated
 from ablate.model.frame import Frame
 from ablate.model.layer import Branch, FeedForward, Layer
-from ablate.model.parameters import Linear, Role, Stack
+from ablate.model.parameters import Linear, PreciseLinear, Role, Stack
+
+_IDLE = 0.1  # of the mean load
 
 
-class Mixture(FeedForward, kind="moe", static=True, replaceable=True):
+class Mixture(FeedForward, kind="moe", static=True):
     """Each token passes through its `active` best experts, weighted by their scores, and through the shared ones.
 
     No token is dropped. Shazeer et al. 2017. `balance` is the loss of Fedus et al. 2022, `z_loss` that of Zoph et al.
@@ -90,7 +94,7 @@ class _Mixture(Branch):
     def __init__(self, spec: Mixture, layer: Layer) -> None:
         super().__init__()
         d_model = layer.shape.d_model
-        (width, shared_width) = spec.widths(layer)
+        width, shared_width = spec.widths(layer)
         self.router = Router(spec, d_model, layer.shape.has_bias("ffn"))
         self.experts = _Experts(spec, layer, width)
         self.shared = MlpBranch(layer, shared_width) if shared_width else None
@@ -105,6 +109,77 @@ class _Mixture(Branch):
         if self.shared_gate is not None:
             shared = shared * self.shared_gate(x).sigmoid()
         return update + shared
+
+
+class Router(nn.Module):
+    choice_bias: Tensor | None
+
+    def __init__(self, spec: Mixture, width: int, bias: bool) -> None:
+        super().__init__()
+        self.experts = spec.experts
+        self.active = spec.active
+        self.is_sigmoid = spec.scoring == "sigmoid"
+        self.groups = spec.groups
+        self.active_groups = spec.active_groups
+        self.renormalizes = spec.renormalizes
+        self.scale = spec.scale
+        self.balance = spec.balance
+        self.z_loss = spec.z_loss
+        self.bias_rate = spec.bias_rate
+        self.project = PreciseLinear(width, spec.experts, bias=bias)
+        self.register_buffer("choice_bias", torch.zeros(spec.experts) if spec.bias_rate else None)
+
+    def forward(self, x_ND: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each token's experts and their weights, and how many tokens each expert has."""
+        precise = torch.promote_types(x_ND.dtype, torch.float32)
+        with torch.autocast("cuda" if x_ND.is_cuda else "cpu", enabled=False):  # rounding would decide close choices
+            logits_NE: Tensor = self.project(x_ND.to(precise))
+        scores_NE = logits_NE.sigmoid() if self.is_sigmoid else logits_NE.softmax(-1)
+        chosen_NK = self._choose(scores_NE.detach())
+        weights_NK = scores_NE.gather(1, chosen_NK)
+        if self.renormalizes:
+            weights_NK = _as_shares(weights_NK)
+        choices = chosen_NK.flatten()
+        counts_E = choices.new_zeros(self.experts).scatter_add(0, choices, torch.ones_like(choices))
+        if self.training:
+            shares_NE = _as_shares(scores_NE) if self.is_sigmoid else scores_NE
+            entropy = -(shares_NE * (shares_NE + 1e-30).log()).sum().detach()
+            log_z_squared = logits_NE.logsumexp(-1).square().sum()
+            self.batch_sums = torch.cat([counts_E, shares_NE.sum(0), torch.stack([log_z_squared, entropy])])
+        return chosen_NK, self.scale * weights_NK, counts_E
+
+    def _choose(self, scores_NE: Tensor) -> Tensor:
+        if self.choice_bias is not None:
+            scores_NE = scores_NE + self.choice_bias
+        if self.active_groups is not None:  # a group is as good as its two best experts together
+            by_group = scores_NE.unflatten(1, (self.groups, -1))
+            merit_NG = by_group.topk(2).values.sum(-1)
+            offsets_NG = torch.full_like(merit_NG, -torch.inf).scatter(1, merit_NG.topk(self.active_groups).indices, 0)
+            scores_NE = (by_group + offsets_NG[..., None]).flatten(1)
+        return scores_NE.topk(self.active).indices
+
+    def summarize_batch(self, sums: Tensor) -> None:
+        """The balance loss is experts * sum(share of the choices * mean score), which is 1 for even loads."""
+        counts_E, scores_E, (log_z_squared, entropy) = sums.split([self.experts, self.experts, 2])
+        counts_E = counts_E.detach()
+        tokens = counts_E.sum() / self.active
+        loads_E = counts_E / counts_E.mean()
+        if self.balance or self.z_loss:
+            self.aux_loss = (self.balance * (loads_E * scores_E).sum() + self.z_loss * log_z_squared) / tokens
+        self.metrics = {
+            "max_expert_load": loads_E.max(),
+            "idle_experts": (loads_E < _IDLE).float().mean(),
+            "router_entropy": entropy / tokens,
+        }
+
+    def after_step(self, sums: Tensor) -> None:
+        if self.choice_bias is not None:
+            counts_E = sums[: self.experts]
+            self.choice_bias += self.bias_rate * (counts_E.mean() - counts_E).sign()
+
+
+def _as_shares(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(-1, keepdim=True) + 1e-20)
 
 
 class _Experts(nn.Module):
@@ -128,9 +203,9 @@ class _Experts(nn.Module):
             x_ND = x_ND.to(torch.get_autocast_dtype(device))
         grouping = grouped(chosen_NK, counts_E, x_ND.dtype)
         rows_RD = x_ND.index_select(0, grouping.sources_R)
-        projected = [grouping.project(rows_RD, stack) for stack in (self.gate, self.up) if stack is not None]
+        projected = [stack(rows_RD, grouping) for stack in (self.gate, self.up) if stack is not None]
         hidden = activated(self.activation, projected, self.takes_both).type_as(x_ND)
-        outputs_NKD = grouping.project(hidden, self.down).index_select(0, grouping.places_NK.flatten())
+        outputs_NKD = self.down(hidden, grouping).index_select(0, grouping.places_NK.flatten())
         weighted_NKD: Tensor = outputs_NKD.unflatten(0, chosen_NK.shape) * weights_NK[..., None]
         return weighted_NKD.sum(1).type_as(x_ND)
 

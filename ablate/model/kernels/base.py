@@ -85,7 +85,8 @@ class Kernel(nn.Module):
 
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
         """Scaled, and no more, as (B, H, T, S) in fp32. Any leading dimensions may stand for B."""
-        (*B, T, H, K), (S, G) = q.shape, k.shape[-3:-1]
+        *B, T, H, K = q.shape
+        S, G = k.shape[-3:-1]
         # A group's query heads are stacked as rows, so that keys and values need no copies.
         q_BGRK = (q * self.scoring.scale).transpose(-3, -2).reshape(*B, G, -1, K)
         scores_BHTS = (q_BGRK @ k.movedim(-3, -1)).view(*B, H, T, S)
@@ -97,11 +98,16 @@ class Kernel(nn.Module):
             return scores_BHTS.softmax(-1)
         return scores_BHTS.softmax(-1) * (scores_BHTS.logsumexp(-1, keepdim=True) - self.sinks[:, None, None]).sigmoid()
 
+    def weighted_values(self, scores_BHTS: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
+        *B, H, T, S = scores_BHTS.shape
+        G = v.shape[-2]
+        weights_BHTS = F.dropout(self.weights(scores_BHTS, offsets), self.dropout)
+        weights_BGRS = weights_BHTS.type_as(v).view(*B, G, -1, S)
+        return (weights_BGRS @ v.transpose(-3, -2)).view(*B, H, T, -1).transpose(-3, -2)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
         """Two plain batched products: the reference, and how every kernel takes a step of decoding."""
-        (*B, T, H, _), (S, G) = q.shape, k.shape[-3:-1]
-        weights_BGRS = F.dropout(self.weights(self.scores(q, k), offsets), self.dropout).type_as(v).view(*B, G, -1, S)
-        return (weights_BGRS @ v.transpose(-3, -2)).view(*B, H, T, -1).transpose(-3, -2)
+        return self.weighted_values(self.scores(q, k), v, offsets)
 
     def additive_mask(self, q: Tensor, bias: ScoreBias | None, documents_BT: Tensor | None) -> Tensor:
         index = torch.arange(q.shape[1], device=q.device)

@@ -7,13 +7,10 @@ import torch
 
 from ablate.errors import UsageError
 from ablate.model.kernels.base import Hardware, Kernel, Scoring
-from ablate.model.kernels.blocked import Blocked
 from ablate.model.kernels.compiler import compile_obstacle
-from ablate.model.kernels.dense import Dense
-from ablate.model.kernels.flash import Flash2, Flash3, Flash4
-from ablate.model.kernels.flash_packages import installed_versions
+from ablate.model.kernels.flash import Flash2, Flash3, Flash4, installed_versions
 from ablate.model.kernels.flex import Flex
-from ablate.model.kernels.sdpa import Sdpa
+from ablate.model.kernels.sdpa import Blocked, Dense, Sdpa
 
 KernelChoice = Literal["auto", "dense", "blocked", "sdpa", "flex", "flash", "flash2", "flash3", "flash4"]
 KERNELS: dict[str, type[Kernel]] = {"dense": Dense, "blocked": Blocked, "sdpa": Sdpa, "flex": Flex}

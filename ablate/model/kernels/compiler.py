@@ -33,8 +33,11 @@ def _compilers(cuda: bool) -> list[str]:
 
 
 def many_recompiles() -> AbstractContextManager[object]:
-    """Each kind of layer compiles once for each shape, in training and evaluation. torch would stop at eight."""
+    """Each kind of layer compiles once for each shape, in training and evaluation. torch would stop at eight.
+
+    A layer with a hook is another kind. torch would give it the graph of a layer with none, and skip the hook.
+    """
     patch: AbstractContextManager[object] = torch._dynamo.config.patch(
-        recompile_limit=1024, accumulated_recompile_limit=4096
+        recompile_limit=1024, accumulated_recompile_limit=4096, skip_nnmodule_hook_guards=False
     )
     return patch

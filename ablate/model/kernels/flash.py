@@ -1,19 +1,76 @@
-"""The flash-attn packages, versions 2, 3 and 4.
+"""The flash-attn packages, versions 2, 3 and 4: which are installed, and a kernel for each.
 
 Their fourth positional arguments all differ, so everything after q, k and v goes by keyword.
 """
 
+import importlib
+from dataclasses import dataclass
+from importlib import metadata
+from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ablate.model.kernels.base import Hardware, Kernel, Scoring, equally_wide
-from ablate.model.kernels.flash_packages import can_be_traced, find_package
 from ablate.model.masks import Causal, Window
 from ablate.model.positions import ScoreBias
+from ablate.terminal import warn_once
 
+VERSIONS = (2, 3, 4)
+_DISTRIBUTIONS = {2: "flash-attn", 3: "flash-attn-3", 4: "flash-attn-4"}
+_MODULES = {
+    2: ["flash_attn"],
+    3: ["flash_attn_3.flash_attn_interface", "flash_attn_interface"],
+    4: ["flash_attn.cute"],
+}
+_OPERATOR_NAMESPACES = {2: "flash_attn", 3: "flash_attn_3"}
+_NOT_INSTALLED = "is not installed"
 _BLACKWELL = 10
+
+
+@dataclass(frozen=True)
+class Package:
+    module: ModuleType | None
+    release: str = ""
+    problem: str = ""  # why there is no module
+
+
+def find_package(version: int) -> Package:
+    release = release_of(_DISTRIBUTIONS[version])
+    # Version 2.8.3 ships a prototype under version 4's module name, whose backward pass ignores a window.
+    if version == 4 and not release:
+        return Package(None, problem=_NOT_INSTALLED)
+    for name in _MODULES[version]:
+        try:
+            module = importlib.import_module(name)
+        except Exception as error:  # a build for another torch or CUDA can raise anything
+            if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+                continue
+            problem = f"cannot be imported ({type(error).__name__}: {error})"
+            warn_once([f"flash-attn {version} {problem}, so it is not used."])
+            return Package(None, release, problem)
+        if hasattr(module, "flash_attn_func"):  # version 4 alone installs an empty `flash_attn`
+            return Package(module, release or getattr(module, "__version__", "unknown"))
+    return Package(None, problem=_NOT_INSTALLED)
+
+
+def installed_versions() -> frozenset[int]:
+    return frozenset(version for version in VERSIONS if find_package(version).module)
+
+
+def can_be_traced(version: int) -> bool:
+    """Whether the package has told torch of its operator. Version 4 and builds of 3 before December 2025 do not."""
+    namespace = _OPERATOR_NAMESPACES.get(version)
+    return namespace is not None and hasattr(getattr(torch.ops, namespace), "_flash_attn_forward")
+
+
+def release_of(distribution: str) -> str:
+    """The package's version, or nothing if it is not installed."""
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return ""
 
 
 class _Flash(Kernel):
@@ -24,7 +81,8 @@ class _Flash(Kernel):
     def __init__(self, scoring: Scoring) -> None:
         super().__init__(scoring)
         module: Any = find_package(self.version).module
-        self.whole_rows, self.packed = module.flash_attn_func, module.flash_attn_varlen_func
+        self.whole_rows = module.flash_attn_func
+        self.packed = module.flash_attn_varlen_func
         if not self.is_traceable():
             self.whole_rows, self.packed = map(torch.compiler.disable, (self.whole_rows, self.packed))
         # flash-attn counts the keys before the query's own.
@@ -83,7 +141,8 @@ class _Flash(Kernel):
 
 
 class Flash2(_Flash):
-    version, generations = 2, (8, 9, 10, 12)
+    version = 2
+    generations = (8, 9, 10, 12)
 
     def extras(self, q: Tensor, bias: ScoreBias | None) -> dict[str, Any]:
         zero = torch.zeros((), dtype=torch.long, device=q.device)
@@ -92,11 +151,14 @@ class Flash2(_Flash):
 
 
 class Flash3(_Flash):
-    version, generations = 3, (9,)
+    version = 3
+    generations = (9,)
 
 
 class Flash4(_Flash):
-    version, generations, unlimited = 4, (9, 10), (None, None)
+    version = 4
+    generations = (9, 10)
+    unlimited = (None, None)
 
     @classmethod
     def obstacle(cls, scoring: Scoring, hardware: Hardware) -> str | None:

@@ -1,11 +1,13 @@
 """FlexAttention: any mask, cap and bias in one fused GPU kernel.
 
-Shapes: B batch, T positions, N blocks of positions.
+Its lists of the blocks to visit are made outside any compiled graph, and are the same for every row and head. The
+generated kernel finds a row's lists by their stride over the heads, and for a tensor with one head that is made inside
+the graph, Inductor may set that stride to 0. Documents are therefore kept apart by their scores, and skip no block.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +15,6 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 
 from ablate.model.kernels.base import Hardware, Kernel, Scoring, equally_wide
 from ablate.model.kernels.compiler import many_recompiles
-from ablate.model.kernels.flex_tiles import tiles_for
 from ablate.model.positions import ScoreBias
 from ablate.model.stability import softcap
 
@@ -40,56 +41,26 @@ class Flex(Kernel):
         # Uncompiled, it holds a flag for every score while it works.
         create: Any = torch.compile(create_block_mask) if seq_len > 8192 else create_block_mask
         with many_recompiles():
-            self.block_mask = mask = create(
+            self.block_mask = create(
                 lambda batch, head, query, key: allows(query, key), None, None, seq_len, seq_len, device=device
             )
-        if self.scoring.documents:
-            partial_11NN = _as_flags(mask.kv_num_blocks, mask.kv_indices)
-            self._visited_211NN = torch.stack([partial_11NN, _as_flags(mask.full_kv_num_blocks, mask.full_kv_indices)])
         if device.type == "cuda":
             card: Any = torch.cuda.get_device_properties(device)
             self._shared_memory = card.shared_memory_per_block_optin
 
-    def within_documents(self, documents_BT: Tensor) -> BlockMask:
-        """The layer's mask, without the blocks whose keys all lie in earlier documents than their queries."""
-        assert self.block_mask is not None
-        size = self.block_mask.BLOCK_SIZE[0]
-        length = documents_BT.shape[1]
-        starts_N = torch.arange(0, length, size, device=documents_BT.device)
-        first_BN = documents_BT[:, starts_N]
-        last_BN = documents_BT[:, (starts_N + size - 1).clamp(max=length - 1)]
-        meet_B1NN = first_BN[:, None, :, None] <= last_BN[:, None, None, :]
-        visited_2B1NN = (self._visited_211NN & meet_B1NN).int()
-        counts, indices = _as_lists(visited_2B1NN)
-        # The backward pass goes by key block.
-        query_counts, query_indices = _as_lists(visited_2B1NN.mT.contiguous())
-        return BlockMask(
-            seq_lengths=(length, length),
-            kv_num_blocks=counts[0],
-            kv_indices=indices[0],
-            full_kv_num_blocks=counts[1],
-            full_kv_indices=indices[1],
-            q_num_blocks=query_counts[0],
-            q_indices=query_indices[0],
-            full_q_num_blocks=query_counts[1],
-            full_q_indices=query_indices[1],
-            BLOCK_SIZE=self.block_mask.BLOCK_SIZE,
-            mask_mod=self.block_mask.mask_mod,
-        )
-
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: ScoreBias | None, documents: Tensor | None) -> Tensor:
         ready = self.block_mask
         if ready is None or ready.seq_lengths[0] != q.shape[1] or ready.kv_indices.device != q.device:
-            self.prepare(q.shape[1], q.device)
+            torch.compiler.disable(self.prepare)(q.shape[1], q.device)
         cap = self.scoring.cap
         width = v.shape[-1]
-        (q, k, v) = equally_wide(q, k, v)
+        q, k, v = equally_wide(q, k, v)
 
         def modify(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             score = softcap(score, cap)
             if bias is not None:
                 score = score + bias(head, query, key)
-            if documents is not None:  # in the blocks that are left
+            if documents is not None:
                 score = torch.where(documents[batch, query] == documents[batch, key], score, -torch.inf)
             return score
 
@@ -99,26 +70,19 @@ class Flex(Kernel):
             k.transpose(1, 2),
             v.transpose(1, 2),
             score_mod=modify,
-            block_mask=self.block_mask if documents is None else self.within_documents(documents),
+            block_mask=self.block_mask,
             scale=self.scoring.scale,
             enable_gqa=q.shape[2] != k.shape[2],
             kernel_options=_ONE_KERNEL | tiles_for(self.scoring, v.element_size(), self._shared_memory),
             return_aux=None if self.sinks is None else AuxRequest(lse=True),
         )
-        out: Tensor = returned if self.sinks is None else returned[0]
-        if self.sinks is not None:  # the share of the weight that the sink leaves
-            out = (out * (returned[1].lse - self.sinks[:, None]).sigmoid()[..., None]).type_as(v)
+        if self.sinks is None:
+            out: Tensor = returned
+        else:
+            out, statistics = returned
+            share_left_by_sink = (statistics.lse - self.sinks[:, None]).sigmoid()
+            out = (out * share_left_by_sink[..., None]).type_as(v)
         return out.transpose(1, 2)[..., :width]
-
-
-def _as_flags(counts: Tensor, indices: Tensor) -> Tensor:
-    """For each block of queries, whether each block of keys is on its list."""
-    is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    return torch.zeros_like(is_listed).scatter(-1, indices.long(), is_listed)
-
-
-def _as_lists(flags: Tensor) -> tuple[Tensor, Tensor]:
-    return flags.sum(-1, dtype=torch.int32), flags.argsort(dim=-1, descending=True, stable=True).int()
 
 
 def _fused(*arguments: Any, **keywords: Any) -> Any:
@@ -131,3 +95,69 @@ def _fused(*arguments: Any, **keywords: Any) -> Any:
 def _compiled() -> Callable[..., Any]:
     """Uncompiled, FlexAttention builds the whole score matrix."""
     return torch.compile(flex_attention, fullgraph=True, dynamic=False)
+
+
+# Shared memory for one thread block, on the smallest card of each generation.
+_HOPPER_BYTES = 227 * 1024
+_AMPERE_BYTES = 99 * 1024
+_SHARE_TO_FILL = 0.9
+
+
+class _Tile(NamedTuple):
+    held: int  # positions that stay in shared memory
+    streamed: int  # positions that pass by at a time
+    stages: int  # how many of those are loaded ahead
+
+
+_FORWARD = [_Tile(*sizes) for sizes in [(128, 64, 3), (128, 64, 2), (64, 64, 2), (64, 32, 2), (32, 32, 1), (16, 16, 1)]]
+_BACKWARD = [_Tile(*sizes) for sizes in [(64, 64, 2), (64, 32, 2), (32, 32, 1), (16, 16, 1)]]
+
+
+def tiles_for(scoring: Scoring, item_bytes: int, shared_memory: int | None) -> dict[str, Any]:
+    """FlexAttention's `kernel_options`, empty where torch's own tuned tiles fit.
+
+    torch chooses by the head's width alone, and its choice is too large for small cards, for wide heads, and for a
+    trained bias on any. `make rehearse` holds these sizes to what Triton then asks for.
+    """
+    if shared_memory is None:
+        return {}
+    widest_tuned = 0
+    if shared_memory >= _HOPPER_BYTES:
+        widest_tuned = 128
+    elif shared_memory > _AMPERE_BYTES:
+        widest_tuned = 64
+    if item_bytes == 2 and scoring.bias != "any" and scoring.head_dim <= widest_tuned:
+        return {}
+    if shared_memory < _AMPERE_BYTES:
+        item_bytes = 4  # before Ampere, Triton multiplies in fp32
+
+    def largest(tiles: list[_Tile], held_matrices: int) -> _Tile:
+        for tile in tiles:
+            if _bytes(tile, held_matrices, scoring, item_bytes) <= _SHARE_TO_FILL * shared_memory:
+                return tile
+        return tiles[-1]
+
+    # Without tensor cores, larger tiles only run out of registers.
+    forward = largest(_FORWARD if item_bytes == 2 else _FORWARD[3:], held_matrices=1)
+    backward = largest(_BACKWARD if item_bytes == 2 else _BACKWARD[-1:], held_matrices=2)
+    return {
+        "fwd_BLOCK_M": forward.held,
+        "fwd_BLOCK_N": forward.streamed,
+        "fwd_num_stages": forward.stages,
+        "bwd_BLOCK_N1": backward.held,
+        "bwd_BLOCK_M2": backward.held,
+        "bwd_BLOCK_M1": backward.streamed,
+        "bwd_BLOCK_N2": backward.streamed,
+        "bwd_num_stages": backward.stages,
+        "bwd_num_warps": 4,
+    }
+
+
+def _bytes(tile: _Tile, held_matrices: int, scoring: Scoring, item_bytes: int) -> int:
+    width = 16
+    while width < scoring.head_dim:  # the kernel pads a head to a power of two
+        width *= 2
+    vectors = held_matrices * tile.held + 2 * tile.stages * tile.streamed
+    scores = tile.held * tile.streamed
+    bias_bytes = 4 * scores * tile.stages if scoring.bias == "any" else 0
+    return item_bytes * (width * vectors + scores) + bias_bytes

@@ -18,8 +18,7 @@ from ablate.model.frame import Cache, Frame
 from ablate.model.kernels.base import Scoring
 from ablate.model.kernels.choice import KERNELS, KernelChoice
 from ablate.model.layer import Layer, Mixer, ProjectingBranch
-from ablate.model.mixers.values import ValueEmbedding, ValueResidual
-from ablate.model.parameters import Linear, Role
+from ablate.model.parameters import Linear, Role, Table
 from ablate.model.shape import Shape, nearest_divisor
 
 
@@ -41,13 +40,14 @@ class Attention(Mixer):
         return shape.head_width, shape.head_width
 
     def scoring(self, layer: Layer) -> Scoring:
+        key_width, value_width = self.widths(layer.shape)
         capped = layer.stability.attn_softcap
         bias: Literal["linear", "any"] | None = None
         if "score_bias" in layer.position_hooks:
             bias = "linear" if layer.position.linear_bias else "any"
         return Scoring(
-            head_dim=max(self.widths(layer.shape)),
-            scale=(self.scale or self.widths(layer.shape)[0] ** -0.5) * layer.multipliers.scores,
+            head_dim=max(key_width, value_width),
+            scale=(self.scale or key_width**-0.5) * layer.multipliers.scores,
             mask=layer.mask,
             cap=capped.cap if capped else None,
             bias=bias,
@@ -158,25 +158,28 @@ class Attending(ProjectingBranch):
         return self.inputs() if self.gate is None else [*self.inputs(), self.gate]
 
     def finish(self, projected: Sequence[Tensor], frame: Frame) -> Tensor:
-        mixed = self.mix(projected if self.gate is None else projected[:-1], frame).flatten(-2)
-        update: Tensor = self.out(mixed if self.gate is None else mixed * projected[-1].sigmoid())
+        if self.gate is None:
+            mixed = self.mix(projected, frame).flatten(-2)
+        else:
+            *inputs, gate = projected
+            mixed = self.mix(inputs, frame).flatten(-2) * gate.sigmoid()
+        update: Tensor = self.out(mixed)
         return update
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, frame: Frame) -> Tensor:
         if frame.cache is not None and frame.cache.position:
-            return self.attend_cached(q, k, v, frame, frame.cache.position)
-        return self.attend_all(q, k, v, frame)
-
-    def attend_all(self, q: Tensor, k: Tensor, v: Tensor, frame: Frame) -> Tensor:
+            return self.attend_cached(self.kernel.scores(q, k), v, frame, frame.cache.position)
         mixed: Tensor = self.kernel(q, k, v, frame.scheme.score_bias(k.shape[1], k.device), frame.packed)
         return mixed
 
-    def attend_cached(self, q: Tensor, k: Tensor, v: Tensor, frame: Frame, position: int) -> Tensor:
-        """One query, over what `remember` returned."""
-        key_S = position - (position - torch.arange(k.shape[1], device=k.device)) % k.shape[1]
-        bias = frame.scheme.score_bias(position + 1, k.device)
-        offsets = self.kernel.score_offsets(frame.positions[:, None], key_S, q.shape[2], bias, frame.documents)
-        return self.kernel.attend(q, k, v, offsets)
+    def attend_cached(self, scores_BHTS: Tensor, v: Tensor, frame: Frame, position: int) -> Tensor:
+        """One query, from its scores over the keys that `remember` returned."""
+        heads = scores_BHTS.shape[1]
+        slots = v.shape[1]
+        key_S = position - (position - torch.arange(slots, device=v.device)) % slots
+        bias = frame.scheme.score_bias(position + 1, v.device)
+        offsets = self.kernel.score_offsets(frame.positions[:, None], key_S, heads, bias, frame.documents)
+        return self.kernel.weighted_values(scores_BHTS, v, offsets)
 
     def remember(self, cache: Cache, *new_BTHK: Tensor) -> list[Tensor]:
         """Write to rings that hold as many keys as the mask can show, and return their filled part."""
@@ -196,15 +199,16 @@ class Attending(ProjectingBranch):
 class SelfAttention(Attending):
     def __init__(self, spec: SharedHeads, layer: Layer) -> None:
         super().__init__(spec, layer)
-        shape, self.head_dim = layer.shape, layer.shape.head_width
+        shape = layer.shape
+        self.head_dim = layer.shape.head_width
         q_width = shape.n_heads * self.head_dim
-        kv_width = spec.count_kv_heads(shape) * self.head_dim
+        self.kv_width = spec.count_kv_heads(shape) * self.head_dim
         self.q = Linear(shape.d_model, q_width, bias=shape.has_bias("qkv"))
-        self.k = Linear(shape.d_model, kv_width, bias=shape.has_bias("qkv"))
-        self.v = Linear(shape.d_model, kv_width, bias=shape.has_bias("qkv"))
-        self.q_norm = _qk_norm(layer, q_width)
-        self.k_norm = _qk_norm(layer, kv_width)
-        self.hooks = _hooks(spec, layer, kv_width)
+        self.k = Linear(shape.d_model, self.kv_width, bias=shape.has_bias("qkv"))
+        self.v = Linear(shape.d_model, self.kv_width, bias=shape.has_bias("qkv"))
+        self.q_norm = layer.build_qk_norm(shape.n_heads, self.head_dim)
+        self.k_norm = layer.build_qk_norm(spec.count_kv_heads(shape), self.head_dim)
+        self.hooks = _hooks(spec, layer, self.kv_width)
         self.lends_as = _name_of_lent(spec, layer) if spec.share_kv > 1 else None
         if shape.has_canon("B"):
             self.add_canons(self.inputs())
@@ -220,16 +224,16 @@ class SelfAttention(Attending):
         for hook in self.hooks.values():
             q_BTHK, k_BTHK, v_BTHK = hook(q_BTHK, k_BTHK, v_BTHK, frame)
         q_BTHK, k_BTHK = frame.scheme.rotate(q_BTHK, k_BTHK, frame.positions)
-        seen = [k_BTHK, v_BTHK]
         if frame.cache is not None:
             remembered = self.remember(frame.cache, k_BTHK, v_BTHK)
-            seen = remembered if frame.cache.position else seen
+            if frame.cache.position:
+                k_BTHK, v_BTHK = remembered
         if self.lends_as is not None:
-            frame.shared[self.lends_as] = seen
-        return self.attend(q_BTHK, seen[0], seen[1], frame)
+            frame.shared[self.lends_as] = [k_BTHK, v_BTHK]
+        return self.attend(q_BTHK, k_BTHK, v_BTHK, frame)
 
     def cache_bytes(self, seq_len: int) -> int:
-        return 2 * 2 * self.k.out_features * self.kernel.scoring.mask.keys_cached(seq_len)
+        return 2 * 2 * self.kv_width * self.kernel.scoring.mask.keys_cached(seq_len)
 
 
 class _BorrowingAttention(Attending):
@@ -239,9 +243,10 @@ class _BorrowingAttention(Attending):
         super().__init__(spec, layer)
         if spec.build_qkv_hook(layer) is not None:
             raise UsageError(f"attention.share_kv leaves layer {layer.index} no keys and values of its own to hook.")
-        shape, self.head_dim = layer.shape, layer.shape.head_width
+        shape = layer.shape
+        self.head_dim = layer.shape.head_width
         self.q = Linear(shape.d_model, shape.n_heads * self.head_dim, bias=shape.has_bias("qkv"))
-        self.q_norm = _qk_norm(layer, self.q.out_features)
+        self.q_norm = layer.build_qk_norm(shape.n_heads, self.head_dim)
         self.borrows = _name_of_lent(spec, layer)
         if shape.has_canon("B"):
             self.add_canons(self.inputs())
@@ -250,7 +255,8 @@ class _BorrowingAttention(Attending):
         return [self.q]
 
     def mix(self, projected: Sequence[Tensor], frame: Frame) -> Tensor:
-        q_BTHK = self.q_norm(projected[0]).unflatten(-1, (-1, self.head_dim))
+        (q,) = projected
+        q_BTHK = self.q_norm(q).unflatten(-1, (-1, self.head_dim))
         k, v = frame.shared[self.borrows]
         q_BTHK, _ = frame.scheme.rotate(q_BTHK, q_BTHK[:, :, : k.shape[2]], frame.positions)
         return self.attend(q_BTHK, k, v, frame)
@@ -258,7 +264,8 @@ class _BorrowingAttention(Attending):
 
 def _name_of_lent(spec: SharedHeads, layer: Layer) -> str:
     """The same for all layers that are alike, so that they compile once."""
-    return f"attention/keys_and_values_{[layer, *spec.alike_before(layer)][-1].index}"
+    first = min(alike.index for alike in [layer, *spec.alike_before(layer)])
+    return f"attention/keys_and_values_{first}"
 
 
 def _hooks(spec: SharedHeads, layer: Layer, kv_width: int) -> nn.ModuleDict:
@@ -274,33 +281,6 @@ def _hooks(spec: SharedHeads, layer: Layer, kv_width: int) -> nn.ModuleDict:
     return hooks
 
 
-def _qk_norm(layer: Layer, width: int) -> nn.Module:
-    if layer.stability.qk_norm is None:
-        return nn.Identity()
-    scope, head = layer.stability.qk_norm.scope, layer.shape.head_width
-    if scope == "each_head":
-        return _NormPerHead([layer.norm.build(head) for _ in range(width // head)])
-    span = head if scope == "head" else width
-    return _SpanNorm(layer.norm.build(span), span)
-
-
-class _SpanNorm(nn.Module):
-    """One norm, applied to each stretch of `span` features."""
-
-    def __init__(self, norm: nn.Module, span: int) -> None:
-        super().__init__()
-        self.norm, self.span = norm, span
-
-    def forward(self, x: Tensor) -> Tensor:
-        normed: Tensor = self.norm(x.unflatten(-1, (-1, self.span)))
-        return normed.flatten(-2)
-
-
-class _NormPerHead(nn.ModuleList):
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([norm(head) for norm, head in zip(self, x.chunk(len(self), -1), strict=True)], -1)
-
-
 class _ValueNorm(nn.Module):
     def __init__(self, eps: float) -> None:
         super().__init__()
@@ -308,3 +288,32 @@ class _ValueNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).type_as(x)
+
+
+class ValueResidual(nn.Module):
+    """v = (1 - share) v + share v1, with the first layer's values v1. The share starts at 1/2. Zhou et al. 2024."""
+
+    def __init__(self, is_first: bool) -> None:
+        super().__init__()
+        self.share = None if is_first else nn.Parameter(torch.full((1,), 0.5))
+
+    def forward(self, q: Tensor, k: Tensor, v_BTHK: Tensor, frame: Frame) -> tuple[Tensor, Tensor, Tensor]:
+        if self.share is None:
+            frame.shared["attention/first_values"] = v_BTHK
+            return q, k, v_BTHK
+        self.metrics = {"first_values_share": self.share.clone()}
+        first_BTHK = frame.shared["attention/first_values"]
+        return q, k, (v_BTHK + self.share * (first_BTHK - v_BTHK)).type_as(v_BTHK)
+
+
+class ValueEmbedding(nn.Module):
+    """v = v + gate * table[token], with a trained gate for each head, which starts at 1. modded-nanogpt."""
+
+    def __init__(self, vocab_size: int, width: int, head_width: int) -> None:
+        super().__init__()
+        self.table = Table(vocab_size, width, Role.TOKENS)
+        self.gate = nn.Parameter(torch.ones(width // head_width))
+
+    def forward(self, q: Tensor, k: Tensor, v_BTHK: Tensor, frame: Frame) -> tuple[Tensor, Tensor, Tensor]:
+        embedded_BTHK = self.table(frame.tokens).view_as(v_BTHK)
+        return q, k, (v_BTHK + self.gate[:, None] * embedded_BTHK).type_as(v_BTHK)

@@ -1,1 +1,0 @@
-"""From run folders to verdicts. Nothing here imports torch."""

@@ -1,0 +1,172 @@
+"""`ablate -m`, `ablate sweep` and `ablate report`, from Hydra's settings to a report.
+
+Each function imports what only it needs: a mistake in a sweep should not wait for torch, nor a report for Hydra.
+"""
+
+import difflib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.text import Text
+
+from ablate.api.configuration import Configuration
+from ablate.errors import RunFailed, UsageError
+from ablate.paths import user_path
+from ablate.spec import key_of, within
+
+if TYPE_CHECKING:
+    from ablate.config.application import Application
+    from ablate.study.multirun import Multirun
+    from ablate.study.plan import Study
+
+Source = str | dict[str, Any]  # a sweep's name, its file's path, the file's content, or its first override
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: str  # what the report gives as the way to reproduce it
+    final: bool = False
+    dry_run: bool = False  # show the plan, and train nothing
+    devices: int | None = None  # to give a dry run's time on; None: this machine's
+
+    def __post_init__(self) -> None:
+        if self.devices is not None and not self.dry_run:
+            raise UsageError("--devices goes with --dry-run. To choose GPUs: hydra.launcher.devices=[0,1]")
+        if self.devices is not None and self.devices < 1:
+            raise UsageError(f"--devices {self.devices} should be at least 1.")
+
+
+@dataclass(frozen=True)
+class Launched:
+    values: dict[str, Any]  # the report with its folder's path, or a dry run's plan
+    lines: Sequence[str | Text] = ()  # what is left to show; a sweep that trains has shown its report
+    failure: RunFailed | None = None  # there is a report also where some runs failed
+
+
+def sweep_settings() -> list[str]:
+    """The keys of a sweep file that an override can replace."""
+    from ablate.study.file import SETTINGS
+
+    return list(SETTINGS)
+
+
+def run_multirun(application: "Application", launch: Launch) -> Launched:
+    if application.sweeper is None:
+        return _hand_to_hydras_sweeper(application, launch)
+    axes = _axes_of(application)  # a grid that is too large is refused without waiting for torch
+
+    from ablate.config.planner import Planner
+    from ablate.study.multirun import Multirun
+
+    with application.multirun():
+        planned = Multirun(Planner(application.composer), axes, _flags_for_a_sweep(application))
+        return _launch(planned, application, launch)
+
+
+def run_sweep(source: Source, configuration: Configuration, launch: Launch) -> Launched:
+    has_file = not isinstance(source, str) or "=" not in source or user_path(source[:255]).is_file()
+    arguments = list(configuration.overrides) if has_file else [str(source), *configuration.overrides]
+    known = sweep_settings()
+    for key in set(map(key_of, arguments)) - {*known, "seed", "measure"}:
+        if meant := difflib.get_close_matches(key, known, 1, 0.75):
+            raise UsageError(f"There is no key {key!r}. Did you mean {meant[0]}?")
+    settings = [line for line in arguments if key_of(line) in known]
+    overrides = [line for line in arguments if line not in settings]
+    with replace(configuration, overrides=overrides).application(multirun=not has_file) as application:
+        study = _study_of_file(application, source, settings) if has_file else _study_of_lists(application, settings)
+        if application.sweeper is None:
+            raise UsageError("hydra/sweeper has no effect on `ablate sweep`, which chooses its own runs.")
+        with application.multirun():
+            if launch.final:
+                from ablate.study.final import make_final
+
+                make_final(study)
+            return _launch(study, application, launch)
+
+
+def rebuild_report(path: Path) -> tuple[dict[str, Any], Text]:
+    """A sweep's report as it stands, as values and as a sweep shows it at its end."""
+    from ablate.report.terminal import terminal_report
+    from ablate.report.write import refresh_report
+    from ablate.store.sweep import sweep_at
+
+    folder = sweep_at(path)
+    report = refresh_report(folder)
+    return report.model_dump(mode="json"), terminal_report(report, folder)
+
+
+def _launch(planned: "Study | Multirun", application: "Application", launch: Launch) -> Launched:
+    from ablate.execute.executors import executor_for
+    from ablate.study.driving import drive
+    from ablate.study.preview import announce, preview
+
+    executor = executor_for(application)
+    if launch.dry_run:
+        return Launched(*preview(planned, launch.devices))
+    announce(planned)
+    folder, report, failure = drive(planned, executor, launch.command)
+    return Launched(report.model_dump(mode="json") | {"path": str(folder.path)}, failure=failure)
+
+
+def _study_of_file(application: "Application", source: Source, settings: Sequence[str]) -> "Study":
+    """`settings` replace the file's own keys."""
+    from ablate.study.file import find, from_values, load_plugins, read
+
+    path = find(source) if isinstance(source, str) else Path("sweep")
+    file = read(path, settings) if isinstance(source, str) else from_values(source, settings)
+    load_plugins(path, file)
+    overrides = application.composer.parse([*application.swept_by_files, *application.run_overrides])
+    if several := [override.input_line for override in overrides if override.is_sweep_override()]:
+        raise UsageError(f"{several[0]} has several values. With a file, they belong in it, as arms or a ladder.")
+
+    from ablate.config.planner import Planner
+    from ablate.study.plan import Study
+
+    arguments = [str(override.input_line) for override in overrides]
+    return Study(Planner(application.composer), str(path), path.stem, file, arguments)
+
+
+def _study_of_lists(application: "Application", settings: Sequence[str]) -> "Study":
+    axes = _axes_of(application)
+
+    from ablate.config.planner import Planner
+    from ablate.study.lists import study_of_lists
+
+    return study_of_lists(Planner(application.composer), axes, settings)
+
+
+def _hand_to_hydras_sweeper(application: "Application", launch: Launch) -> Launched:
+    """It keeps its own results."""
+    if launch.dry_run:
+        raise UsageError("--dry-run cannot tell what another hydra/sweeper would train.")
+    if application.config.hydra.runtime.choices["hydra/sweeper"] == "basic":
+        _axes_of(application)  # it lists every run too
+
+    from ablate.execute.executors import HydraTask
+
+    application.hand_to_sweeper(HydraTask(application.loader))
+    return Launched({"path": str(application.sweep_dir)})
+
+
+def _axes_of(application: "Application") -> list[list[str]]:
+    from ablate.config.overrides import axes
+
+    return axes(application.composer.parse([*application.swept_by_files, *application.run_overrides]))
+
+
+def _flags_for_a_sweep(application: "Application") -> list[str]:
+    """What a multirun's command has besides its runs' overrides."""
+    from ablate import plugins
+
+    composer = application.composer
+    of_hydra = [line for line in application.lines if key_of(line).startswith(("hydra.", "hydra/"))]
+    flags = [line for line in of_hydra if not within(key_of(line), ("hydra.mode", "hydra.sweeper", "hydra/sweeper"))]
+    flags += [f"--plugin={os.path.relpath(plugin.path)}" for plugin in plugins.loaded()]
+    if composer.config_dir:
+        flags.append(f"--config-dir={composer.config_dir}")
+    if composer.config_name:
+        flags.append(f"--config-name={composer.config_name}")
+    return flags

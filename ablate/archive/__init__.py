@@ -1,1 +1,0 @@
-"""Looking after the runs that an output folder has gathered: listing, comparing and cleaning. It needs no torch."""

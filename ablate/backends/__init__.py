@@ -1,0 +1,1 @@
+"""A backend turns trials into outcomes."""

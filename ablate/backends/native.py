@@ -1,0 +1,179 @@
+"""ablate's own trainer as a backend: each trial is a job, which a stored run may have answered already."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ablate.checks.leaks import leak_in
+from ablate.errors import Interrupted, UsageError
+from ablate.execute.executors import Executor
+from ablate.execute.stored_match import StoredMatch, look_up
+from ablate.execute.trunks import run_sharing_trunks
+from ablate.jobs.job import Job
+from ablate.method.plan import labelled
+from ablate.method.trials import Outcomes, Trial
+from ablate.model.cost import cost
+from ablate.store.sweep import Entry, SweepFolder, SweepRecord
+from ablate.terminal import counted, warn_once
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SweepJob:
+    trial: Trial
+    job: Job
+    label: str
+
+    def within(self, folder: SweepFolder, name: str) -> Job:
+        """The job with the names that it has in this sweep."""
+        rung, arm = self.trial.cell
+        return self.job.in_sweep(folder, label=self.label, group=name, arm=labelled(arm, rung), stage=self.trial.stage)
+
+    def entry(self, stored: StoredMatch) -> Entry:
+        rung, arm = self.trial.cell
+        entry = Entry(
+            arm=arm,
+            rung=rung,
+            stage=self.trial.stage,
+            seed=self.trial.seed,
+            setting=dict(self.trial.setting),
+            hash=self.job.hash,
+            code=self.job.numerics_id,
+            label=self.job.spec.label or self.label,
+            overrides=list(self.job.overrides),
+            lr=self.job.spec.optimizer.lr,
+        )
+        if stored.found:
+            folder, record = stored.found
+            entry.folder = folder.path.name
+            entry.code = record.code
+            entry.stale = stored.stale
+        return entry
+
+
+class Native:
+    def __init__(
+        self,
+        executor: Executor,
+        folder: SweepFolder,
+        record: SweepRecord,
+        job_for: Callable[[Trial], SweepJob],
+        save: Callable[[], None],
+    ) -> None:
+        """Each trial joins `record` with its outcome. `save` writes that record, before anything is trained."""
+        self.has_trained = False
+        self._executor = executor
+        self._folder = folder
+        self._record = record
+        self._job_for = job_for
+        self._save = save
+        self._store = folder.store
+
+    def outcomes(self, trials: Sequence[Trial], title: str | None = None) -> Outcomes:
+        """Train those that have no result yet. `title` is said if there are any."""
+        wanted = list(map(self._job_for, trials))
+        jobs = [run.within(self._folder, self._record.name) for run in wanted]
+        self._store.refresh()
+        self._keep_stored_precision(jobs)
+        matches = [look_up(job, self._store) for job in jobs]
+        warn_once(stored.notice for stored in matches)
+        untrained = {
+            job.hash: run for job, run, stored in zip(jobs, wanted, matches, strict=True) if not stored.is_done
+        }
+        for run in untrained.values():
+            self._refuse_a_leak(run)
+
+        earlier = self._record.runs
+        self._record.runs = earlier + self._entries(wanted, matches)
+        if untrained:
+            self._record.training_since = time.time()
+            self._save()
+            if title:
+                log.info(title)
+        failures = self._train(jobs, len(untrained))
+
+        self._store.refresh()
+        entries = self._entries(wanted, [look_up(job, self._store) for job in jobs])
+        for entry in entries:
+            entry.error = failures.get(entry.hash)
+        self._record.runs = earlier + entries
+        return {trial: entry.outcome for trial, entry in zip(trials, entries, strict=True)}
+
+    def untrained(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Those that have no result yet. A run that arms share is listed once."""
+        self._store.refresh()
+        jobs = {trial: self._job(trial) for trial in trials}
+        return list({job.hash: trial for trial, job in jobs.items() if not look_up(job, self._store).is_done}.values())
+
+    def time_steps(self, pairs: Sequence[tuple[Trial, Trial]]) -> None:
+        """Time each finished run's step beside its baseline's, where the runs are trained."""
+        self._store.refresh()
+        jobs = {own: replace(self._job(own), timed_against=self._job(baseline)) for own, baseline in pairs}
+        untimed = {job.hash: job for job in jobs.values() if not look_up(job, self._store).is_done}
+        if untimed:
+            log.info(f"Timing {counted(len(untimed), 'arm')} beside the baseline.")
+            for run_hash, error in self._executor.run(list(untimed.values())).items():
+                log.warning(f"{untimed[run_hash].label} could not be timed: {error}")
+        for entry in self._record.runs:
+            if entry.trial in jobs:
+                entry.outcome = None  # it is read again, with its times
+        self._record.take_outcomes(self._folder.runs(self._record))
+
+    def has_runs_like(self, trials: Sequence[Trial]) -> bool:
+        """Whether a run has begun at the size and the budget of one of these, and on its data."""
+        self._store.refresh()
+        jobs = map(self._job, trials)
+        marks = {(cost(job.architecture).params, job.spec.train.tokens, job.corpus.hash) for job in jobs}
+        return any((run.params, run.tokens, run.data_hash) in marks for run in self._store.readable_records())
+
+    def _job(self, trial: Trial) -> Job:
+        return self._job_for(trial).within(self._folder, self._record.name)
+
+    def _entries(self, wanted: Sequence[SweepJob], matches: Sequence[StoredMatch]) -> list[Entry]:
+        entries = []
+        for run, stored in zip(wanted, matches, strict=True):
+            entry = run.entry(stored)
+            if stored.found and stored.is_done:
+                entry.outcome = self._record.outcome_of(stored.found[1])
+            entries.append(entry)
+        return entries
+
+    def _train(self, jobs: Sequence[Job], untrained: int) -> dict[str, str]:
+        """Returns what went wrong, by the job's hash. The time counts against the budget, also if it is cut short."""
+        first_of_each: dict[str, Job] = {}  # arms may share a run
+        for job in jobs:
+            first_of_each.setdefault(job.hash, job)
+        began = time.monotonic()
+        try:
+            failures = run_sharing_trunks(self._executor, list(first_of_each.values()), self._store)
+        except (Interrupted, KeyboardInterrupt):
+            self._record.seconds += time.monotonic() - began
+            self._record.training_since = None
+            self._save()
+            raise
+        self.has_trained = True
+        if untrained:
+            self._record.seconds += time.monotonic() - began
+            self._record.trained_runs += untrained
+            self._record.training_since = None
+        return failures
+
+    def _keep_stored_precision(self, jobs: Sequence[Job]) -> None:
+        """A sweep that can reuse runs takes their precision. Otherwise its first run chooses, where it is trained."""
+        if self._folder.precision():
+            return
+        stored = [look_up(job, self._store).found for job in jobs if job.spec.train.precision == "auto"]
+        precisions = Counter(record.precision for _, record in filter(None, stored) if record.step)
+        if precisions:
+            self._folder.agree_on_precision(max(precisions, key=precisions.__getitem__))
+
+    def _refuse_a_leak(self, run: SweepJob) -> None:
+        architecture = run.job.architecture
+        if self._record.design == "multirun" and architecture.is_static() and not run.job.plugins:
+            return  # it may have thousands of architectures, all of parts that ablate's own tests cover
+        if leak := leak_in(architecture):
+            _, arm = run.trial.cell
+            raise UsageError(f"{arm} fails the leak check, so its loss would mean nothing: {leak}")

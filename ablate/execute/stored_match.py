@@ -1,0 +1,138 @@
+"""Where a job stands in an output folder: which stored run answers it, and why the others do not."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ablate.jobs.job import Job
+from ablate.measures.taking import unmeasured
+from ablate.spec import show
+from ablate.store.numerics import why_stale
+from ablate.store.outputs import Found, Store
+from ablate.store.ownership import CHECKPOINT_FILES, is_original
+from ablate.store.run import RunFolder, RunRecord
+from ablate.training.device.runtime import agreed_precision
+
+
+@dataclass(frozen=True)
+class StoredMatch:
+    found: Found | None = None  # the run to skip, measure or resume
+    is_done: bool = False
+    passed_over: RunFolder | None = None  # where none is found, the nearest run that will not do
+    stale: list[str] = field(default_factory=list)  # why the one or the other is stale
+    lacks: list[str] = field(default_factory=list)  # how the run that is passed over falls short of the job
+
+    @property
+    def folder(self) -> RunFolder | None:
+        return self.found[0] if self.found else None
+
+    @property
+    def record(self) -> RunRecord | None:
+        return self.found[1] if self.found else None
+
+    @property
+    def notice(self) -> str | None:
+        """What to tell the user, if anything."""
+        if self.folder and self.stale:
+            return f"{self.folder.path} is stale, and is reused: {'; '.join(self.stale)}."
+        if self.passed_over and self.stale:
+            return (
+                f"{self.passed_over.path} is stale: {'; '.join(self.stale)}. It is kept, and the run is trained "
+                "anew beside it. stale=reuse would accept it."
+            )
+        if self.passed_over:
+            return f"{self.passed_over.path} {' and '.join(self.lacks)}. It is kept, and trained again beside it."
+        return None
+
+
+def look_up(job: Job, store: Store) -> StoredMatch:
+    usable, unusable = [], []
+    for folder, record in store.siblings(job.hash):
+        stale = why_stale(job.spec.versioned_parts(), record) + _miscounted_bytes(job, record)
+        if stale and job.spec.stale != "reuse":
+            unusable.append(StoredMatch(passed_over=folder, stale=stale))
+        elif lacks := _shortfalls(job, folder, record):
+            unusable.insert(0, StoredMatch(passed_over=folder, lacks=lacks))
+        else:
+            is_done = record.done and not unmeasured(job, record)
+            if is_done or is_original(folder, record):
+                usable.append(StoredMatch((folder, record), is_done, stale=stale))
+            else:
+                unusable.append(StoredMatch(passed_over=folder, lacks=["is a copy, or has been renamed"]))
+    if usable:
+        return max(usable, key=_merit)
+    return unusable[0] if unusable else StoredMatch()
+
+
+def _merit(match: StoredMatch) -> tuple[bool, ...]:
+    """A run that has ended comes first, then one that is not stale, is no copy, and repeats no other."""
+    assert match.found is not None
+    folder, record = match.found
+    return record.done, not match.stale, is_original(folder, record), not record.repeats
+
+
+def _miscounted_bytes(job: Job, record: RunRecord) -> list[str]:
+    """A finished run's bits per byte can be compared only with those of runs that counted the same bytes."""
+    stored, now = record.val_tokens_per_byte, job.corpus.val_tokens_per_byte
+    if record.status == "finished" and stored and now and not math.isclose(stored, now):
+        return [f"its bits per byte rest on a count of the validation text's bytes that is {now / stored - 1:+.2%} off"]
+    return []
+
+
+def _shortfalls(job: Job, folder: RunFolder, record: RunRecord) -> list[str]:
+    precision = agreed_precision(job)
+    if precision and record.precision != precision:
+        return [f"is in {record.precision}, where this sweep is in {precision}"]
+    if not record.done:
+        return []
+    if settings := recorded_less(job, folder):
+        return [f"was trained with {setting}" for setting in settings]
+    return ["has lost checkpoints that are asked for"] if lacks_checkpoints(job, folder, record) else []
+
+
+def lacks_checkpoints(job: Job, folder: RunFolder, record: RunRecord) -> bool:
+    """Whether any that the job asks for are missing, of those that the run wrote itself up to its present step."""
+    asked = job.spec.train
+    if not asked.keep_checkpoints:
+        return False
+    branched_from = record.parent or record.trunk
+    start = max(record.checkpoints_after, branched_from.step if branched_from else 0)
+    every = asked.checkpoint_every or asked.steps
+    wanted = {step for step in range(every, record.step, every) if step > start}
+    if record.status == "finished" and record.step > start:
+        wanted.add(record.step)
+    whole = {step for step in folder.checkpoint_steps() if _has_its_files(folder.checkpoint(step))}
+    if asked.keep_checkpoints == "all":
+        return not wanted <= whole
+    # The newest few may include some that were written by the clock.
+    return len(whole) < min(asked.keep_checkpoints, len(wanted))
+
+
+def _has_its_files(checkpoint: Path) -> bool:
+    return all((checkpoint / name).is_file() for name in CHECKPOINT_FILES)
+
+
+def recorded_less(job: Job, folder: RunFolder) -> list[str]:
+    """The stored run's settings under which it recorded less than the job asks for."""
+    asked, stored = job.spec.train, folder.config()["train"]
+    keys = [key for key in ("probe_every", "eval_every") if not _covers(stored[key], getattr(asked, key), asked.steps)]
+    if asked.probe_every and not stored["probe_every"] and "probe_every" not in keys:
+        keys.append("probe_every")  # even a period longer than the run has probes, at its first steps and its last
+    if asked.keep_checkpoints:
+        if _how_many(stored["keep_checkpoints"]) < _how_many(asked.keep_checkpoints):
+            keys.append("keep_checkpoints")
+        elif not _covers(stored["checkpoint_every"], asked.checkpoint_every, asked.steps):
+            keys.append("checkpoint_every")
+    return [f"train.{key}={show(stored[key])}" for key in keys]
+
+
+def _covers(stored_every: int | None, asked_every: int | None, steps: int) -> bool:
+    """Whether each step that the one period asks for, besides the last, is a step of the other."""
+    if asked_every is None or asked_every >= steps:
+        return True
+    return stored_every is not None and asked_every % stored_every == 0
+
+
+def _how_many(keep: Any) -> float:
+    return float("inf") if keep == "all" else float(keep)

@@ -1,1 +1,0 @@
-"""Looking at an architecture or a run: describe, survey, diagnose and check."""

@@ -1,0 +1,1 @@
+"""From a plan and its outcomes to findings. It knows nothing of transformers, Hydra, files or English."""

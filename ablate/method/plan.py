@@ -1,0 +1,170 @@
+"""What is to be compared, and by which rules. A plan says nothing of how an arm is trained."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import BaseModel
+
+Cell = tuple[str, str]  # an arm at one rung or condition, as (rung, arm)
+# search: the protocol chooses settings and seeds as it goes. grid: every rate on every seed, judged at the best rate.
+# stress: the same runs, judged by how much the rate matters.
+Procedure = Literal["search", "grid", "stress"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric:
+    """What the verdicts need to know of the quantity that is judged."""
+
+    name: str
+    margin: float  # the least difference worth acting on
+    is_loss: bool = False  # it is what tuning minimises, so the error of tuning is known
+    higher_is_better: bool = False
+    relative: bool = False  # the margin is a share of the baseline's mean
+    exact: bool = False  # the same on every seed
+    is_share: bool = False  # from 0 to 1
+    all_or_nothing: bool = False  # 0 or 1
+    may_split: bool = False  # its runs may fall into two groups that are far apart
+
+
+class TunedKey(BaseModel):
+    key: str
+    low: float
+    high: float
+    is_logarithmic: bool
+    is_whole: bool
+    is_rate: bool
+
+
+class SearchPlan(BaseModel):
+    """How an arm is tuned."""
+
+    follows_baseline: bool  # whether its learning rate starts from the baseline's best
+    has_own_grid: bool = False
+    keys: list[TunedKey] = []  # empty where the learning rate alone is tuned, from the arm's `grid`
+    # Another arm. This one starts from its best rate, or takes that rate with no runs of its own.
+    source: Cell | None = None
+    takes_rate: Literal["never", "if_held", "always"] = "never"
+
+
+class Arm(BaseModel):
+    name: str
+    rung: str = ""  # its ladder's rung and its condition, as one name; each has its own baseline
+    ladder_rung: str = ""
+    condition: str = ""
+    baseline: bool
+    seeds: list[int]  # to confirm on, paired by position with the baseline's
+    grid: list[float] = []  # the rates first tried
+    tuning_seeds: list[int] = []  # in the grid procedure, those that choose its rate
+    search: SearchPlan | None = None
+    flops: int = 0  # of one run
+    predicted: bool = False  # whether its rung is predicted from the others before it trains
+
+    @property
+    def cell(self) -> Cell:
+        return self.rung, self.name
+
+    @property
+    def phase(self) -> str:
+        """The ladder comes first. Each predicted rung is then trained and judged by itself."""
+        return self.ladder_rung if self.predicted else ""
+
+    @property
+    def label(self) -> str:
+        return labelled(self.name, self.rung)
+
+
+class Interaction(BaseModel):
+    name: str
+    rung: str
+    weights: dict[str, int]  # by arm
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One question that is asked of the arms: a weighted sum of their results, seed by seed."""
+
+    kind: Literal["comparison", "interaction", "pooled"]
+    name: str
+    rung: str
+    baseline: str
+    weights: dict[Cell, float] = field(compare=False)
+
+    @property
+    def label(self) -> str:
+        return labelled(self.name, self.rung)
+
+
+@dataclass(frozen=True)
+class EqualSize:
+    """An arm gets a verdict only if this one of its outcomes' `sizes` is near the baseline's."""
+
+    key: str
+    tolerance: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    arms: Sequence[Arm]
+    metric: Metric
+    procedure: Procedure = "search"
+    rate_key: str = "lr"  # under which a trial's setting has its learning rate
+    margin: float | None = None  # None: the metric's own
+    sequential: bool = False  # whether seeds are added until a verdict; each arm's `seeds` are then the most
+    interactions: Sequence[Interaction] = ()
+    budgets: Sequence[Arm] = ()  # each baseline, trained for less and for longer
+    tune_extensions: int = 0
+    tune_budget: int | None = None
+    screen: int | None = None
+    most_runs: int | None = None
+    equal_size: EqualSize | None = None
+    other_comparisons: int = 0  # that are judged elsewhere, and share the error rate
+
+    @property
+    def phases(self) -> list[str]:
+        return list(dict.fromkeys(["", *(arm.phase for arm in self.arms)]))
+
+    @property
+    def seed_count(self) -> int:
+        return max((len(arm.seeds) for arm in self.arms), default=0)
+
+    @property
+    def baselines(self) -> dict[str, Arm]:
+        """By rung."""
+        return {arm.rung: arm for arm in self.arms if arm.baseline}
+
+    @property
+    def has_curve(self) -> bool:
+        """Whether the baseline's loss is known at several budgets."""
+        return self.metric.is_loss and (bool(self.budgets) or len({arm.ladder_rung for arm in self.arms}) > 1)
+
+    def contrasts(self, phase: str = "", screened_out: Collection[str] = ()) -> list[Contrast]:
+        """Each arm against its baseline, each interaction, and each arm's mean over the rungs or conditions."""
+        baselines = {rung: arm for rung, arm in self.baselines.items() if arm.phase == phase}
+        comparisons = []
+        for arm in self.arms:
+            if arm.phase == phase and not arm.baseline and arm.name not in screened_out:
+                baseline = baselines[arm.rung]
+                weights = {arm.cell: 1.0, baseline.cell: -1.0}
+                comparisons.append(Contrast("comparison", arm.name, arm.rung, baseline.name, weights))
+        interactions = []
+        for interaction in self.interactions:
+            if (rung := interaction.rung) in baselines:
+                weights = {(rung, name): weight for name, weight in interaction.weights.items()}
+                interactions.append(Contrast("interaction", interaction.name, rung, baselines[rung].name, weights))
+        if phase or len(baselines) < 2:
+            return [*comparisons, *interactions]
+        return [*comparisons, *interactions, *_pooled(comparisons)]
+
+
+def _pooled(comparisons: Sequence[Contrast]) -> list[Contrast]:
+    pooled = []
+    for name in dict.fromkeys(contrast.name for contrast in comparisons):
+        of_arm = [contrast for contrast in comparisons if contrast.name == name]
+        weights = {cell: weight / len(of_arm) for contrast in of_arm for cell, weight in contrast.weights.items()}
+        pooled.append(Contrast("pooled", name, "", of_arm[0].baseline, weights))
+    return pooled
+
+
+def labelled(name: str, rung: str) -> str:
+    return f"{name} at {rung}" if rung else name

@@ -1,0 +1,1 @@
+"""Effects against compute: worth, trends and predictions."""

@@ -1,0 +1,62 @@
+"""How the protocol and a backend talk: one asks for rounds of trials, and the other gives their outcomes."""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeVar
+
+from ablate.method.plan import Cell
+
+TUNING_SEED = 1_000_000  # each refinement takes the next one
+SCREENING_SEEDS = (1_000_100, 1_000_101)
+RESERVED_SEEDS = range(TUNING_SEED, SCREENING_SEEDS[-1] + 1)  # verdicts use other seeds
+
+Stage = Literal["tune", "screen", "confirm", "stress", "worth"]
+Ending = Literal["decided", "seeds", "budget"]  # every verdict is in, or the seeds or the budget ran out
+Setting = tuple[tuple[str, float], ...]  # a value for each key that is tuned
+
+
+class Trial(NamedTuple):
+    """One run that the protocol wants."""
+
+    cell: Cell
+    stage: Stage
+    seed: int
+    setting: Setting
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Seconds for a training step, of a run and of its baseline, which took turns on one device."""
+
+    own: list[float]
+    baseline: list[float]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result of a trial. A backend leaves out what it does not know."""
+
+    loss: float | None  # what tuning minimises; None: it diverged
+    value: float | None  # of the plan's metric
+    unit: float = 1.0  # a loss of 1, in the unit that losses are shown and judged in
+    initial_loss: float | None = None
+    basis: dict[str, str] = field(default_factory=dict)  # what it was measured on; only like is compared with like
+    sizes: dict[str, float] = field(default_factory=dict)  # what may grow along a ladder, the most telling first
+    flops: float = 0.0
+    steps: int = 1
+    seconds: float = 0.0
+    turns: Turns | None = None
+
+
+@dataclass(frozen=True)
+class Round:
+    purpose: Literal["tune", "tune_further", "screen", "confirm", "refine", "grid", "stress"]
+    trials: list[Trial]
+    runs_to_next_look: int = 0  # of later rounds, without which this one would decide nothing
+    places: range = range(0)  # in confirming, which of each arm's seeds these are
+
+
+Outcomes = Mapping[Trial, Outcome | None]  # None: it was asked for, and has no result
+Backend = Callable[[Round], Outcomes | None]  # None: it goes no further
+T = TypeVar("T")
+Rounds = Generator[Round, Outcomes, T]

@@ -1,0 +1,1 @@
+"""Finding each arm's best setting, and how sure that is."""

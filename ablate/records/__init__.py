@@ -1,1 +1,0 @@
-"""Run and sweep folders, read and written in this one place."""

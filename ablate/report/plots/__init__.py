@@ -1,0 +1,1 @@
+"""Report and curves as PNG."""

@@ -1,0 +1,86 @@
+"""The method's reasons, in words."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ablate.method.findings import Explained, Reason, ReasonKind
+from ablate.method.judge import Findings
+from ablate.store.metrics import METRICS
+from ablate.terminal import counted
+
+_TOO_FAR = "run that the curve would have to be extrapolated too far"
+_WORDS: dict[ReasonKind, str] = {
+    "no_runs": "there are no runs",
+    "runs_missing": "{missing} of {runs} runs of {arm} have no result yet",
+    "tuning_unfinished": "the tuning of {arm} has not finished",
+    "diverged_at_every_rate": "{arm} diverged at every learning rate that was tried",
+    "no_seed_left": "its one seed chose the learning rates, which leaves none to judge them on",
+    "no_shared_seed": "no seed has a result in both, apart from any that chose a learning rate",
+    "unmeasured": "{arm} has no {metric}: {absent}",
+    "unlike_basis": "{unlike}",
+    "screened_out": "screening ranked it {rank} of {arms}",
+    "one_seed": "one seed gives no verdict",
+    "one_rate": "each arm ran at one learning rate, which may suit one more than another",
+    "grid_incomplete": "{arm} does not have a result at every learning rate on every seed",
+    "best_rate_on_edge": "the best learning rate of {arm} is the {side}est that was tried",
+    "unequal_size": "{arm} differs from the baseline by {gap:+.1%} in non-embedding parameters",
+    "identical_values": "the values are identical, so the change may not be wired in",
+    "seed_changes_nothing": "every seed gave the same loss, so the seed may not be wired in",
+    "not_planned": "their sweep compared each with its baseline, and not with the other",
+    "beyond_margin": "by more than the margin",
+    "perhaps_within_margin": "perhaps by less than the margin",
+    "real_but_within_margin": "a real difference, but inside the margin",
+    "more_seeds": "about {more_seeds} should settle it",
+    "too_many_seeds": "settling it would take over {most} seeds",
+    "all_or_nothing": "the outcomes are all or nothing, which takes many seeds",
+    "diverged": "{diverged} of {runs} runs of {arm} diverged ({share})",
+    "diverged_unpaired": "a run diverged on a seed that the other lacks",
+    "of_other_seeds": "the figures are of the other {seeds} seeds",
+    "no_whole_results": "it has no verdict, or some of its runs diverged",
+    "too_few_budgets": "the baseline has whole results at fewer than two budgets",
+    "rungs_unlike": "the rungs were scored on different validation text",
+    "rungs_too_close": "two rungs take about the same compute",
+    "one_seed_on_curve": "one seed gives no interval",
+    "curve_does_not_fall": "the baseline's loss does not fall with more compute",
+    "far_above_curve": f"it is so much worse than the baseline's smallest {_TOO_FAR}",
+    "far_below_curve": f"it is so much better than the baseline's largest {_TOO_FAR}",
+    "ladder_incomplete": "runs of the ladder diverged or are missing",
+}
+_UNLIKE = {
+    "validation_text": "the arms were scored on different validation text",
+    "scored_text": "the arms were scored on different versions of {scored}",
+    "tokenizer": "a loss per token means nothing across tokenizers",
+    "spike_window": "the arms' spike scores have different windows",
+}
+
+
+def in_words(reason: Reason) -> str:
+    facts: dict[str, Any] = dict(reason.facts)
+    match reason.kind:
+        case "unmeasured":
+            facts["absent"] = METRICS[facts["metric"]].absent
+        case "unlike_basis":
+            facts["unlike"] = _UNLIKE[facts["what"]].format(scored=facts["metric"].rpartition("/")[0])
+        case "more_seeds":
+            facts["more_seeds"] = counted(facts["more"], "more seed")
+        case "diverged":
+            share, low, high = map(_percent, (facts["diverged"] / facts["runs"], facts["low"], facts["high"]))
+            facts["share"] = f"{share}, interval {low} to {high}"
+    return _WORDS[reason.kind].format(**facts)
+
+
+def explain(items: Iterable[Explained]) -> None:
+    """Give each of these its `reason`."""
+    for item in items:
+        if item.why:
+            item.reason = "; ".join(map(in_words, item.why))
+
+
+def explained(findings: Findings) -> Findings:
+    explain([*findings.comparisons, *findings.interactions, *findings.pooled])
+    explain([*findings.scale.multipliers, *findings.scale.predictions])
+    return findings
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else "100%"

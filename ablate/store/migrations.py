@@ -1,0 +1,129 @@
+"""The one place where what earlier releases stored meets today's code. docs/formats.md lists the formats.
+
+Each function takes a file's plain values, and returns those that today's ablate would have written. The file itself
+stays as it is until ablate has something new to write there.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+Values = dict[str, Any]
+
+_RATE = "optimizer.lr"
+_SIZE_TOLERANCE = 0.005
+_FIRST_SHARED_PARTS = ("seeds", "batches", "transformer", "loss", "step", "evaluation")
+# The options of release fcb79f9, whose runs do not list their parts. Any other name in such a run is a plug-in's.
+_FIRST_OPTIONS = {
+    "activation": "elu geglu gelu gelu_tanh glu liglu reglu relu relu2 selu swiglu swish",
+    "attention": "gqa mha mla mqa",
+    "block": "parallel serial",
+    "data": "copy hub jsonl parquet recall stdlib text tokens",
+    "ffn": "mlp",
+    "init": "fan_in gpt2 xavier",
+    "norm": "layernorm layernorm_no_bias nonparametric rmsnorm",
+    "norm_placement": "double output post pre",
+    "optimizer": "adamw muon",
+    "pattern": "alternating chunked custom full hybrid_deltanet local_global local_global_nope sliding strided",
+    "position": "alibi learned none p_rope partial_rope rope sinusoidal t5_relative",
+    "schedule": "constant cosine linear wsd",
+    "tokenizer": "bpe bytes pretrained",
+}
+_BUILT_ON = {
+    "norm=layernorm_no_bias": "norm=layernorm",
+    "norm=nonparametric": "norm=layernorm",
+    "optimizer=muon": "optimizer=adamw",
+    "pattern=local_global_nope": "pattern=local_global",
+    "schedule=wsd": "schedule=linear",
+}
+# What a run stands for in the groups that came after it.
+_NEUTRAL_OPTIONS = {"residual": "plain", "objective": "next_token", "parametrization": "standard"}
+_NEUTRAL_COLUMNS = {"recipe": "standard"} | {
+    key: option for group, option in _NEUTRAL_OPTIONS.items() for key in (group, f"{group}.kind")
+}
+
+
+def config_columns(columns: Values) -> Values:
+    return columns | {key: value for key, value in _NEUTRAL_COLUMNS.items() if key not in columns}
+
+
+def run_record(run: Values, folder: Path) -> Values:
+    if not run.get("numerics"):
+        run["numerics"] = dict.fromkeys(_first_parts(folder / "config.yaml"), 1)
+    if not run.get("wandb_mode"):
+        run["wandb_mode"] = "offline" if (folder / "wandb").exists() else "disabled"
+    return run
+
+
+def _first_parts(config_file: Path) -> list[str]:
+    parts = list(_FIRST_SHARED_PARTS)
+    try:
+        config = dict(yaml.load(config_file.read_bytes(), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    except (yaml.YAMLError, FileNotFoundError, TypeError, ValueError):
+        return parts  # the result stands without it, and whatever needs the config reports the damage
+    for group, options in _FIRST_OPTIONS.items():
+        parts.append(group)
+        if (kind := config[group]["kind"]) in options.split():
+            parts.append(f"{group}={kind}")
+    parts += [_BUILT_ON[part] for part in parts if part in _BUILT_ON]
+    for group, option in _NEUTRAL_OPTIONS.items():
+        parts += [group, f"{group}={option}"]
+    parts += [f"stability={name}" for name, trick in config["stability"].items() if trick is not None]
+    if config["model"].get("mask_documents"):
+        parts.append("model.mask_documents")
+    if config.get("init_from"):
+        parts.append("init_from")
+    return parts
+
+
+def sweep_record(sweep: Values) -> Values:
+    """Formats 1 to 3 have no outcomes. Those are read from the runs, as for any run that ended since the last save."""
+    if sweep["format"] >= 4:
+        return sweep
+    rule = sweep.pop("rule", 1)
+    sweep.pop("plan", None)
+    arms = {(arm["rung"], arm["name"]): arm for arm in [*sweep["arms"], *sweep.get("budgets", [])]}
+    if sweep.get("metric") == "sensitivity":
+        procedure = "stress"
+    elif sweep["design"] == "multirun" or (rule == 1 and any(arm["grid"] for arm in arms.values())):
+        procedure = "grid"
+    else:
+        procedure = "search"
+    for run in sweep["runs"]:
+        arm = arms[run["rung"], run["arm"]]
+        if procedure != "search" and arm["grid"]:
+            run["setting"] = {_RATE: run["lr"]}
+        if procedure == "grid" and run["stage"] == "tune":
+            arm["grid"] = sorted({*arm["grid"], run["lr"]})
+            arm["tuning_seeds"] = list(dict.fromkeys([*arm.get("tuning_seeds", []), run["seed"]]))
+    for arm in arms.values():
+        for key in (arm.get("search") or {}).get("keys", []):
+            key["is_rate"] = key["key"] == _RATE
+    _add_factors(sweep)
+    if sweep.get("metric") in ("val_loss", "val_bits_per_byte"):
+        sweep["loss"] = sweep["metric"]
+    if sweep["design"] == "multirun":
+        sweep["size_tolerance"] = _SIZE_TOLERANCE
+    return sweep | {"format": 4, "procedure": procedure, "tune_extensions": sweep.get("tune_extensions") or 0}
+
+
+def report(written: Values) -> Values:
+    """Its verdicts and its words stay as they were written."""
+    if written["format"] >= 2:
+        return written
+    _add_factors(written)
+    absent = {
+        "rule": 1,
+        "title": "Final validation loss",
+        "loss_unit": "nats per token",
+        "answer_paragraphs": [written["answer"]],
+        "limit_kinds": ["other" if place else "scale" for place, _ in enumerate(written["limits"])],
+    }
+    return written | {key: value for key, value in absent.items() if not written.get(key)} | {"format": 2}
+
+
+def _add_factors(values: Values) -> None:
+    for arm in values["arms"]:
+        if values["design"] == "factorial" and not arm.get("factors"):
+            arm["factors"] = dict(override.split("=", 1) for override in arm["overrides"])

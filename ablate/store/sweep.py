@@ -1,0 +1,331 @@
+"""One sweep's folder: what was asked, and each trial with its outcome."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, Field
+
+from ablate.errors import UsageError
+from ablate.method.findings import Prediction
+from ablate.method.plan import Arm, EqualSize, Interaction, Plan, Procedure
+from ablate.method.trials import Ending, Outcome, Outcomes, Stage, Trial
+from ablate.store import migrations
+from ablate.store.configs import RATE
+from ablate.store.files import Damaged, Stored, locked, output_root, remove, remove_drafts, slug
+from ablate.store.metrics import METRICS, RunMetric, loss_metric, outcome_of
+from ablate.store.outputs import Found, Store
+from ablate.store.report import LeftOut, Report
+from ablate.store.run import RunRecord
+
+GPU_WIDTH = 256
+_LONGEST_NAME = 100
+PLOTS = (
+    "forest",
+    "ladder",
+    "compute",
+    "worth",
+    "best_rate",
+    "loss",
+    "difference",
+    "grad_norm",
+    "rates",
+    "logit_by_rate",
+    "max_logit",
+    "log_z",
+    "parts",
+    "accuracy",
+    "by_position",
+    "kv_bytes",
+)
+
+
+class StoredArm(Arm):
+    """An arm, with what makes it a transformer of ablate's."""
+
+    hash: str = ""  # of its run at its first seed and its configured values
+    idea: str = ""  # the same for all its runs, whatever their seed and learning rate
+    overrides: list[str]
+    factors: dict[str, str] = Field(default_factory=dict)  # in a factorial, the level of each factor
+    matched: list[str] = Field(default_factory=list)  # the overrides that matching added
+    remainder: float | None = None  # the relative difference that it left
+    paired_share: float | None = None  # of its weights, that start as the baseline's do
+
+
+class Entry(BaseModel):
+    """A trial, its run and its outcome. The run's folder is found by identity, since other sweeps may share it."""
+
+    arm: str
+    rung: str
+    stage: Stage
+    seed: int
+    setting: dict[str, float] = {}  # the value of each key that is tuned
+    outcome: Outcome | None = None
+    hash: str
+    code: str
+    label: str
+    overrides: list[str]
+    lr: float
+    folder: str | None = None  # its name, once it is known
+    stale: list[str] = []  # why the run is stale, where stale=reuse accepted it
+    error: str | None = None  # why it was refused before it had a folder
+
+    @property
+    def trial(self) -> Trial:
+        return Trial((self.rung, self.arm), self.stage, self.seed, tuple(self.setting.items()))
+
+
+Runs = list[tuple[Entry, Found | None]]
+
+
+class Final(BaseModel):
+    """What a sweep under --final is judged on."""
+
+    first_seed: int
+    val_skip: int
+    val_bytes: int
+    caveat: str = ""  # why earlier runs may have been scored on the text that it is judged by
+
+
+class SweepRecord(Stored):
+    """sweep.json. docs/formats.md describes each key."""
+
+    latest_format: ClassVar[int] = 4
+
+    format: int = 4
+    name: str
+    question: str
+    command: str = ""
+    design: str
+    procedure: Procedure
+    match: str = "none"
+    metric: str | None = None  # None: the validation loss
+    margin: float | None = None  # None: the metric's own
+    loss: str = "val_loss"  # the metric that losses are judged in
+    sequential: bool = False
+    tune_extensions: int = 0
+    tune_budget: int | None = None
+    screen: int | None = None
+    most_runs: int | None = None
+    most_seconds: float | None = None
+    size_tolerance: float | None = None  # for arms that nothing has matched, by how much their parameters may differ
+    deciding_command: str | None = None  # the sweep that would give the verdicts that a multirun cannot
+    seconds: float = 0.0  # spent on training so far, over all commands
+    trained_runs: int = 0  # in that time
+    training_since: float | None = None  # when the round began that those do not count yet, in Unix time
+    screening: dict[str, float | None] = Field(default_factory=dict)  # each arm's score, best first
+    ending: Ending | None = None
+    arms: list[StoredArm]
+    budgets: list[StoredArm] = Field(default_factory=list)  # for `worth`: each baseline, for less and for longer
+    left_out: list[LeftOut] = Field(default_factory=list)
+    final: Final | None = None
+    scored_on: str | None = None  # the hash of the task or the text that its metric is a score on
+    interactions: list[Interaction] = Field(default_factory=list)
+    runs: list[Entry] = Field(default_factory=list)
+    earlier_seed_counts: list[int] = Field(default_factory=list)
+
+    @classmethod
+    def migrated(cls, values: dict[str, Any], path: Path) -> dict[str, Any]:
+        return migrations.sweep_record(values)
+
+    @property
+    def judged_metric(self) -> RunMetric:
+        return METRICS[self.metric or self.loss]
+
+    @property
+    def seed_count(self) -> int:
+        return max((len(arm.seeds) for arm in self.arms), default=0)
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(
+            arms=self.arms,
+            metric=self.judged_metric,
+            procedure=self.procedure,
+            rate_key=RATE,
+            margin=self.margin,
+            sequential=self.sequential,
+            interactions=self.interactions,
+            budgets=self.budgets,
+            tune_extensions=self.tune_extensions,
+            tune_budget=self.tune_budget,
+            screen=self.screen,
+            most_runs=self.most_runs,
+            equal_size=equal_parameters(self.size_tolerance) if self.size_tolerance else None,
+        )
+
+    @property
+    def outcomes(self) -> Outcomes:
+        return {entry.trial: entry.outcome for entry in self.runs}
+
+    def take_outcomes(self, runs: Runs) -> None:
+        """Give each entry that has no outcome that of its run, if the run has ended."""
+        started = [(entry, found[1]) for entry, found in runs if found]
+        if self.loss == "val_loss" and not any(entry.outcome for entry in self.runs):
+            self.loss = loss_metric((record for _, record in started), self.metric)
+        baseline_cells = {arm.cell for arm in self.arms if arm.baseline}
+        baselines = {entry.hash for entry in self.runs if (entry.rung, entry.arm) in baseline_cells}
+        for entry, record in started:
+            entry.outcome = entry.outcome or self.outcome_of(record, baselines)
+
+    def outcome_of(self, run: RunRecord, baselines: Collection[str] = ()) -> Outcome | None:
+        """None also where another command has since scored the run on other text of the same name."""
+        metric = self.judged_metric
+        if self.scored_on and run.scored_on.get(metric.name.rpartition("/")[0]) not in (None, self.scored_on):
+            return None
+        return outcome_of(run, metric, self.loss, baselines)
+
+
+def size_tolerance(d_model: int) -> float:
+    """By how much matched arms may differ. A model for a GPU has round widths, which lie further apart."""
+    return 0.02 if d_model >= GPU_WIDTH else 0.005
+
+
+def equal_parameters(tolerance: float) -> EqualSize:
+    return EqualSize("params_non_embedding", tolerance)
+
+
+class Predictions(Stored):
+    """predictions.json. An entry is never replaced once a run of its rung has begun."""
+
+    predictions: list[Prediction] = Field(default_factory=list)
+
+
+class Precision(Stored):
+    """precision.json: what `train.precision=auto` means for every run of the sweep."""
+
+    precision: str
+
+
+class Published(Stored):
+    """wandb.json: what stands for the sweep in wandb, so that a rerun updates it."""
+
+    project: str
+    entity: str | None
+    summary_id: str
+    view_url: str | None = None
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    path: Path
+
+    @classmethod
+    def named(cls, root: Path, name: str) -> "SweepFolder":
+        return cls(root / "sweeps" / slug(name, _LONGEST_NAME))
+
+    @property
+    def store(self) -> Store:
+        return Store(output_root(self.path, "sweeps"))
+
+    def exists(self) -> bool:
+        return (self.path / "sweep.json").is_file()
+
+    def record(self) -> SweepRecord:
+        return SweepRecord.read(self.path / "sweep.json")
+
+    def is_copy(self, record: SweepRecord) -> bool:
+        """Whether it has another name than its sweep, as a user's backup has. ablate writes there only if told to."""
+        return self.path.name != slug(record.name, _LONGEST_NAME)
+
+    def write_record(self, record: SweepRecord) -> None:
+        record.write(self.path / "sweep.json")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep the folder's files for this process alone, and clear what a killed writer left."""
+        with locked(self.path / ".writing"):
+            remove_drafts(self.path)
+            yield
+
+    @property
+    def live_mark(self) -> Path:
+        """The file that each command holds `in_use` while it trains this sweep."""
+        return self.path / ".live"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.json"
+
+    def stored_report(self) -> Report | None:
+        try:
+            return Report.read(self.report)
+        except (FileNotFoundError, Damaged):
+            return None
+
+    def precision(self) -> str | None:
+        path = self.path / "precision.json"
+        return Precision.read(path).precision if path.exists() else None
+
+    def agree_on_precision(self, proposed: str) -> str:
+        """The sweep's precision, which is the first one that anyone proposed."""
+        with self.writing():
+            if agreed := self.precision():
+                return agreed
+            Precision(precision=proposed).write(self.path / "precision.json")
+            return proposed
+
+    def predictions(self) -> list[Prediction]:
+        path = self.path / "predictions.json"
+        return Predictions.read(path).predictions if path.exists() else []
+
+    def write_predictions(self, predictions: list[Prediction]) -> None:
+        with self.writing():
+            Predictions(predictions=predictions).write(self.path / "predictions.json")
+
+    def published(self) -> Published | None:
+        return Published.read(self.path / "wandb.json") if (self.path / "wandb.json").exists() else None
+
+    def write_published(self, published: Published) -> None:
+        published.write(self.path / "wandb.json")
+
+    def plot(self, name: str) -> Path:
+        return self.path / f"{name}.png"
+
+    def plots(self) -> list[Path]:
+        return [self.plot(name) for name in PLOTS if self.plot(name).exists()]
+
+    def discard(self) -> None:
+        remove(self.path)
+
+    def runs(self, record: SweepRecord) -> Runs:
+        store = self.store
+        return [(entry, store.find(entry.hash, entry.code, entry.folder)) for entry in record.runs]
+
+
+def sweeps_in(root: Path) -> list[SweepFolder]:
+    """The sweeps of an output folder, oldest first."""
+    records = sorted(root.glob("sweeps/*/sweep.json"), key=lambda path: path.stat().st_mtime)
+    return [SweepFolder(path.parent) for path in records]
+
+
+def readable_sweeps(root: Path) -> Iterator[tuple[SweepFolder, SweepRecord]]:
+    """The same with their records, for a caller to whom no one sweep matters."""
+    for folder in sweeps_in(root):
+        with suppress(UsageError):
+            yield folder, folder.record()
+
+
+def sweep_at(path: Path) -> SweepFolder:
+    """The sweep in this folder, or the latest in this output folder."""
+    if SweepFolder(path).exists():
+        return SweepFolder(path)
+    sweeps = sweeps_in(path)
+    for folder in reversed(sweeps):
+        with suppress(UsageError):
+            if folder.is_copy(folder.record()):
+                continue
+        return folder
+    if not sweeps:
+        missing = "holds no sweep" if path.is_dir() else "does not exist"
+        raise UsageError(f"{path} {missing}. Name a folder in OUTPUT_DIR/sweeps/, or OUTPUT_DIR for the latest.")
+    return sweeps[-1]
+
+
+def output_folder(path: Path, allowed: str = "an output folder, a sweep's folder or a run's folder") -> Store:
+    if not (path / "runs").is_dir() and not (path / "sweeps").is_dir():
+        missing = "holds no runs" if path.is_dir() else "does not exist"
+        raise UsageError(f"{path} {missing}. Name {allowed}.")
+    return Store(path)

@@ -1,0 +1,199 @@
+"""Driving a sweep or a multirun: the protocol says what to train next, until it says that nothing is left.
+
+Each round follows from the outcomes of those before it, so the same command goes on from anywhere.
+"""
+
+import logging
+import math
+import typing
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from ablate.backends.native import Native, SweepJob
+from ablate.errors import RunFailed, UsageError
+from ablate.execute.executors import Executor
+from ablate.execute.stored_match import StoredMatch
+from ablate.jobs.run_spec import RunSpec
+from ablate.method.plan import Cell
+from ablate.method.protocol import Protocol, first_trials
+from ablate.method.scaling.prediction import predict
+from ablate.method.stats.ledger import Ledger
+from ablate.method.trials import Outcome, Outcomes, Round, Trial
+from ablate.report.tables.runs import summary
+from ablate.report.terminal import look_table, round_title, terminal_report
+from ablate.report.text.reasons import explain
+from ablate.store.inventory import list_entries
+from ablate.store.report import Report
+from ablate.store.sweep import Entry, SweepFolder, SweepRecord
+from ablate.study.budget import count_killed_round, runs_at_once, seconds_with
+from ablate.study.home import claimed_home, earlier_seed_counts
+from ablate.terminal import console, counted
+
+log = logging.getLogger(__name__)
+
+
+class Planned(typing.Protocol):
+    """A sweep or a multirun, with every arm checked."""
+
+    base: RunSpec  # it gives the settings that all runs share: the output folder and wandb's
+
+    def record(self, command: str) -> SweepRecord: ...
+
+    def job_for(self, trial: Trial) -> SweepJob: ...
+
+    def is_same_question(self, stored: SweepRecord) -> bool: ...
+
+
+class Concluded(NamedTuple):
+    folder: SweepFolder
+    report: Report
+    failure: RunFailed | None  # where some runs failed
+
+
+def drive(planned: Planned, executor: Executor, command: str) -> Concluded:
+    """A sweep that is refused before it trains leaves all as it was."""
+    record = planned.record(command)
+    record.runs = [planned.job_for(trial).entry(StoredMatch()) for trial in first_trials(record.plan)]
+    with claimed_home(planned.base.root, record, planned.is_same_question) as folder:
+        before = folder.record()
+        is_new = before == record and not folder.precision() and not folder.report.exists()
+        driver = Driver(planned, executor, record, folder, before.model_copy())
+        try:
+            driver.train()
+        except UsageError:
+            if not driver.backend.has_trained and is_new:
+                folder.discard()
+            elif not driver.backend.has_trained:
+                folder.write_record(before)
+            raise
+        return driver.conclude()
+
+
+class Driver:
+    def __init__(
+        self, planned: Planned, executor: Executor, record: SweepRecord, folder: SweepFolder, before: SweepRecord
+    ) -> None:
+        """`before` is what the folder holds. Its time counts on, and its outcomes stay."""
+        count_killed_round(folder, before)
+        record.runs = []
+        record.seconds = before.seconds
+        record.trained_runs = before.trained_runs
+        record.earlier_seed_counts = [count for count in before.earlier_seed_counts if count < record.seed_count]
+        before.take_outcomes(folder.runs(before))
+        self._earlier = {entry.trial: entry for entry in before.runs if entry.outcome}
+        if record.most_runs and record.most_runs < len(self._earlier):
+            log.info(f"This sweep has {len(self._earlier)} runs already. They stay, though its budget is smaller.")
+            record.most_runs = len(self._earlier)
+        self.base = planned.base
+        self.record = record
+        self.folder = folder
+        self.backend = Native(executor, folder, record, planned.job_for, self._save)
+        self.protocol = Protocol(record.plan, _show_look, self._store_predictions)
+        self._last_round: list[Cell] = []
+
+    def train(self) -> None:
+        self.record.ending = self.protocol.follow(self._outcomes_of) or "budget"
+        if all(entry.outcome for entry in self.record.runs):
+            self._earlier = {}  # the protocol has asked again for all that it needs of them
+        if self.protocol.plan.has_curve:
+            self._save()
+            self.backend.time_steps(list(self._pairs_to_time()))
+
+    def conclude(self) -> Concluded:
+        from ablate.report.write import write_report
+        from ablate.tracking.dashboard import publish
+
+        self._save()
+        runs = list_entries(self.folder.store, self.record.runs)
+        console.print(summary(runs), end="\n\n")
+        written = write_report(self.folder, self.record)
+        console.print(terminal_report(written.report, self.folder))
+        if not written.kept:
+            publish(self.folder, written.report, self.base.wandb)
+        failed = {entry.hash for entry in self.record.runs if entry.error}
+        missing = sum(not (run.record and run.record.done) or run.record.hash in failed for run in runs)
+        failure = RunFailed(f"{missing} of {len(runs)} runs failed. The same command tries them again.")
+        return Concluded(self.folder, written.report, failure if missing else None)
+
+    def _outcomes_of(self, current: Round) -> Outcomes | None:
+        """With a budget of time, the first runs of all are trained by themselves, to learn the pace."""
+        trials = current.trials
+        outcomes: dict[Trial, Outcome | None] = {}
+        if self.record.most_seconds and not self.record.trained_runs:
+            first = self.backend.untrained(trials)[: runs_at_once()]
+            if first:
+                outcomes |= self.backend.outcomes(first, round_title(current))
+                trials = [trial for trial in trials if trial not in outcomes]
+        if trials and self._would_pass_the_budget(trials, current.runs_to_next_look):
+            return None
+        if trials:
+            outcomes |= self.backend.outcomes(trials, None if outcomes else round_title(current))
+        self._last_round = [trial.cell for trial in current.trials]
+        return outcomes
+
+    def _would_pass_the_budget(self, trials: Sequence[Trial], runs_to_next_look: int) -> bool:
+        if not self.record.most_seconds or not (untrained := self.backend.untrained(trials)):
+            return False
+        # The runs that follow this round are taken to be like those of the round before it.
+        ahead = [*(trial.cell for trial in untrained), *islice(cycle(self._last_round), runs_to_next_look)]
+        seconds_needed = seconds_with(ahead, self.record)
+        if seconds_needed <= self.record.most_seconds:
+            return False
+        log.info(
+            f"The next {counted(len(ahead), 'run')} would go past the budget. "
+            f"With budget={math.ceil(seconds_needed / 60)}m or more, the same command goes on."
+        )
+        return True
+
+    def _save(self) -> None:
+        looks = {*self.record.earlier_seed_counts, *earlier_seed_counts(self.base.root, self.record)}
+        self.record.earlier_seed_counts = sorted(looks)
+        self.record.screening = self.protocol.screening
+        with self.folder.writing():
+            self.folder.write_record(self.record.model_copy(update={"runs": self._with_earlier_outcomes()}))
+
+    def _with_earlier_outcomes(self) -> list[Entry]:
+        """A command that stops early loses nothing. Once a trial has another run, what followed from it is void."""
+        entries = {entry.trial: entry for entry in self.record.runs}
+        again = [(entry, self._earlier[trial]) for trial, entry in entries.items() if trial in self._earlier]
+        if any((now.hash, now.code) != (then.hash, then.code) for now, then in again):
+            self._earlier = {}
+        for trial, entry in self._earlier.items():
+            if trial not in entries or not (entries[trial].outcome or entries[trial].error):
+                entries[trial] = entry
+        return list(entries.values())
+
+    def _store_predictions(self, phase: str) -> None:
+        """One that stood when its rung began to train is kept, whatever the ladder has gained since."""
+        arms = [arm for arm in self.record.arms if arm.phase == phase]
+        rungs = {arm.rung for arm in arms}
+        has_begun = self.backend.has_runs_like([Trial(arm.cell, "confirm", arm.seeds[0], ()) for arm in arms])
+        stored = self.folder.predictions()
+        if has_begun and any(prediction.rung in rungs for prediction in stored):
+            return
+        made = predict(self.protocol.plan, phase, self.protocol.values, self.protocol.screened_out)
+        explain(made)
+        for prediction in made:
+            prediction.made = datetime.now(UTC).isoformat(timespec="seconds")
+            prediction.is_blind = not has_begun
+        self.folder.write_predictions([prediction for prediction in stored if prediction.rung not in rungs] + made)
+        log.info(f"The predictions for {phase} are stored in {self.folder.path}.")
+
+    def _pairs_to_time(self) -> Iterator[tuple[Trial, Trial]]:
+        """Each arm's run on its first seed, with the baseline's."""
+        firsts = {}
+        for cell, evidence in self.protocol.cells.items():
+            if any(outcome.loss is not None for outcome in evidence.done(1)):
+                firsts[cell] = evidence.trials[0]
+        baselines = self.protocol.plan.baselines
+        for arm in self.record.arms:
+            baseline = baselines[arm.rung]
+            if not arm.baseline and arm.cell in firsts and baseline.cell in firsts:
+                yield firsts[arm.cell], firsts[baseline.cell]
+
+
+def _show_look(ledger: Ledger, seeds: int) -> None:
+    if ledger.plan.sequential:
+        console.print(look_table(ledger, seeds), end="\n\n")

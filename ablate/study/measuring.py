@@ -1,0 +1,43 @@
+"""What a sweep's metric needs from its runs."""
+
+from ablate.config.overrides import Changes, escaped
+from ablate.errors import UsageError, suggest
+from ablate.jobs.job import Job
+from ablate.jobs.run_spec import RunSpec
+from ablate.measures.scores import name_of
+from ablate.measures.taking import measure_giving, unmet
+from ablate.store.metrics import METRICS, split_score
+
+
+def changes_to_measure(metric: str, base: RunSpec) -> Changes:
+    """What has runs measure a metric, where the base does not already."""
+    if (needed := measure_giving(metric)) and needed not in base.measure:
+        return {"measure": [*base.measure, needed]}
+    if (score := split_score(metric)) and score[0] == "task" and not base.tasks:
+        return {"tasks": [escaped(score[1])]}
+    return {}
+
+
+def check_measurable(metric_name: str, job: Job) -> None:
+    """Refuse a job whose run would not give the metric."""
+    metric = METRICS[metric_name]
+    if reason := unmet(metric.needs, job):
+        raise UsageError(f"it would have no {metric.name}: {reason}.")
+    if split_score(metric.name) and hash_of_scored_text(metric.name, job) is None:
+        scored = list(_hashes_by_name(job))
+        advice = suggest(_scored_name(metric.name), scored) if scored else "Add it to base, in val_sets or tasks."
+        raise UsageError(f"it would have no {metric.name}, since it is scored on nothing of that name. {advice}")
+
+
+def hash_of_scored_text(metric: str, job: Job) -> str | None:
+    """The hash of the validation set or the task that a metric names, if it names one of the job's."""
+    return _hashes_by_name(job).get(_scored_name(metric))
+
+
+def _scored_name(metric: str) -> str:
+    return metric.rpartition("/")[0]
+
+
+def _hashes_by_name(job: Job) -> dict[str, str]:
+    hashes = {name_of(val_set): val_set.hash for val_set in job.val_sets}
+    return hashes | {name_of(task): task.hash for task in job.tasks}

@@ -1,0 +1,1 @@
+"""What a run is trained on: devices, ranks, precision, memory and kernels."""

@@ -1,0 +1,125 @@
+"""The ledger by itself, against scipy's tests and Holm's procedure."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from ablate.method.findings import because
+from ablate.method.plan import Arm, EqualSize, Metric, Plan
+from ablate.method.stats.evidence import Evidence
+from ablate.method.stats.ledger import Ledger
+from ablate.method.trials import Outcome
+
+LOSS = Metric(name="loss", margin=0.01, is_loss=True)
+BASE = [3.01, 2.98, 3.03, 3.0, 2.97, 3.02, 2.99, 3.04, 2.96, 3.0]
+WOBBLE = np.array([1, -1, 2, -2, 0, 1, -1, 2, -2, 0]) * 1e-3
+
+
+def evidence(values, **fields):
+    return Evidence(outcomes=[Outcome(value, value, **fields) for value in values])
+
+
+def ledger_of(cells, metric=LOSS, **settings):
+    arms = [Arm(name=name, baseline=name == "base", seeds=[]) for name in cells]
+    plan = Plan(arms=arms, metric=metric, **settings)
+    return Ledger(plan, plan.contrasts()), {("", name): of_arm for name, of_arm in cells.items()}
+
+
+def effects_of(cells, **settings):
+    ledger, by_cell = ledger_of(cells, **settings)
+    ledger.look(len(cells["base"].outcomes), by_cell)
+    return {contrast.name: state.effect for contrast, state in ledger.states.items()}
+
+
+def kinds(effect):
+    return [reason.kind for reason in effect.why]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_winners_are_those_of_holms_procedure(seed):
+    rng = np.random.default_rng(seed)
+    base = rng.normal(3, 0.1, 6)
+    variants = {f"v{index}": base + rng.normal(rng.uniform(-0.1, 0.1), 0.04, 6) for index in range(5)}
+    p_values = {name: stats.ttest_rel(losses, base).pvalue for name, losses in variants.items()}
+    winners = {}
+    for place, name in enumerate(sorted(p_values, key=p_values.get)):
+        if p_values[name] >= 0.05 / (5 - place):
+            break
+        winners[name] = "better" if variants[name].mean() < base.mean() else "worse"
+
+    effects = effects_of({name: evidence(losses) for name, losses in {"base": base, **variants}.items()})
+    assert {name: effect.verdict for name, effect in effects.items() if effect.verdict != "inconclusive"} == winners
+    for name, effect in effects.items():
+        interval = stats.ttest_rel(variants[name], base).confidence_interval(effect.confidence)
+        assert (effect.p_value, *effect.interval) == pytest.approx((p_values[name], *interval))
+
+
+def test_the_direction_follows_the_metric():
+    cells = {"base": evidence(BASE), "up": evidence(BASE + WOBBLE + 0.1)}
+    score = Metric(name="score", margin=0.01, higher_is_better=True)
+    assert (effects_of(cells)["up"].verdict, effects_of(cells, metric=score)["up"].verdict) == ("worse", "better")
+
+
+@pytest.mark.parametrize(
+    ("shift", "verdict", "why"),
+    [
+        (0.0, "equivalent", []),
+        (0.005, "equivalent", ["real_but_within_margin"]),
+        (0.01, "worse", ["perhaps_within_margin"]),
+        (0.02, "worse", ["beyond_margin"]),
+    ],
+)
+def test_the_margin_divides_a_winner_from_an_equivalent(shift, verdict, why):
+    effect = effects_of({"base": evidence(BASE), "new": evidence(BASE + WOBBLE + shift)})["new"]
+    assert (effect.verdict, kinds(effect)) == (verdict, why)
+
+
+def test_a_verdict_stands_at_later_looks_while_other_contrasts_go_on():
+    losses = {"base": BASE, "clear": BASE + WOBBLE + 0.5, "unclear": BASE + 30 * WOBBLE}
+    ledger, cells = ledger_of({name: evidence(values) for name, values in losses.items()}, sequential=True)
+    for seeds in (3, 5, 7):
+        ledger.look(seeds, cells)
+    clear, unclear = (state.effect for state in ledger.states.values())
+    assert (clear.verdict, clear.seeds, [seeds for seeds, _, _ in unclear.looks]) == ("worse", 3, [3, 5, 7])
+    assert ledger.open_cells == {("", "base"), ("", "unclear")}
+    assert unclear.confidence > 0.99  # each look spends a part of the 5%
+
+
+@pytest.mark.parametrize(
+    ("diverged", "shift", "verdict"), [([0], 0.1, "worse"), ([0], -0.1, "unstable"), ([0, 1], 0.1, "unstable")]
+)
+def test_a_rare_divergence_backs_a_loss_and_voids_a_win(diverged, shift, verdict):
+    losses = [None if seed in diverged else loss for seed, loss in enumerate(BASE + WOBBLE + shift)]
+    effect = effects_of({"base": evidence(BASE), "new": evidence(losses)})["new"]
+    (share,) = (reason.facts for reason in effect.why if reason.kind == "diverged")
+    assert effect.verdict == verdict
+    assert (share["low"], share["high"]) == pytest.approx(stats.binomtest(len(diverged), 10).proportion_ci())
+
+
+def test_an_objection_withholds_the_verdict_and_keeps_the_difference():
+    new = evidence(BASE + WOBBLE - 0.5)
+    new.objections.append(because("one_rate"))
+    effect = effects_of({"base": evidence(BASE), "new": new})["new"]
+    assert (effect.verdict, kinds(effect), effect.difference) == ("withheld", ["one_rate"], pytest.approx(-0.5))
+    assert effect.interval == pytest.approx(stats.ttest_rel(BASE + WOBBLE - 0.5, BASE).confidence_interval())
+
+
+@pytest.mark.parametrize(
+    ("size", "verdict"), [(100.9, "better"), (99.1, "better"), (101.1, "withheld"), (98, "withheld")]
+)
+def test_an_arm_of_another_size_gets_no_verdict(size, verdict):
+    cells = {"base": evidence(BASE, sizes={"n": 100}), "new": evidence(BASE + WOBBLE - 0.5, sizes={"n": size})}
+    assert effects_of(cells, equal_size=EqualSize("n", 0.01))["new"].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("new", "why"),
+    [
+        (evidence(BASE + WOBBLE, basis={"text": "other"}), "unlike_basis"),
+        (evidence(BASE[:9]), "runs_missing"),
+        (Evidence(outcomes=[Outcome(loss, None) for loss in BASE]), "unmeasured"),
+    ],
+)
+def test_what_cannot_be_compared_shows_no_difference(new, why):
+    effect = effects_of({"base": evidence(BASE, basis={"text": "one"}), "new": new})["new"]
+    assert (effect.verdict, kinds(effect), effect.difference) == ("withheld", [why], None)

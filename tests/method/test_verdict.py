@@ -1,0 +1,95 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import ablate
+from ablate.method.stats.intervals import smallest_effect
+
+BASELINE = [3.301, 3.296, 3.305, 3.299, 3.303]
+VARIANT = [3.289, 3.287, 3.291, 3.290, 3.288]
+
+
+def test_a_worked_example():
+    result = ablate.compare(BASELINE, VARIANT)
+    assert (result.verdict, result.difference) == ("better", pytest.approx(-0.0118))
+    assert result.interval == pytest.approx((-0.015245, -0.008355), abs=1e-6)
+    assert result.p_value == pytest.approx(0.000683, abs=1e-6)
+    assert ablate.compare(VARIANT, BASELINE).verdict == "worse"
+    assert ablate.compare(BASELINE, VARIANT, margin=0.02).verdict == "equivalent"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_interval_is_scipys_and_drives_the_verdict(seed):
+    rng = np.random.default_rng(seed)
+    n, m = rng.integers(2, 12), rng.integers(1, 9)
+    baseline = rng.normal(3, 0.02, n)
+    variant = baseline + rng.normal(rng.normal(0, 0.01), 0.004, n)
+    result = ablate.compare(baseline, variant, comparisons=m)
+    low, high = stats.ttest_rel(variant, baseline).confidence_interval(1 - 0.05 / m)
+    assert result.interval == pytest.approx((low, high))
+    inside = low > -0.01 and high < 0.01
+    assert result.verdict == (
+        "equivalent" if inside else "better" if high < 0 else "worse" if low > 0 else "inconclusive"
+    )
+    assert result.seeds_needed is None or (result.verdict == "inconclusive" and result.seeds_needed > n)
+
+
+@pytest.mark.parametrize(
+    ("baseline", "variant", "verdict", "words"),
+    [
+        ([3.0], [2.0], "withheld", "one seed"),
+        ([], [], "withheld", "no runs"),
+        (BASELINE, BASELINE, "withheld", "identical"),
+        ([3.0] * 3, [2.0] * 3, "withheld", "seed may not be wired"),
+        (BASELINE, [math.nan, None, *VARIANT[2:]], "unstable", "2 of 5 runs"),
+        ([math.inf, *BASELINE[1:]], VARIANT, "unstable", "1 of 5 runs of the baseline"),
+    ],
+)
+def test_when_there_is_no_winner_to_name(baseline, variant, verdict, words):
+    result = ablate.compare(baseline, variant)
+    assert result.verdict == verdict
+    assert words in result.reason
+
+
+@pytest.mark.parametrize(
+    "arguments", [(BASELINE, VARIANT[1:]), (BASELINE, VARIANT, 0), (BASELINE, VARIANT, 1, -1), (3, 2)]
+)
+def test_bad_arguments(arguments):
+    with pytest.raises(ValueError, match=r"seed|must be"):
+        ablate.compare(*arguments)
+
+
+@pytest.mark.parametrize("seeds", [3, 5, 10])
+@pytest.mark.parametrize("arms", [1, 10])
+@pytest.mark.parametrize("noisier", [1, 4])
+@pytest.mark.thorough
+def test_with_no_effect_at_most_one_sweep_in_twenty_names_a_winner(seeds, arms, noisier):
+    rng, sweeps, named = np.random.default_rng([seeds, arms, noisier]), 1500, 0
+    for _ in range(sweeps):
+        shared = rng.normal(3, 0.05, seeds)
+        baseline = shared + rng.normal(0, 0.02, seeds)
+        variants = [shared + rng.normal(0, 0.02 * (noisier if arm % 2 == 0 else 1), seeds) for arm in range(arms)]
+        named += any(ablate.compare(baseline, it, arms).verdict in ("better", "worse") for it in variants)
+    assert 0.02 < named / sweeps <= 0.05 + 3 * math.sqrt(0.05 * 0.95 / sweeps)
+
+
+# The effect, in standard deviations of the paired differences, that the noncentral t finds with 80% power.
+DETECTABLE = [(3, 1, 3.26), (5, 1, 1.68), (10, 1, 1.00), (3, 10, 10.4), (5, 10, 3.16), (10, 10, 1.48)]
+
+
+@pytest.mark.parametrize(("seeds", "arms", "effect"), DETECTABLE)
+def test_a_planted_effect_is_found_at_the_tabled_power(seeds, arms, effect):
+    rng, sweeps, found = np.random.default_rng([seeds, arms]), 1000, 0
+    for _ in range(sweeps):
+        baseline = rng.normal(3, 0.05, seeds)
+        found += ablate.compare(baseline, baseline + 0.05 * rng.normal(-effect, 1, seeds), arms).verdict == "better"
+    assert found / sweeps == pytest.approx(0.8, abs=3 * math.sqrt(0.8 * 0.2 / sweeps))
+    assert smallest_effect(0.05 / arms, seeds) == pytest.approx(effect, rel=0.005)
+
+
+@pytest.mark.parametrize(("seeds", "effect"), [(5, 1.68), (10, 1.00)])
+def test_the_seeds_that_would_settle_it_are_those_of_the_table(seeds, effect):
+    result = ablate.compare([3, 3.1, 3.2], [3, 3.1, 3.2] + 0.3 * (1.02 * effect + np.array([-1, 0, 1])))
+    assert (result.verdict, result.seeds_needed) == ("inconclusive", seeds)
