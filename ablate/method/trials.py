@@ -22,6 +22,7 @@ class Trial(NamedTuple):
     stage: Stage
     seed: int
     setting: Setting
+    text: int = 1  # above 1, the same run again, scored on this many times as much held-out text
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Outcome:
     steps: int = 1
     seconds: float = 0.0
     turns: Turns | None = None
+    # The value on each block of the scored text, where that is known. Block k is the same text in outcomes of one
+    # basis. Their mean is `value`, and their variance over their number is that of `value` over draws of the text.
+    by_text: tuple[float, ...] = ()
+    has_more_text: bool = False  # whether a trial with a larger `text` would score more
 
 
 @dataclass(frozen=True)
