@@ -1,5 +1,6 @@
 question: From the 2017 transformer to today's, which changes carry the gain?
 baseline: today
+match: non_embedding  # so that the tied arms get no wider FFN for the head that they lack
 arms:
   today: []
   post-norm: [norm_placement=post]

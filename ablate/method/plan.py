@@ -1,6 +1,6 @@
 """What is to be compared, and by which rules. A plan says nothing of how an arm is trained."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -97,9 +97,9 @@ class Contrast:
 
 @dataclass(frozen=True)
 class EqualSize:
-    """An arm gets a verdict only if this one of its outcomes' `sizes` is near the baseline's."""
+    """An arm gets a verdict only if its outcomes' `sizes` and `other_sizes` are near the baseline's."""
 
-    key: str
+    gap: Callable[[Mapping[str, float], Mapping[str, float]], float]  # of an arm's from the baseline's, as a share
     tolerance: float
 
 

@@ -43,6 +43,7 @@ class Outcome:
     initial_loss: float | None = None
     basis: dict[str, str] = field(default_factory=dict)  # what it was measured on; only like is compared with like
     sizes: dict[str, float] = field(default_factory=dict)  # what may grow along a ladder, the most telling first
+    other_sizes: dict[str, float] = field(default_factory=dict)  # that only the rule of equal sizes looks at
     flops: float = 0.0
     steps: int = 1
     seconds: float = 0.0

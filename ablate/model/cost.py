@@ -19,7 +19,9 @@ from ablate.model.transformer import Transformer
 @dataclass(frozen=True)
 class Cost:
     params: int
-    params_non_embedding: int  # without the token and position tables and the head
+    params_non_embedding: int  # without any table: those of tokens and positions, the head, and the further ones
+    params_own_head: int  # 0 where the head is the token table
+    params_further_tables: int  # such as value embeddings, or a plug-in's second head
     params_active: int  # without those that a token is not routed to
     flops_per_token: int  # matrix products, forward and backward, over the keys that the masks show
     kv_bytes_per_token: float  # a 16-bit cache for one full context, divided by its length
@@ -54,11 +56,15 @@ def _with_parameters(model: Transformer, layer_flops: float, cache_bytes: float)
     architecture = model.architecture
     sizes = [(parameter.numel(), role) for _, parameter, role in with_roles(model)]
     params = sum(size for size, _ in sizes)
-    embedding = sum(size for size, role in sizes if role in (Role.TOKENS, Role.POSITIONS, Role.HEAD))
-    embedding += 0 if model.head_bias is None else model.head_bias.numel()
+    tables = sum(size for size, role in sizes if role in (Role.TOKENS, Role.POSITIONS, Role.HEAD))
+    positions = sum(table.numel() for _, table, role in with_roles(model.schemes) if role is Role.POSITIONS)
+    own_head = 0 if architecture.model.tie_embeddings else model.head.weight.numel()
+    head_bias = 0 if model.head_bias is None else model.head_bias.numel()
     return Cost(
         params=params,
-        params_non_embedding=params - embedding,
+        params_non_embedding=params - tables - head_bias,
+        params_own_head=own_head,
+        params_further_tables=tables - model.embedding.weight.numel() - positions - own_head,
         params_active=params - idle_parameters(model),
         flops_per_token=round(3 * (2 * architecture.vocab_size * architecture.model.d_model + layer_flops)),
         kv_bytes_per_token=cache_bytes / architecture.seq_len,

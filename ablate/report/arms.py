@@ -15,9 +15,10 @@ from ablate.store.metrics import METRICS
 from ablate.store.outputs import Found
 from ablate.store.report import ArmReport, ProbedPoint, ProbedTuning, RunFigure
 from ablate.store.run import RunRecord
+from ablate.store.sizes import Size
 from ablate.store.sweep import Entry, Runs, StoredArm, SweepRecord
 
-_COSTS = ("params", "params_non_embedding", "params_active", "flops_per_token", "kv_bytes_per_token")
+_COSTS = ("params", *Size._fields, "params_active", "flops_per_token", "kv_bytes_per_token")
 _AS_PLANNED = {
     *("name", "rung", "condition", "baseline", "predicted"),
     *("overrides", "factors", "matched", "remainder", "paired_share"),

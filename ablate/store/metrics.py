@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 from ablate.method.plan import Metric
 from ablate.method.trials import Outcome, Turns
 from ablate.store.run import RunRecord
+from ablate.store.sizes import Size
 
 # What a run must have for a metric to exist. `measures/taking.py` checks each.
 Need = Literal["bytes", "task", "text", "probes", "clipping", "many_steps", "attention_cap", "output_cap"]
@@ -187,6 +188,7 @@ def outcome_of(record: RunRecord, metric: RunMetric, loss: str, baselines: Colle
         initial_loss=record.initial_loss,
         basis=_basis(record, metric),
         sizes={"params_non_embedding": record.params_non_embedding, "tokens": record.tokens},
+        other_sizes=Size.of(record)._asdict(),
         flops=record.flops_per_token * record.tokens,
         steps=record.steps,
         seconds=record.seconds,

@@ -50,18 +50,41 @@ def config_columns(columns: Values) -> Values:
 
 def run_record(run: Values, folder: Path) -> Values:
     if not run.get("numerics"):
-        run["numerics"] = dict.fromkeys(_first_parts(folder / "config.yaml"), 1)
+        run["numerics"] = dict.fromkeys(_first_parts(_config_in(folder)), 1)
+    if "params_further_tables" not in run:
+        run |= _tables(run, _config_in(folder))
     if not run.get("wandb_mode"):
         run["wandb_mode"] = "offline" if (folder / "wandb").exists() else "disabled"
     return run
 
 
-def _first_parts(config_file: Path) -> list[str]:
-    parts = list(_FIRST_SHARED_PARTS)
+def _config_in(folder: Path) -> Values:
+    """Empty where it is damaged. The result stands without it, and whatever needs the config reports the damage."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        config = dict(yaml.load(config_file.read_bytes(), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        return dict(yaml.load((folder / "config.yaml").read_bytes(), Loader=loader))
     except (yaml.YAMLError, FileNotFoundError, TypeError, ValueError):
-        return parts  # the result stands without it, and whatever needs the config reports the damage
+        return {}
+
+
+def _tables(run: Values, config: Values) -> Values:
+    """The further tables are what remains of the embedding parameters without the tables that the config names."""
+    try:
+        model = config["model"]
+        tokens = run["vocab_size"] * model["d_model"]
+        own_head = 0 if model["tie_embeddings"] else tokens
+        head_bias = run["vocab_size"] if isinstance(model["bias"], list) and "head" in model["bias"] else 0
+        positions = config["train"]["seq_len"] * model["d_model"] if config["position"]["kind"] == "learned" else 0
+    except (KeyError, TypeError):
+        return {"params_own_head": 0, "params_further_tables": 0}
+    further = run["params"] - run["params_non_embedding"] - tokens - own_head - head_bias - positions
+    return {"params_own_head": own_head, "params_further_tables": further}
+
+
+def _first_parts(config: Values) -> list[str]:
+    parts = list(_FIRST_SHARED_PARTS)
+    if not config:
+        return parts
     for group, options in _FIRST_OPTIONS.items():
         parts.append(group)
         if (kind := config[group]["kind"]) in options.split():
@@ -103,6 +126,8 @@ def sweep_record(sweep: Values) -> Values:
     _add_factors(sweep)
     if sweep.get("metric") in ("val_loss", "val_bits_per_byte"):
         sweep["loss"] = sweep["metric"]
+    if sweep.get("match") == "params":  # which left out every table
+        sweep["match"] = "non_embedding"
     if sweep["design"] == "multirun":
         sweep["size_tolerance"] = _SIZE_TOLERANCE
     return sweep | {"format": 4, "procedure": procedure, "tune_extensions": sweep.get("tune_extensions") or 0}

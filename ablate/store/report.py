@@ -79,6 +79,8 @@ class ArmReport(BaseModel):
     sd: float | None
     params: int | None
     params_non_embedding: int | None
+    params_own_head: int | None = None
+    params_further_tables: int | None = None
     params_active: int | None = None
     flops_per_token: int | None
     kv_bytes_per_token: float | None

@@ -115,6 +115,8 @@ class RunRecord(Stored):
 
     params: int
     params_non_embedding: int
+    params_own_head: int
+    params_further_tables: int
     params_active: int | None = None  # without the experts that a token is not routed to; None: all of them
     flops_per_token: int
     kv_bytes_per_token: float

@@ -19,6 +19,7 @@ from ablate.store.metrics import METRICS, RunMetric, loss_metric, outcome_of
 from ablate.store.outputs import Found, Store
 from ablate.store.report import LeftOut, Report
 from ablate.store.run import RunRecord
+from ablate.store.sizes import size_gap
 
 GPU_WIDTH = 256
 _LONGEST_NAME = 100
@@ -184,7 +185,7 @@ def size_tolerance(d_model: int) -> float:
 
 
 def equal_parameters(tolerance: float) -> EqualSize:
-    return EqualSize("params_non_embedding", tolerance)
+    return EqualSize(size_gap, tolerance)
 
 
 class Predictions(Stored):

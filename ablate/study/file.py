@@ -127,7 +127,7 @@ class SweepFile(Spec):
     predict: dict[Name, Annotated[Overrides, Field(min_length=1)]] | None = Field(default=None, min_length=1)
     worth: bool = False
     across: dict[Name, Levels] | None = Field(default=None, min_length=1)
-    match: Literal["params", "active_params", "flops", "none"] = "params"
+    match: Literal["params", "non_embedding", "active_params", "flops", "none"] = "params"
     tune: Annotated[Tune | None, BeforeValidator(_tune)] = Tune(keys={RATE: None})
     tune_budget: int | None = Field(default=None, ge=4, le=1000)
     tune_extensions: int = Field(default=3, ge=0, le=20)

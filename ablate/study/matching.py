@@ -10,15 +10,18 @@ from pydantic import ValidationError
 from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
 from ablate.model.cost import cost
+from ablate.store.sizes import have_other_tables, size_gap
 from ablate.store.sweep import GPU_WIDTH, size_tolerance
+from ablate.terminal import count
 
 _TOLERANCE = size_tolerance(0)
 _MOST_TRIED = 32  # arms, to see which matching a sweep of them could have
-_MEASURES = {
-    "params": "params_non_embedding",
+_MEASURES = {  # `params` is not among them, since what it counts depends on both models
+    "non_embedding": "params_non_embedding",
     "active_params": "params_active_non_embedding",
     "flops": "flops_per_token",
 }
+_ALL_EXPERTS = ("params", "non_embedding")  # these count the experts that a token is not routed to
 _MOST_FFN_CHANGE = 2  # beyond this factor the FFN is itself the change under test
 # Experts hold many times the parameters that they use, and a step in their width is as many times coarser.
 _MOST_EXPERT_CHANGE, _EXPERT_TOLERANCE = 64, 0.02
@@ -36,8 +39,8 @@ def match(arm: Architecture, baseline: Architecture, what: str) -> tuple[Changes
 
 
 def possible_match(arms: Sequence[Architecture], baseline: Architecture) -> str:
-    """The first of params, flops and none by which these arms can be matched."""
-    for what in ("params", "flops"):
+    """The first of params, non_embedding, flops and none by which these arms can be matched."""
+    for what in ("params", "non_embedding", "flops"):
         with suppress(UsageError):
             for arm in arms[:_MOST_TRIED]:
                 _Matcher(arm, baseline, what).solve()
@@ -46,13 +49,16 @@ def possible_match(arms: Sequence[Architecture], baseline: Architecture) -> str:
 
 
 def _advice(arm: Architecture, baseline: Architecture, what: str) -> str:
-    if what == "params":
-        try:
+    choices = []
+    if what == "params" and have_other_tables(cost(arm), cost(baseline)):
+        with suppress(UsageError):
+            _Matcher(arm, baseline, "non_embedding").solve()
+            choices.append("match=non_embedding to leave the tables out")
+    if what in _ALL_EXPERTS:
+        with suppress(UsageError):
             remainder = _Matcher(arm, baseline, "flops").solve()[1]
-        except UsageError:
-            return "Use match: none."
-        return f"Use match: flops, which comes within {abs(remainder):.1%}, or match: none."
-    return "Use match: none."
+            choices.append(f"match=flops, which comes within {abs(remainder):.1%}")
+    return f"To the command, add {', or '.join([*choices, 'match=none to keep its own size'])}."
 
 
 class _Matcher:
@@ -61,16 +67,18 @@ class _Matcher:
         self.is_for_gpu = baseline.model.d_model >= GPU_WIDTH
         self.tolerance = size_tolerance(baseline.model.d_model)
         self.most_change = _MOST_FFN_CHANGE
-        if what == "params" and any(
+        if what in _ALL_EXPERTS and any(
             cost(compared).params_active < cost(compared).params for compared in (arm, baseline)
         ):
             self.most_change, self.tolerance = _MOST_EXPERT_CHANGE, _EXPERT_TOLERANCE
 
     def remainder(self, changes: Changes) -> float:
         shape = self.arm.model.model_copy(update=changes)
+        ours, theirs = cost(self.arm.model_copy(update={"model": shape})), cost(self.baseline)
+        if self.what == "params":
+            return size_gap(ours, theirs)
         measure = _MEASURES[self.what]
-        ours = getattr(cost(self.arm.model_copy(update={"model": shape})), measure)
-        return float(ours / getattr(cost(self.baseline), measure) - 1)
+        return float(getattr(ours, measure) / getattr(theirs, measure) - 1)
 
     def parts_accept(self, changes: Changes) -> bool:
         """Whether the changed shape can be built. Mamba-2's heads, for one, must divide its width."""
@@ -89,7 +97,7 @@ class _Matcher:
         wider = ours.d_model - theirs.d_model
         deeper = ours.n_layers - theirs.n_layers
         other_ratio = ours.ffn_ratio != theirs.ffn_ratio
-        gap = f"it differs from the baseline by {unmatched:+.1%} in {self.what}"
+        gap = f"it differs from the baseline by {unmatched:+.1%} in {self.what}{self._about_tables()}"
         if (wider or deeper) and (wider * deeper >= 0 or other_ratio):
             raise UsageError(f"{gap} because its size differs, which matching would undo")
         for changes in self._by_model_width() if other_ratio else self._by_ffn_width({}):
@@ -100,6 +108,13 @@ class _Matcher:
             return {}, unmatched
         knob = "model width" if other_ratio else f"FFN width within a factor of {self.most_change} of its own"
         raise UsageError(f"{gap}, and no {knob} brings that within {self.tolerance:.1%}")
+
+    def _about_tables(self) -> str:
+        ours, theirs = cost(self.arm), cost(self.baseline)
+        if self.what != "params" or not have_other_tables(ours, theirs):
+            return ""
+        totals = f"{count(ours.params)} parameters in all against {count(theirs.params)}"
+        return f" ({totals}: a table that only one has counts)"
 
     def _by_full_key(self, changes: Changes) -> Changes:
         """With the fields that would otherwise follow the new shape, and so move what has just been solved."""

@@ -18,6 +18,7 @@ from ablate.spec import digest, flatten, key_of, within
 from ablate.store.configs import BOOKKEEPING, RATE
 from ablate.store.files import slug
 from ablate.store.metrics import loss_metric
+from ablate.store.sizes import size_gap
 from ablate.store.sweep import StoredArm, SweepRecord, size_tolerance
 from ablate.study.grid import Axis, Grid, GridCell, plain_number, question_about
 from ablate.study.matching import possible_match
@@ -140,8 +141,8 @@ class Multirun:
 
     def _unequal_cells(self) -> list[GridCell]:
         tolerance = size_tolerance(self.base.model.d_model)
-        sizes = [cost(cell.job.architecture).params_non_embedding for cell in self.grid.cells]
-        return [cell for cell, size in zip(self.grid.cells, sizes, strict=True) if abs(size / sizes[0] - 1) > tolerance]
+        baseline = cost(self.grid.cells[0].job.architecture)
+        return [cell for cell in self.grid.cells if abs(size_gap(cost(cell.job.architecture), baseline)) > tolerance]
 
     def _sweep_that_decides(self) -> str | None:
         """None where no sweep could: for one arm, for arms on other data, or for some that tuning would make one."""

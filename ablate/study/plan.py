@@ -148,9 +148,12 @@ class Study:
     def is_same_question(self, stored: SweepRecord) -> bool:
         """Whether a stored sweep is this one, apart from how many seeds and how much budget it has."""
         ours = self.record("")
-        settings = {"question", "design", "procedure", "match", "metric", "margin", "sequential", "tune_budget"}
+        settings = {"question", "design", "procedure", "metric", "margin", "sequential", "tune_budget"}
         settings |= {"screen", "final", "scored_on"}
         if stored.model_dump(include=settings) != ours.model_dump(include=settings):
+            return False
+        # These two ask the same wherever they give the same arms.
+        if stored.match != ours.match and {stored.match, ours.match} != {"params", "non_embedding"}:
             return False
         if stored.budgets and not self.budgets:  # `worth` can be added to a sweep, and not taken away
             return False

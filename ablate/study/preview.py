@@ -98,6 +98,8 @@ def _arms_of(planned: Study | Multirun) -> list[dict[str, Any]]:
 
 def arms_table(arms: Sequence[dict[str, Any]]) -> Text:
     idle = [arm["params"] - arm["params_active"] for arm in arms]
+    tables = {(arm["rung"], arm["params"] - arm["params_non_embedding"]) for arm in arms}
+    has_other_tables = len(tables) > len({arm["rung"] for arm in arms})
     columns = {
         "arm": [arm["label"] for arm in arms],
         "non-embedding": [f"{arm['params_non_embedding']:,}" for arm in arms],
@@ -105,6 +107,7 @@ def arms_table(arms: Sequence[dict[str, Any]]) -> Text:
             f"{arm['params_non_embedding'] - idle_count:,}" if any(idle) else ""
             for arm, idle_count in zip(arms, idle, strict=True)
         ],
+        "with tables": [f"{arm['params']:,}" if has_other_tables else "" for arm in arms],
         "FLOPs/token": [count(arm["flops_per_token"]) for arm in arms],
         "remainder": [
             "" if arm["baseline"] or arm["remainder"] is None else f"{arm['remainder']:+.2%}" for arm in arms

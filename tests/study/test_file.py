@@ -84,8 +84,8 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x,x]\n" + "".join(
         (TWO + "  c: [optimizer.lr=1e-3]", ["a and c", "tune: none"]),
         (TWO + "  c: [train.steps=9]", ["arms.c", "train.steps=8 on the command line would be ignored"]),
         (TWO + "  c: [data.val_fraction=0.3]", ["arms.c", "other validation text"]),
-        (TWO + "  c: [model.n_layers=6]", ["arms.c", "size differs", "match: none"]),
-        (TWO + "  c: [model.head_dim=64]", ["arms.c", "no FFN width", "match: none"]),
+        (TWO + "  c: [model.n_layers=6]", ["arms.c", "size differs", "match=none"]),
+        (TWO + "  c: [model.head_dim=64]", ["arms.c", "no FFN width", "match=none"]),
         (TWO + "tune: {optimizer.weight_decya: [0, 1]}", ["tune", "optimizer.weight_decay"]),
         (TWO + "tune: {norm: [rmsnorm, layernorm]}", ["tune", "Only numbers"]),
         (TWO + "tune: {model.n_layers: [1, 2]}", ["tune", "number of parameters"]),
@@ -155,11 +155,11 @@ def test_designs(content, arms, dry):
     assert {name: arm["overrides"] for name, arm in result.arms.items()} == arms
 
 
-def non_embedding(overrides):
-    model = library.build_model(["size=tiny", *overrides])
-    return sum(
-        p.numel() for name, p in model.named_parameters() if not name.startswith(("embedding", "head", "schemes"))
-    )
+def counted(overrides, against):
+    """The layers' parameters, and the head's if the other model has none of its own."""
+    ours, theirs = (dict(library.build_model(["size=tiny", *own]).named_parameters()) for own in (overrides, against))
+    left_out = ("embedding", "schemes", "head") if "head.weight" in theirs else ("embedding", "schemes")
+    return sum(parameter.numel() for name, parameter in ours.items() if not name.startswith(left_out))
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,8 @@ def non_embedding(overrides):
 )
 def test_matching_parameters(change, solved_for, dry):
     arm = dry(f"arms: {{a: [], b: [{change}]}}", "size=tiny").arms["b"]
-    remainder = non_embedding(arm["overrides"] + arm["matched"]) / non_embedding([]) - 1
+    matched = arm["overrides"] + arm["matched"]
+    remainder = counted(matched, against=[]) / counted([], against=matched) - 1
     assert abs(remainder) <= 0.005
     assert arm["remainder"] == pytest.approx(remainder)
     keys = [override.partition("=")[0] for override in arm["matched"]]

@@ -221,7 +221,7 @@ def test_rates_by_themselves_are_arms_and_beside_another_list_a_grid(run):
         (["norm_placement=post"], "takes a file, or values to compare"),
         (["norm_placement=pre,post", "seed=1,5"], "in a row"),
         (["norm_placement=pre,post", "baseline=psot"], "Did you mean post?"),
-        (["model.d_model=32,64"], "match: none"),
+        (["model.d_model=32,64"], "match=none"),
     ],
 )
 def test_a_sweep_without_a_file_says_what_is_wrong(arguments, message, run):

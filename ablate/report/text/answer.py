@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from ablate.method.findings import SIGNED_VERDICTS, Effect
 from ablate.report.text.reasons import in_words
 from ablate.report.text.scale import about_predictions, about_transfers, about_worth
+from ablate.report.text.sizes import about_sizes
 from ablate.report.text.words import listed, size
 from ablate.store.metrics import LOSSES
 from ablate.store.report import ArmReport, Report
@@ -18,16 +19,13 @@ INTERACTIONS = {
 }
 _ORDER = ("better", "worse", "equivalent", "unstable", "inconclusive", "withheld")
 _MOST_SENTENCES = 8
-_UNEQUAL = 0.02  # the most that matching leaves
 _MOST_REASONS = 4
 _MOST_DIFFERENCES = 4
 
 
 def paragraphs(report: Report, final: Final | None) -> list[str]:
     """The answer has a paragraph for each subject on which the sweep has something to say."""
-    verdicts = [answer(report), *_about_the_search(report, final)]
-    if report.design != "multirun":  # whose verdicts are withheld for that
-        verdicts += _about_sizes(report)
+    verdicts = [answer(report), *_about_the_search(report, final), *about_sizes(report)]
     if report.left_out:
         verdicts.append(f"It leaves out {listed([cell.name for cell in report.left_out])}, which cannot be built.")
     predictions = list(about_predictions(report.scale, report.comparisons))
@@ -53,23 +51,11 @@ def to_decide(command: str) -> str:
     words = command.split()
     if "match=none" in words:
         return f"To decide it at the arms' own sizes, since not all can be matched: {command}"
+    if "match=non_embedding" in words:
+        return f"To decide it with the arms' tables left out, since those are too large to match: {command}"
     if "match=flops" in words:
         return f"To decide it at equal FLOPs, since not all arms can be matched in parameters: {command}"
     return f"To decide it: {command}"
-
-
-def _about_sizes(report: Report) -> Iterator[str]:
-    """A larger arm may win by its size alone."""
-    baselines = {arm.rung: arm.params_non_embedding for arm in report.arms if arm.baseline}
-    gaps = [
-        (arm.params_non_embedding / size - 1, arm.name)
-        for arm in report.arms
-        if arm.params_non_embedding and (size := baselines[arm.rung])
-    ]
-    gap, name = max(gaps, key=lambda pair: abs(pair[0]), default=(0.0, ""))
-    if report.match == "none" and abs(gap) > _UNEQUAL:
-        more = "more" if gap > 0 else "fewer"
-        yield f"The arms were not matched: {listed([name])} has {abs(gap):.0%} {more} non-embedding parameters."
 
 
 def _about_the_search(report: Report, final: Final | None) -> Iterator[str]:

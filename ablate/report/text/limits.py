@@ -11,6 +11,7 @@ from ablate.store.configs import RATE
 from ablate.store.report import LimitKind
 from ablate.store.run import RunRecord
 from ablate.store.signs import LOGIT_HURTS
+from ablate.store.sizes import have_other_tables, size_gap
 from ablate.store.sweep import SweepRecord
 from ablate.terminal import count
 
@@ -138,6 +139,7 @@ def _course(sweep: SweepRecord, screened_out: Sequence[str]) -> Iterator[Limit]:
 _MATCHED = {
     "none": "Not matched",
     "params": "Matched in parameters",
+    "non_embedding": "Matched in non-embedding parameters",
     "active_params": "Matched in active parameters",
     "flops": "Matched in FLOPs",
 }
@@ -153,16 +155,19 @@ def _matching(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
         return float(max((abs(getattr(ours, key) / getattr(theirs, key) - 1) for ours, theirs in pairs), default=0))
 
     if len(pairs) > len(baselines):
-        is_equal_as_given = sweep.size_tolerance and gap("params_non_embedding") <= sweep.size_tolerance
+        counted = max(abs(size_gap(*pair)) for pair in pairs)
+        is_equal_as_given = sweep.size_tolerance and counted <= sweep.size_tolerance
         how = "Equal in size as given" if is_equal_as_given else _MATCHED[sweep.match]
         has_experts = any(record.params_idle for pair in pairs for record in pair)
         active = f"{gap('params_active_non_embedding'):.2%} in those that are active, " if has_experts else ""
+        has_tables = any(have_other_tables(*pair) for pair in pairs)
+        tables = f"{counted:.2%} with the tables that only one has, " if has_tables else ""
         yield Limit(
             "matching",
             f"{how}: the arms differ from the baseline by up to {gap('params_non_embedding'):.2%} in non-embedding "
-            f"parameters, {active}and {gap('flops_per_token'):.2%} in FLOPs per token.",
+            f"parameters, {tables}{active}and {gap('flops_per_token'):.2%} in FLOPs per token.",
         )
-    if sweep.match == "params" and gap("flops_per_token") > 0.05:
+    if sweep.match in ("params", "non_embedding") and gap("flops_per_token") > 0.05:
         yield Limit("matching", "To compare the arms at equal compute instead, use match: flops.")
     if gap("tokens"):
         yield Limit("unequal_text", "The arms were trained on different numbers of tokens.")

@@ -23,7 +23,7 @@ _WORDS: dict[ReasonKind, str] = {
     "one_rate": "each arm ran at one learning rate, which may suit one more than another",
     "grid_incomplete": "{arm} does not have a result at every learning rate on every seed",
     "best_rate_on_edge": "the best learning rate of {arm} is the {side}est that was tried",
-    "unequal_size": "{arm} differs from the baseline by {gap:+.1%} in non-embedding parameters",
+    "unequal_size": "{arm} differs from the baseline by {gap:+.1%} in parameters, apart from the tables that both have",
     "identical_values": "the values are identical, so the change may not be wired in",
     "seed_changes_nothing": "every seed gave the same loss, so the seed may not be wired in",
     "not_planned": "their sweep compared each with its baseline, and not with the other",
