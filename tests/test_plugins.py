@@ -163,6 +163,10 @@ def test_opening_a_run_never_executes_its_copy(ablate, quick, out, tmp_path, no_
     assert not (tmp_path / "ran").exists()
     assert ablate("sample", run, "--plugin", copy).code == 0
     assert library.load(run)(tokens()).isfinite().all()
+    no_plugins()
+    (tmp_path / "idea.py").write_text(f"{source}EDITED = True\n")
+    refused = ablate("eval", run, "--plugin", tmp_path / "idea.py")
+    assert (refused.code, f"Use --plugin {copy}" in refused.text, (run / "eval.json").exists()) == (2, True, False)
 
 
 @pytest.mark.parametrize(

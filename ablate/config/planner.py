@@ -223,7 +223,18 @@ def _check_origin(job: Job, origin: Origin) -> None:
     if unused:
         warn_once([f"init_from={origin.name} has no use here for: {_in_any_layer(unused)}."])
     if origin.tokenizer() is None:
+        _check_names_a_tokenizer(job, origin)
         warn_once([f"init_from={origin.name} has no tokenizer.json. Make sure that `tokenizer` is the one it knows."])
+
+
+def _check_names_a_tokenizer(job: Job, origin: Origin) -> None:
+    """The default one would give the weights ids that mean something else to them."""
+    is_named = any(within(key_of(line), ["tokenizer"]) for line in job.overrides)
+    if job.corpus.codec and job.corpus.vocab_size != origin.architecture.vocab_size and not is_named:
+        raise UsageError(
+            f"init_from={origin.name} has no tokenizer.json, and knows {origin.architecture.vocab_size:,} tokens where "
+            f"this tokenizer has {job.corpus.vocab_size:,}. Name the one that it was trained with: tokenizer=NAME."
+        )
 
 
 def _init_setting(spec: RunSpec) -> str | None:

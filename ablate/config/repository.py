@@ -92,7 +92,10 @@ class Repository(ConfigRepository):
         folders = [source for source in self.sources if isinstance(source, _Folder) and source.is_config(config_path)]
         files = list(dict.fromkeys(folder.file(config_path).resolve() for folder in folders))
         for hidden in files[1:]:
-            warn_once([f"{hidden} is not used, since {files[0]} comes first. Give it another name."])
+            notice = f"{hidden} is not used, since {files[0]} comes first. Give it another name."
+            if "/" in config_path and files[0].is_relative_to(bundled("conf")):  # ablate's option would be trained
+                raise UsageError(notice)
+            warn_once([notice])
         try:
             return super().load_config(config_path)
         except UsageError:

@@ -206,10 +206,15 @@ def stored_spec(folder: RunFolder, **changes: Any) -> RunSpec:
     for group in GROUPS:
         _check_has_its_part(folder, record, group, config.get(group))
     spec = RunSpec.parse(config | changes)
-    used = plugins.used_by(options_in(spec))
-    if changed := [plugin.path for plugin in used if plugin.hash not in record.plugins.values()]:
+    if changed := edited_plugins(spec, record):
         warn_once([f"{changed[0]} differs from the copy that trained the run, which is in {folder.plugins}."])
     return spec
+
+
+def edited_plugins(spec: RunSpec, record: RunRecord) -> list[str]:
+    """The files that give the spec its parts, and are not those that trained the run."""
+    used = plugins.used_by(options_in(spec))
+    return [str(plugin.path) for plugin in used if plugin.hash not in record.plugins.values()]
 
 
 def _check_has_its_part(folder: RunFolder, record: RunRecord, group: str, fields: object) -> None:

@@ -7,7 +7,7 @@ from ablate.data.sources import Source
 from ablate.data.tasks import Batch
 from ablate.errors import UsageError
 from ablate.jobs.job import Job
-from ablate.jobs.opening import stored_spec
+from ablate.jobs.opening import edited_plugins, stored_spec
 from ablate.jobs.settings import Training
 from ablate.spec import Spec
 from ablate.store.files import output_root
@@ -52,8 +52,12 @@ class Batches:
 
 
 def reopened(folder: RunFolder) -> Job:
+    """To measure a run. Its record keeps the figures, so they must come from the code that trained it."""
     record = folder.record()
     spec = stored_spec(folder, **relocated(folder))
+    if edited := edited_plugins(spec, record):
+        flags = " ".join(f"--plugin {folder.plugins / name}" for name in record.plugins)
+        raise UsageError(f"{edited[0]} would measure another model than the one that was trained. Use {flags}.")
     _, corpus = reading_of(folder)
     return Job(spec, corpus, tuple(record.overrides), record.label, vocab_size=record.vocab_size)
 

@@ -101,6 +101,7 @@ class EqualSize:
 
     gap: Callable[[Mapping[str, float], Mapping[str, float]], float]  # of an arm's from the baseline's, as a share
     tolerance: float
+    objection: Literal["unequal_size", "unequal_tokens"] = "unequal_size"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +118,7 @@ class Plan:
     tune_budget: int | None = None
     screen: int | None = None
     most_runs: int | None = None
-    equal_size: EqualSize | None = None
+    equal_sizes: Sequence[EqualSize] = ()
     other_comparisons: int = 0  # that are judged elsewhere, and share the error rate
 
     @property

@@ -188,7 +188,7 @@ def outcome_of(record: RunRecord, metric: RunMetric, loss: str, baselines: Colle
         initial_loss=record.initial_loss,
         basis=_basis(record, metric),
         sizes={"params_non_embedding": record.params_non_embedding, "tokens": record.tokens},
-        other_sizes=Size.of(record)._asdict(),
+        other_sizes=Size.of(record)._asdict() | {"steps": record.steps},
         flops=record.flops_per_token * record.tokens,
         steps=record.steps,
         seconds=record.seconds,
@@ -202,6 +202,8 @@ def _basis(record: RunRecord, metric: RunMetric) -> dict[str, str]:
         basis["scored_text"] = scored[:12]
     if metric.unit == "nats per token" and metric.name != "sensitivity":
         basis["tokenizer"] = record.tokenizer_hash[:12]
+    if metric.timed:
+        basis["device"] = record.device_name
     if "spike" in metric.name and (window := record.measures.get("spike_window")):
         basis["spike_window"] = f"{window:g}"
     return basis

@@ -1,6 +1,6 @@
 """One sweep's folder: what was asked, and each trial with its outcome."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from ablate.store.run import RunRecord
 from ablate.store.sizes import size_gap
 
 GPU_WIDTH = 256
+TOKEN_TOLERANCE = 0.02  # by how much the training tokens of matched arms may differ
 _LONGEST_NAME = 100
 PLOTS = (
     "forest",
@@ -154,7 +155,7 @@ class SweepRecord(Stored):
             tune_budget=self.tune_budget,
             screen=self.screen,
             most_runs=self.most_runs,
-            equal_size=equal_parameters(self.size_tolerance) if self.size_tolerance else None,
+            equal_sizes=equal_sizes(self.size_tolerance) if self.size_tolerance else (),
         )
 
     @property
@@ -184,8 +185,14 @@ def size_tolerance(d_model: int) -> float:
     return 0.02 if d_model >= GPU_WIDTH else 0.005
 
 
-def equal_parameters(tolerance: float) -> EqualSize:
-    return EqualSize(size_gap, tolerance)
+def equal_sizes(tolerance: float) -> list[EqualSize]:
+    """What arms that nothing has matched must share, to get a verdict."""
+    return [EqualSize(size_gap, tolerance), EqualSize(_unasked_tokens, TOKEN_TOLERANCE, "unequal_tokens")]
+
+
+def _unasked_tokens(arm: Mapping[str, float], baseline: Mapping[str, float]) -> float:
+    """A larger batch brings more tokens with it. An arm with other steps has asked for its budget."""
+    return arm["tokens"] / baseline["tokens"] - 1 if arm["steps"] == baseline["steps"] else 0.0
 
 
 class Predictions(Stored):

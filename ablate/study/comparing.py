@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ablate.errors import UsageError
-from ablate.method.findings import Effect, because
+from ablate.method.findings import Effect, Reason, because
 from ablate.method.judge import judge
 from ablate.method.plan import Arm, Cell, Plan
 from ablate.method.trials import Outcome, Trial
@@ -22,7 +22,7 @@ from ablate.store.files import output_root
 from ablate.store.inventory import Kept
 from ablate.store.metrics import METRICS, loss_metric, outcome_of
 from ablate.store.run import RunFolder
-from ablate.store.sweep import SweepFolder, SweepRecord, equal_parameters, size_tolerance
+from ablate.store.sweep import SweepFolder, SweepRecord, equal_sizes, size_tolerance
 from ablate.study.run_groups import Finder, Group, config_of, differences_of, over_rates, sweep_that_decides
 from ablate.terminal import counted
 
@@ -228,7 +228,7 @@ def _judge_against_the_first(arms: Sequence[_ArmOfRuns], loss: str, tolerance: f
             metric=METRICS[loss],
             procedure="grid",
             rate_key=RATE,
-            equal_size=equal_parameters(tolerance),
+            equal_sizes=equal_sizes(tolerance),
             other_comparisons=len(variants) - len(alike),
         )
         for arm, effect in zip(alike, judge(plan, outcomes).comparisons, strict=True):
@@ -238,9 +238,22 @@ def _judge_against_the_first(arms: Sequence[_ArmOfRuns], loss: str, tolerance: f
             elif any(math.isinf(run.record.objective) for run in unpaired):
                 effect.verdict = "unstable"
                 effect.why = [because("diverged_unpaired")]
+            elif effect.verdict != "unstable" and (unlike := list(_unlike_training(baseline, arm, seeds))):
+                effect.why = [*(effect.why if effect.verdict == "withheld" else []), *unlike]
+                effect.verdict = "withheld"
             effects[arm.name] = effect
     explain(effects.values())
     return [effects[arm.name] for arm in variants]
+
+
+def _unlike_training(baseline: _ArmOfRuns, arm: _ArmOfRuns, seeds: Sequence[int]) -> Iterator[Reason]:
+    """What differs between a seed's two runs although no config says so. One command would have kept it equal."""
+    pairs = [(arm.judged_on[seed], baseline.judged_on[seed]) for seed in seeds]
+    if any(ours.stale != theirs.stale for ours, theirs in pairs):
+        yield because("other_code")
+    asked_alike = [pair for pair in pairs if len({run.config["train.precision"] for run in pair}) == 1]
+    if any(ours.record.precision != theirs.record.precision for ours, theirs in asked_alike):
+        yield because("other_precision")
 
 
 def _for_undecided(groups: Sequence[Group], effects: Sequence[Effect], design: str = "multirun") -> str | None:

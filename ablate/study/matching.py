@@ -1,4 +1,4 @@
-"""Giving an arm the baseline's parameters or FLOPs, without undoing the change that it tests."""
+"""Giving an arm the baseline's parameters or FLOPs, and its tokens, without undoing the change that it tests."""
 
 import bisect
 import functools
@@ -8,10 +8,11 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from ablate.errors import UsageError
+from ablate.jobs.run_spec import RunSpec
 from ablate.model.architecture import Architecture
 from ablate.model.cost import cost
 from ablate.store.sizes import have_other_tables, size_gap
-from ablate.store.sweep import GPU_WIDTH, size_tolerance
+from ablate.store.sweep import GPU_WIDTH, TOKEN_TOLERANCE, size_tolerance
 from ablate.terminal import count
 
 _TOLERANCE = size_tolerance(0)
@@ -36,6 +37,21 @@ def match(arm: Architecture, baseline: Architecture, what: str) -> tuple[Changes
         return _Matcher(arm, baseline, what).solve()
     except UsageError as error:
         raise UsageError(f"{error}. {_advice(arm, baseline, what)}") from None
+
+
+def match_tokens(arm: RunSpec, baseline: RunSpec) -> Changes:
+    """The steps at which an arm with another batch size or context reads as many tokens as the baseline."""
+    ours, theirs = arm.train, baseline.train
+    if ours.steps != theirs.steps or abs(ours.tokens / theirs.tokens - 1) <= TOKEN_TOLERANCE:
+        return {}
+    per_step = ours.tokens / ours.steps
+    steps = max(1, round(theirs.tokens / per_step))
+    if abs(steps * per_step / theirs.tokens - 1) > TOKEN_TOLERANCE:
+        raise UsageError(
+            f"it takes {count(per_step)} tokens in a step, so no number of steps gives it the baseline's "
+            f"{count(theirs.tokens)} within {TOKEN_TOLERANCE:.0%}. Raise train.steps, or add match=none to the command."
+        )
+    return {"train.steps": steps}
 
 
 def possible_match(arms: Sequence[Architecture], baseline: Architecture) -> str:

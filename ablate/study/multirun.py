@@ -57,6 +57,9 @@ class Multirun:
             lacks.append(f"at least {_LEAST_SEEDS} seeds")
         if self._unequal_cells():
             lacks.append("arms with equal parameters")
+        budgets = {(cell.job.spec.train.steps, cell.job.spec.train.tokens) for cell in self.grid.cells}
+        if len(budgets) > len(dict(budgets)):
+            lacks.append("arms with equal tokens")
         if not lacks or not self.deciding_command:
             return self.grid.notices
         warning = f"This grid shows differences and gives no verdict, which takes {listed(lacks)}."

@@ -28,7 +28,7 @@ from ablate.study.ladders import (
     link_rates,
     sharing_for,
 )
-from ablate.study.matching import match
+from ablate.study.matching import match, match_tokens
 from ablate.study.measuring import changes_to_measure, check_measurable, hash_of_scored_text
 from ablate.study.stacking import TOKENS_PER_PARAM, Stack, Stacked
 from ablate.study.tuning_plan import ArmToTune, keys_by_arm, plan_search, tunes_several, tuning_budget
@@ -207,7 +207,10 @@ class Study:
         return arms
 
     def _matched_arm(self, name: str, place: Place, config: Stacked, baseline: Job | None) -> PlannedArm:
-        job = self._job(config)
+        matched: Changes = NO_CHANGES
+        if baseline and self.file.match != "none" and not any(map(_sets_budget, self.layout.arms[name])):
+            matched = match_tokens(self._spec(config), baseline.spec)
+        job = self._job(config, matched)
         self.planner.refuse_own_hydra_settings(config.overrides, self._stack.arguments)
         check_measurable(self.file.metric or "val_loss", job)
         if baseline and job.corpus.val_hash != baseline.corpus.val_hash:
@@ -217,9 +220,10 @@ class Study:
             )
         if self.file.stress and RATE in config.keys:
             raise UsageError(f"{RATE} is set, and stress would ignore it. Use stress: [RATES].")
-        matched, remainder = NO_CHANGES, None
+        remainder = None
         if self.file.match != "none":
-            matched, remainder = match(job.architecture, (baseline or job).architecture, self.file.match)
+            shape, remainder = match(job.architecture, (baseline or job).architecture, self.file.match)
+            matched = {**shape, **matched}
             job = self._job(config, matched)
         seeds = list(range(job.spec.seed, job.spec.seed + self.file.seed_count))
         if seeds[0] <= RESERVED_SEEDS[-1] and seeds[-1] >= RESERVED_SEEDS[0]:

@@ -118,8 +118,9 @@ def test_it_is_refused_with_its_cause(arguments, words, conf, ablate, quick, out
     assert not list(out.glob("runs/*")) + list(out.glob("sweeps/*"))
 
 
-def test_a_file_that_one_of_ablates_hides_is_named(conf, ablate):
-    assert f"{conf}/preset/gemma2.yaml is not used" in ablate("describe", "-cd", conf, "preset=gemma2").text
+def test_a_file_that_one_of_ablates_hides_is_refused(conf, ablate):
+    result = ablate("describe", "-cd", conf, "preset=gemma2")
+    assert (result.code, f"{conf}/preset/gemma2.yaml is not used" in result.text) == (2, True)
 
 
 def test_an_experiment_can_ask_for_a_multirun(conf, ablate, quick, monkeypatch):

@@ -143,6 +143,9 @@ def test_init_from_goes_on_from_a_run(ablate, quick, out):
 def test_init_from_a_published_model_follows_its_weights(ablate, quick, out, tmp_path):
     model = AutoModelForCausalLM.from_config(config_for("gpt2", vocab_size=260))
     model.save_pretrained(tmp_path / "hf")
+    refused = ablate(*quick, f"init_from={tmp_path}/hf")
+    assert (refused.code, "tokenizer=NAME" in refused.text) == (2, True)
+    quick.append("tokenizer=bytes")
     assert "has no tokenizer.json" in ablate(*quick, f"init_from={tmp_path}/hf").text
     assert library.load(only_run(out))(tokens()).shape == (2, 32, 260)
     assert "has learned 64 positions" in ablate(*quick, f"init_from={tmp_path}/hf", "train.seq_len=65").text

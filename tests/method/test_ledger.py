@@ -110,7 +110,7 @@ def test_an_objection_withholds_the_verdict_and_keeps_the_difference():
 def test_an_arm_of_another_size_gets_no_verdict(size, verdict):
     cells = {"base": evidence(BASE, sizes={"n": 100}), "new": evidence(BASE + WOBBLE - 0.5, sizes={"n": size})}
     rule = EqualSize(lambda own, baselines: own["n"] / baselines["n"] - 1, 0.01)
-    assert effects_of(cells, equal_size=rule)["new"].verdict == verdict
+    assert effects_of(cells, equal_sizes=[rule])["new"].verdict == verdict
 
 
 @pytest.mark.parametrize(

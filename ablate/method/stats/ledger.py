@@ -98,11 +98,11 @@ class Ledger:
             yield from evidence.objections
             if evidence.fit and evidence.fit.edge:
                 yield because("best_rate_on_edge", arm=name, side=evidence.fit.edge)
-            if rule := self.plan.equal_size:
+            for rule in self.plan.equal_sizes:
                 own, baselines = (cells[rung, arm].done()[0] for arm in (name, contrast.baseline))
                 gap = rule.gap(own.sizes | own.other_sizes, baselines.sizes | baselines.other_sizes)
                 if abs(gap) > rule.tolerance:
-                    yield because("unequal_size", arm=name, gap=gap)
+                    yield because(rule.objection, arm=name, gap=gap)
 
     def _put_margin_in_units(self, contrast: Contrast, cells: Cells, seeds: int) -> None:
         """A loss's margin is in the unit that the baseline's is tuned in, and a cost's is a share of the baseline's."""

@@ -24,6 +24,9 @@ _WORDS: dict[ReasonKind, str] = {
     "grid_incomplete": "{arm} does not have a result at every learning rate on every seed",
     "best_rate_on_edge": "the best learning rate of {arm} is the {side}est that was tried",
     "unequal_size": "{arm} differs from the baseline by {gap:+.1%} in parameters, apart from the tables that both have",
+    "unequal_tokens": "{arm} differs from the baseline by {gap:+.0%} in training tokens",
+    "other_code": "the runs were trained by different versions of ablate's code",
+    "other_precision": "train.precision=auto gave the runs different precisions",
     "identical_values": "the values are identical, so the change may not be wired in",
     "seed_changes_nothing": "every seed gave the same loss, so the seed may not be wired in",
     "not_planned": "their sweep compared each with its baseline, and not with the other",
@@ -50,6 +53,7 @@ _UNLIKE = {
     "validation_text": "the arms were scored on different validation text",
     "scored_text": "the arms were scored on different versions of {scored}",
     "tokenizer": "a loss per token means nothing across tokenizers",
+    "device": "the runs were timed on different kinds of device",
     "spike_window": "the arms' spike scores have different windows",
 }
 
