@@ -190,6 +190,8 @@ class MockWandb(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.runs, self.views, self.files = f"http://127.0.0.1:{self.server_port}", {}, {}, {}
         self.deleted = set()
+        self.refusal = None  # the status with which it answers a run's rows
+        self.lists = lambda row: True
 
     def delete(self, run_id):
         self.runs.pop(run_id, None)
@@ -223,7 +225,8 @@ class MockWandb(ThreadingHTTPServer):
             run = self.runs.get(given["name"])
             bucket = run and {
                 **dict.fromkeys(["id", "name"], given["name"]),
-                **dict.fromkeys(["config", "summaryMetrics"], "{}"),
+                "config": "{}",
+                "summaryMetrics": json.dumps(run.summary),
                 **dict.fromkeys(["eventsLineCount", "logLineCount"], 0),
                 "historyLineCount": len(run.history),
                 "historyTail": json.dumps([json.dumps(row) for row in run.history[-1:]]),
@@ -235,8 +238,12 @@ class MockWandb(ThreadingHTTPServer):
         if name in ("Run", "RunSampledHistory"):
             if (run := self.runs.get(given["name"])) is None:
                 return {"project": None}
-            steps = [{"_step": row["_step"], "step": row["step"]} for row in run.history if "step" in row]
-            fields = {"id": given["name"], "name": given["name"], "state": "finished", "sampledHistory": [steps]}
+            fields = {"id": given["name"], "name": given["name"], "state": "finished"}
+            fields["summaryMetrics"] = json.dumps(run.summary)
+            if name == "RunSampledHistory":
+                (spec,) = map(json.loads, given["specs"])
+                rows = [row for row in run.history if set(spec["keys"]) <= set(row) and self.lists(row)]
+                fields["sampledHistory"] = [[{key: row[key] for key in spec["keys"]} for row in rows]]
             return {"project": {"run": fields | {"historyLineCount": len(run.history)}}}
         if name == "CreateRunFiles":
             files = [{"name": file, "uploadUrl": f"{self.url}/{given['run']}/{file}"} for file in given["files"]]
@@ -280,7 +287,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self._body() or "{}")
-        if self.path.endswith("/file_stream"):
+        if self.path.endswith("/file_stream") and self.server.refusal:
+            self._reply({"error": "refused"}, status=self.server.refusal)
+        elif self.path.endswith("/file_stream"):
             self._reply(self.server.stream(self.path.split("/")[-2], body))
         else:
             name = re.search(r"(?:query|mutation)\s+(\w+)", body["query"])[1]

@@ -188,5 +188,7 @@ def _upload_lines(upload: "Upload") -> Lines:
         yield f"Skipped {folder}, which has no step"
     for folder in folders.still_running:
         yield f"Skipped {folder}, which is still training"
+    for folder in folders.copies:
+        yield f"Skipped {folder}, which is a copy or has been renamed. To upload it, name it."
     if folders.disabled:
         yield f"Skipped {len(folders.disabled)} runs trained with wandb off. --include-disabled uploads them."

@@ -2,13 +2,15 @@
 
 import base64
 import logging
-from collections.abc import Set
+from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from ablate.method.judge import RULE
 from ablate.report.compose import Judged, judged
 from ablate.report.index import TEMPLATES, write_index
+from ablate.report.plots.arms import CurvesOf
 from ablate.report.plots.curves import read_curves
 from ablate.report.plots.sweep import draw_all
 from ablate.report.tables.runs import runs_as_csv
@@ -53,7 +55,7 @@ def _restore_pages(folder: SweepFolder, stored: Report) -> None:
 def write_report(folder: SweepFolder, sweep: SweepRecord) -> Written:
     """Report on whatever has been trained so far. A stored report is never replaced by a poorer one."""
     new = judged(folder, sweep)
-    curves = {runs.arm.cell: [run and read_curves(run, sweep.loss) for run in runs.shown] for runs in new.arms}
+    curves = _curves_of(new, sweep)
     plots = draw_all(new.report, curves)
     has_whole_curves = all(run.is_whole for of_arm in curves.values() for run in of_arm if run)
     try:
@@ -75,6 +77,18 @@ def write_report(folder: SweepFolder, sweep: SweepRecord) -> Written:
         if stored and not _why_poorer(new, stored, has_whole_curves, plots.keys(), folder):
             stored = None
     return Written(new.report, stored)
+
+
+def plots_with_other_names(folder: SweepFolder, rename: Callable[[Any], Any]) -> dict[str, bytes]:
+    """The sweep's plots, drawn anew and not stored. `rename` changes the text in nested lists and dicts."""
+    sweep = folder.record()
+    found = judged(folder, sweep)
+    curves = {(rename(rung), rename(arm)): of_arm for (rung, arm), of_arm in _curves_of(found, sweep).items()}
+    return draw_all(Report.model_validate(rename(found.report.model_dump())), curves)
+
+
+def _curves_of(found: Judged, sweep: SweepRecord) -> CurvesOf:
+    return {runs.arm.cell: [run and read_curves(run, sweep.loss) for run in runs.shown] for runs in found.arms}
 
 
 def _why_poorer(

@@ -3,10 +3,14 @@
 A rerun updates both in place.
 """
 
+import io
 import logging
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+
+from PIL import Image
 
 from ablate.jobs.settings import Wandb
 from ablate.report.compose import judged
@@ -60,11 +64,12 @@ def publish(folder: SweepFolder, report: Report, settings: Wandb) -> bool:
     if is_online:
         save_view(folder)
     verdicts = tables.verdicts(report)
-    labels = [arm.label for arm in report.arms]
-    plot_files = folder.plots() if cut(labels) == labels else []  # a path that is drawn in a legend cannot be cut
     try:
         run.summary.update(cut({"question": report.question, "answer": report.answer}))
-        plots = {f"plots/{path.stem}": wandb.Image(str(path)) for path in plot_files}
+        plots = {
+            f"plots/{name}": wandb.Image(Image.open(io.BytesIO(png)))
+            for name, png in _plots_without_paths(folder, report, cut).items()
+        }
         table = wandb.Table(columns=list(verdicts.columns), data=cut(verdicts.rows))
         if not is_online:  # or it becomes an artifact too, whose absolute path the log keeps
             table.bind_to_run(run, "verdicts", run.step)
@@ -74,6 +79,19 @@ def publish(folder: SweepFolder, report: Report, settings: Wandb) -> bool:
         log.warning(f"The wandb summary run failed ({error}).")
         return False
     return is_online
+
+
+def _plots_without_paths(folder: SweepFolder, report: Report, cut: Callable[[Any], Any]) -> dict[str, bytes]:
+    """A stored plot has its arms' names drawn in it, with any path that they hold."""
+    from ablate.report.write import plots_with_other_names
+
+    labels = [arm.label for arm in report.arms]
+    if cut(labels) == labels:
+        return {path.stem: path.read_bytes() for path in folder.plots()}
+    if len(set(cut(labels))) < len(labels):
+        log.info("The plots are not sent to wandb, since only the folders in their paths tell some arms apart.")
+        return {}
+    return plots_with_other_names(folder, cut)
 
 
 def save_view(folder: SweepFolder) -> None:

@@ -13,9 +13,10 @@ from pathlib import Path
 from ablate.errors import UsageError
 from ablate.jobs.settings import Wandb
 from ablate.store.inventory import list_runs
+from ablate.store.ownership import is_original
 from ablate.store.report import Report
 from ablate.store.run import Curve, RunFolder, RunRecord
-from ablate.store.sweep import SweepFolder, sweeps_in
+from ablate.store.sweep import SweepFolder, readable_sweeps, sweeps_in
 from ablate.tracking.connection import (
     Destination,
     Held,
@@ -46,6 +47,7 @@ class Synced:
     still_running: list[str] = field(default_factory=list)
     disabled: list[str] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
+    copies: list[str] = field(default_factory=list)  # which have their originals' ids, and go up only if they are named
     failed: list[str] = field(default_factory=list)
     output: str = ""  # why those failed
 
@@ -53,8 +55,7 @@ class Synced:
 def sync(path: Path, *, include_disabled: bool = False, include_deleted: bool = False) -> Synced:
     result = Synced()
     runs = _runs_in(path, result, include_disabled)
-    sweeps = [SweepFolder(path)] if SweepFolder(path).exists() else sweeps_in(path)
-    sweeps = [sweep for sweep in sweeps if sweep.published() or include_disabled]
+    sweeps = _sweeps_in(path, result, include_disabled)
     if not runs and not sweeps:
         return result
     if not logged_in():
@@ -139,7 +140,9 @@ def _runs_in(path: Path, result: Synced, include_disabled: bool) -> list[_Run]:
         if listed.folder is None or listed.record is None:
             continue
         run = _Run(listed.folder, listed.record)
-        if listed.status == "running":
+        if run.path != path and not is_original(run.folder, run.record):
+            result.copies.append(str(run.path))
+        elif listed.status == "running":
             result.still_running.append(str(run.path))
         elif run.record.wandb_mode == "disabled" and not include_disabled:
             result.disabled.append(str(run.path))
@@ -150,6 +153,17 @@ def _runs_in(path: Path, result: Synced, include_disabled: bool) -> list[_Run]:
                 run.record.status = "interrupted"
             runs.append(run)
     return runs
+
+
+def _sweeps_in(path: Path, result: Synced, include_disabled: bool) -> list[SweepFolder]:
+    """The sweeps to upload. A backup would be written in, and would put its older answer in place of the sweep's."""
+    if SweepFolder(path).exists():
+        sweeps = [SweepFolder(path)]
+    else:
+        copies = [sweep for sweep, record in readable_sweeps(path) if sweep.is_copy(record)]
+        result.copies += [str(copy.path) for copy in copies]
+        sweeps = [sweep for sweep in sweeps_in(path) if sweep not in copies]
+    return [sweep for sweep in sweeps if sweep.published() or include_disabled]
 
 
 @dataclass

@@ -8,7 +8,10 @@ import sys
 
 import pytest
 from support import only_run, patched, read_offline_run, record, run_folders, shell
+from synthetic import launch_with
 
+from ablate.store.sweep import sweep_at
+from ablate.tracking.dashboard import _plots_without_paths
 from ablate.tracking.paths import PathCutter
 
 # This machine's own names could be as short as "root", which a log may hold by chance.
@@ -122,8 +125,26 @@ def test_an_online_sweep_whose_arms_are_named_by_the_runs_that_they_start_from(m
     machine.ablate("-m", *machine.overrides, f"init_from={listed}")
     (summary,) = [run for run in wandb_server.runs.values() if run.fields["jobType"] == "summary"]
     assert set(summary.config["costs"]) == {f"init_from={record(folder)['hash']}" for folder in starts}
-    assert not [key for key in summary.summary if key.startswith("plots/")]
+    assert {"plots/forest", "plots/loss"} <= set(summary.summary)
     assert machine.found_in(b"".join(requests)) == []
+
+
+def test_the_plots_of_an_arm_that_a_path_names_are_drawn_without_its_folders(ablate, quick, corpus, out, monkeypatch):
+    drawn = []
+
+    def draw_all(report, curves):
+        (arm,) = report.arms
+        drawn.append((arm.label, len(curves[arm.rung, arm.name])))
+        return {"loss": arm.label.encode()}
+
+    monkeypatch.setattr("ablate.report.write.draw_all", draw_all)
+    launch_with(monkeypatch, lambda spec: 2.0 + spec.seed)
+    assert ablate("-m", *quick, "seed=0,1").code == 0
+    folder = sweep_at(out)
+    sent = _plots_without_paths(folder, folder.stored_report(), PathCutter.of_sweep(folder).cut)
+    (on_disk, _), (label, curves) = drawn
+    assert (str(corpus) in on_disk, label) == (True, on_disk.replace(str(corpus), "corpus.txt"))
+    assert (sent, curves) == ({"loss": label.encode()}, 2)
 
 
 @pytest.mark.parametrize(
