@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import sys
 import time
@@ -107,6 +108,12 @@ def duration(seconds: float) -> str:
 def counted(number: int, noun: str) -> str:
     """A number with its noun: "1 run", "2 runs"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def in_epochs(number: float) -> str:
+    """From one up it is rounded up, so that a run which is past a limit never seems to be at it."""
+    shown = float(f"{number:.2g}") if number < 1 else math.ceil(round(number * 10, 9)) / 10
+    return "1 epoch" if shown == 1 else f"{shown:,.10g} epochs"
 
 
 def count(number: float) -> str:

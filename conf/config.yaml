@@ -38,6 +38,7 @@ stability: {}
 
 data:
   val_skip: 0  # held-out bytes to pass over, so that other text is scored
+  max_epochs: 4  # past this many, a sweep is refused and a multirun gives no verdict
 
 model:
   d_model: ???  # ??? is set by the size

@@ -210,7 +210,8 @@ def _of_task(task: Task, tokenizer: Tokenizer) -> Corpus:
     if tokenizer.kind != "bytes":
         raise UsageError(f"{task.label} makes its own tokens, so it takes no tokenizer but bytes.")
     codec = ByteCodec()
-    identity = digest({key: value for key, value in task.dump(neutral=False).items() if key != "cache_dir"})[:16]
+    fields = {key: value for key, value in task.dump(neutral=False).items() if key not in ("cache_dir", "max_epochs")}
+    identity = digest(fields)[:16]
     return Corpus(
         label=task.label,
         codec=codec,

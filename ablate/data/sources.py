@@ -15,6 +15,7 @@ from ablate.data.records import Record, csv_records, document_in, json_records, 
 from ablate.errors import UsageError
 from ablate.paths import user_path
 from ablate.spec import Option
+from ablate.store.configs import USUAL_MAX_EPOCHS
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Source(Option, group="data"):
     val_fraction: float | None = Field(default=None, gt=0, lt=1)
     val_bytes: int = Field(ge=1024)
     val_skip: int = Field(default=0, ge=0)
+    max_epochs: float = Field(default=USUAL_MAX_EPOCHS, gt=0)  # limits verdicts, and is no part of the data
     cache_dir: str
 
     @property

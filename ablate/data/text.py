@@ -92,7 +92,7 @@ def split_text(source: TextSource) -> SplitText:
     """Read and split the source, unless its files are as they were when that was last done."""
     cache = source.cache
     files = source.files()
-    of_scoring = ("val_bytes", "val_skip", "cache_dir")
+    of_scoring = ("val_bytes", "val_skip", "max_epochs", "cache_dir")
     fields = {key: value for key, value in source.dump(neutral=False).items() if key not in of_scoring}
     stamps = [list(map(stamp, group)) for group in files]
     pointer = cache / "sources" / digest(TextMeta.latest_format, fields, stamps)[:24]

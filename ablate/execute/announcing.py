@@ -6,7 +6,7 @@ from ablate.jobs.job import Job
 from ablate.spec import options_in
 from ablate.store.run import RunRecord
 from ablate.store.signs import LOGIT_HURTS
-from ablate.terminal import count
+from ablate.terminal import count, in_epochs
 from ablate.tracking.connection import OFFLINE_HINT, needs_hint
 from ablate.training.device.runtime import Runtime
 
@@ -29,6 +29,7 @@ def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> No
     in_parts = f", {runtime.micro_batch} at a time" if runtime.micro_batch * record.ranks < train.batch_size else ""
     active = f", {count(record.params_active_non_embedding)} of those active" if record.params_idle else ""
     _, _, source = job.corpus.label.partition("=")
+    epochs = "" if job.corpus.task else f"{in_epochs(record.epochs)}, "
     lines = {
         "run": f"{record.label}, resuming after step {record.step}" if record.step else record.label,
         "model": ", ".join(parts),
@@ -36,7 +37,7 @@ def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> No
         f"({count(record.params_non_embedding)} non-embedding{active})",
         "data": f"{source}, {amount}, vocabulary {record.vocab_size:,}",
         "budget": f"{train.steps} steps of {train.batch_size} x {train.seq_len} tokens{in_parts}: "
-        f"{record.epochs:.2g} epochs, {record.tokens_per_param:.3g} tokens per parameter",
+        f"{epochs}{record.tokens_per_param:.3g} tokens per parameter",
         "runtime": f"{record.ranks} ranks ({train.parallel}) on {runtime}" if record.ranks > 1 else str(runtime),
         "wandb": OFFLINE_HINT.removeprefix("wandb is ") if needs_hint(spec.wandb) else in_wandb,
     }
@@ -48,10 +49,13 @@ def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> No
 def epochs_notice(job: Job) -> str | None:
     if job.epochs <= 1:
         return None
-    return (
-        f"Training takes {job.epochs:.2f} epochs of {job.corpus.label}. Past one epoch text repeats, and a "
-        "comparison starts to measure regularisation. Use more data or fewer train.steps."
-    )
+    takes = f"Training takes {in_epochs(job.epochs)} of {job.corpus.label}."
+    limit = job.spec.data.max_epochs
+    if job.epochs > limit:
+        return (
+            f"{takes} Past data.max_epochs={limit:g}, no comparison gets a verdict. Use more data or fewer train.steps."
+        )
+    return f"{takes} Past one epoch text repeats, and a comparison starts to measure regularisation."
 
 
 def outcome(record: RunRecord) -> str:

@@ -29,6 +29,7 @@ ReasonKind = Literal[
     "unequal_tokens",
     "other_code",
     "other_precision",
+    "repeated_data",
     "identical_values",
     "seed_changes_nothing",
     "not_planned",

@@ -119,6 +119,7 @@ class Plan:
     screen: int | None = None
     most_runs: int | None = None
     equal_sizes: Sequence[EqualSize] = ()
+    most_passes: float | None = None  # an arm whose outcomes have more gets no verdict
     other_comparisons: int = 0  # that are judged elsewhere, and share the error rate
 
     @property

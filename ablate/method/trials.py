@@ -46,6 +46,7 @@ class Outcome:
     other_sizes: dict[str, float] = field(default_factory=dict)  # that only the rule of equal sizes looks at
     flops: float = 0.0
     steps: int = 1
+    passes: float = 0.0  # over what it trained on
     seconds: float = 0.0
     turns: Turns | None = None
     # The value on each block of the scored text, where that is known. Block k is the same text in outcomes of one

@@ -13,6 +13,8 @@ from ablate.store.files import Damaged
 from ablate.store.run import RunFolder
 
 RATE = "optimizer.lr"
+MAX_EPOCHS = "data.max_epochs"
+USUAL_MAX_EPOCHS = migrations.FIRST_MAX_EPOCHS
 # Keys, and groups of keys, that leave the result of training as it is.
 BOOKKEEPING = (
     "output_dir",
@@ -23,6 +25,7 @@ BOOKKEEPING = (
     "val_sets",
     "wandb",
     "data.cache_dir",
+    MAX_EPOCHS,
     "train.micro_batch_size",
     "train.eval_every",
     "train.probe_every",

@@ -191,6 +191,7 @@ def outcome_of(record: RunRecord, metric: RunMetric, loss: str, baselines: Colle
         other_sizes=Size.of(record)._asdict() | {"steps": record.steps},
         flops=record.flops_per_token * record.tokens,
         steps=record.steps,
+        passes=record.epochs,
         seconds=record.seconds,
         turns=Turns(timed[0].own, timed[0].rival) if timed else None,
     )

@@ -13,6 +13,7 @@ Values = dict[str, Any]
 
 _RATE = "optimizer.lr"
 _SIZE_TOLERANCE = 0.005
+FIRST_MAX_EPOCHS = 4.0  # also holds for the runs and multiruns that came before the key
 _FIRST_SHARED_PARTS = ("seeds", "batches", "transformer", "loss", "step", "evaluation")
 # The options of release fcb79f9, whose runs do not list their parts. Any other name in such a run is a plug-in's.
 _FIRST_OPTIONS = {
@@ -39,7 +40,7 @@ _BUILT_ON = {
 }
 # What a run stands for in the groups that came after it.
 _NEUTRAL_OPTIONS = {"residual": "plain", "objective": "next_token", "parametrization": "standard"}
-_NEUTRAL_COLUMNS = {"recipe": "standard"} | {
+_NEUTRAL_COLUMNS = {"recipe": "standard", "data.max_epochs": FIRST_MAX_EPOCHS} | {
     key: option for group, option in _NEUTRAL_OPTIONS.items() for key in (group, f"{group}.kind")
 }
 
@@ -130,6 +131,7 @@ def sweep_record(sweep: Values) -> Values:
         sweep["match"] = "non_embedding"
     if sweep["design"] == "multirun":
         sweep["size_tolerance"] = _SIZE_TOLERANCE
+        sweep["max_epochs"] = FIRST_MAX_EPOCHS
     return sweep | {"format": 4, "procedure": procedure, "tune_extensions": sweep.get("tune_extensions") or 0}
 
 

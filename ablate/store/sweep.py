@@ -113,6 +113,7 @@ class SweepRecord(Stored):
     most_runs: int | None = None
     most_seconds: float | None = None
     size_tolerance: float | None = None  # for arms that nothing has matched, by how much their parameters may differ
+    max_epochs: float | None = None  # for runs that nothing has refused, how many leave them a verdict
     deciding_command: str | None = None  # the sweep that would give the verdicts that a multirun cannot
     seconds: float = 0.0  # spent on training so far, over all commands
     trained_runs: int = 0  # in that time
@@ -156,6 +157,7 @@ class SweepRecord(Stored):
             screen=self.screen,
             most_runs=self.most_runs,
             equal_sizes=equal_sizes(self.size_tolerance) if self.size_tolerance else (),
+            most_passes=self.max_epochs,
         )
 
     @property

@@ -17,7 +17,7 @@ from ablate.method.trials import Outcome, Trial
 from ablate.report.compose import current_report, judged
 from ablate.report.text.reasons import explain
 from ablate.spec import key_of
-from ablate.store.configs import RATE
+from ablate.store.configs import MAX_EPOCHS, RATE
 from ablate.store.files import output_root
 from ablate.store.inventory import Kept
 from ablate.store.metrics import METRICS, loss_metric, outcome_of
@@ -229,6 +229,7 @@ def _judge_against_the_first(arms: Sequence[_ArmOfRuns], loss: str, tolerance: f
             procedure="grid",
             rate_key=RATE,
             equal_sizes=equal_sizes(tolerance),
+            most_passes=min((run.config[MAX_EPOCHS] for arm in arms for run in arm.runs.values()), default=None),
             other_comparisons=len(variants) - len(alike),
         )
         for arm, effect in zip(alike, judge(plan, outcomes).comparisons, strict=True):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from ablate.backends.native import SweepJob
-from ablate.config.overrides import sweep_command
 from ablate.config.planner import Planner
 from ablate.errors import UsageError
 from ablate.jobs.run_spec import label_of
@@ -20,9 +19,10 @@ from ablate.store.files import slug
 from ablate.store.metrics import loss_metric
 from ablate.store.sizes import size_gap
 from ablate.store.sweep import StoredArm, SweepRecord, size_tolerance
+from ablate.study.deciding import deciding_command
+from ablate.study.epochs import Reading
 from ablate.study.grid import Axis, Grid, GridCell, plain_number, question_about
-from ablate.study.matching import possible_match
-from ablate.terminal import warn_once
+from ablate.terminal import in_epochs, warn_once
 
 _LEAST_RATES = 3  # to have one on each side of the best
 _LEAST_SEEDS = 3  # one to choose the rates, and two for an interval
@@ -43,6 +43,8 @@ class Multirun:
         self._seeds: dict[int, str] = self._values_of("seed")
         self._rates: dict[float, str] = self._values_of(RATE)
         self.arms = [self._arm(cell) for cell in self.grid.cells]
+        self._unequal = self._unequal_cells()
+        self._max_epochs = min(cell.job.spec.data.max_epochs for cell in self.grid.cells)
         self.deciding_command = self._sweep_that_decides()
         self._jobs: dict[Trial, SweepJob] = {}
         self.jobs = list(map(self.job_for, first_trials(self.record("").plan)))
@@ -55,11 +57,13 @@ class Multirun:
             lacks.append("learning rates on both sides of each arm's best")
         if len(self._seeds) < _LEAST_SEEDS:
             lacks.append(f"at least {_LEAST_SEEDS} seeds")
-        if self._unequal_cells():
+        if self._unequal:
             lacks.append("arms with equal parameters")
         budgets = {(cell.job.spec.train.steps, cell.job.spec.train.tokens) for cell in self.grid.cells}
         if len(budgets) > len(dict(budgets)):
             lacks.append("arms with equal tokens")
+        if any(cell.job.epochs > self._max_epochs for cell in self.grid.cells):
+            lacks.append(f"no more than {in_epochs(self._max_epochs)}")
         if not lacks or not self.deciding_command:
             return self.grid.notices
         warning = f"This grid shows differences and gives no verdict, which takes {listed(lacks)}."
@@ -77,6 +81,7 @@ class Multirun:
             procedure="grid",
             loss=loss_metric(cell.job.corpus for cell in self.grid.cells),
             size_tolerance=size_tolerance(self.base.model.d_model),
+            max_epochs=self._max_epochs,
             deciding_command=self.deciding_command,
             arms=self.arms,
             left_out=self.left_out,
@@ -114,7 +119,7 @@ class Multirun:
         return SweepJob(trial, replace(job, label=job.spec.label or label, runs_alike=runs_alike), label)
 
     def _values_of(self, key: str) -> dict[Any, str]:
-        """Each value of the key's list, with the override that gives it. None, where it has no list."""
+        """Each value of the key's list, with the override that gives it. Empty, unless it has several."""
         others = [line for line in self.grid.cells[0].overrides if key_of(line) != key]
         values: dict[Any, str] = {}
         for line in next((axis for axis in self._axes if len(axis) > 1 and key_of(axis[0]) == key), ()):
@@ -150,6 +155,8 @@ class Multirun:
     def _sweep_that_decides(self) -> str | None:
         """None where no sweep could: for one arm, for arms on other data, or for some that tuning would make one."""
         jobs = [cell.job for cell in self.grid.cells]
+        if len(jobs) < 2:
+            return None
         lists, others = [], []
         for axis in self._axes:
             key = key_of(axis[0])
@@ -170,7 +177,5 @@ class Multirun:
             others.append("tune=none")
         elif len(ideas) < len(jobs):
             return None
-        match = possible_match([cell.job.architecture for cell in self._unequal_cells()], jobs[0].architecture)
-        if match != "params":
-            others.append(f"match={match}")
-        return sweep_command([*lists, *others], self._flags) if len(jobs) > 1 else None
+        to_match = [cell.job.architecture for cell in [self.grid.cells[0], *self._unequal]]
+        return deciding_command([*lists, *others], self._flags, list(map(Reading.of, jobs)), to_match)

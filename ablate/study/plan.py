@@ -19,6 +19,7 @@ from ablate.store.configs import RATE
 from ablate.store.metrics import loss_metric
 from ablate.store.sweep import Final, StoredArm, SweepRecord
 from ablate.study.designs import Layout, Place, lay_out, places
+from ablate.study.epochs import refuse_repeated_text
 from ablate.study.file import SweepFile
 from ablate.study.ladders import (
     MOST_WORTH_SEEDS,
@@ -87,6 +88,7 @@ class Study:
         self.budgets = list(self._budgets()) if file.worth else []
         self.by_cell = {planned.arm.cell: planned for planned in [*self.arms, *self.budgets]}
         self._refuse_twins()
+        self._refuse_repeated_text()
         self._check_budget()
 
     def record(self, command: str) -> SweepRecord:
@@ -299,6 +301,13 @@ class Study:
         least = sum(self._least_runs(planned.arm) for planned in self.by_cell.values() if not planned.arm.predicted)
         if file.budget and file.budget.runs and file.budget.runs < least and not file.screen:
             raise UsageError(f"{self._source}: budget: the first verdict takes at least {least} runs.")
+
+    def _refuse_repeated_text(self) -> None:
+        on_top = [*(place.overrides for place in self._places), *self.layout.arms.values()]
+        sets_budget = any(_sets_budget(line) for overrides in on_top for line in overrides)
+        jobs = {planned.arm.label: planned.job for planned in self.by_cell.values()}
+        with self._blaming(""):
+            refuse_repeated_text(jobs, steps_are_its_own=sets_budget or bool(self.base.train.tokens_per_param))
 
     def _changes_base(self, override: str) -> bool:
         return self._spec(self._stack.with_one(self._common, override)).dump() != self._spec(self._common).dump()

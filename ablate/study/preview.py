@@ -1,10 +1,11 @@
 """What a sweep would train and what that would take, as `--dry-run` shows it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.text import Text
 
+from ablate.jobs.job import Job
 from ablate.jobs.run_spec import RunSpec
 from ablate.method.plan import Arm
 from ablate.model.cost import cost
@@ -15,7 +16,7 @@ from ablate.study.forecast import Forecast, of_multirun, of_study
 from ablate.study.multirun import Multirun
 from ablate.study.plan import Study
 from ablate.tables import table
-from ablate.terminal import console, count, counted, duration
+from ablate.terminal import console, count, counted, duration, in_epochs
 
 
 def announce(planned: Study | Multirun) -> None:
@@ -37,12 +38,37 @@ def preview(planned: Study | Multirun, devices: int | None) -> tuple[dict[str, A
         first = planned.arms[0]
         rates = f" at {counted(len(first.grid), 'learning rate')}" if first.grid else ""
         procedure = f"Each arm is trained{rates} on {counted(len(first.tuning_seeds) + len(first.seeds), 'seed')}."
-    values = forecast | {"arms": arms, "left_out": [cell.model_dump() for cell in planned.left_out]}
+    values = forecast | {
+        "epochs": max(job.epochs for job in _jobs_of(planned)),
+        "arms": arms,
+        "left_out": [cell.model_dump() for cell in planned.left_out],
+    }
     return values, [arms_table(arms), *_notices(planned), "", procedure, forecast_text(forecast)]
 
 
 def _notices(planned: Study | Multirun) -> list[str | Text]:
-    return [*left_out_lines(planned.left_out), *dict.fromkeys(planned.notices)]
+    return [*left_out_lines(planned.left_out), *_about_the_text(_jobs_of(planned)), *dict.fromkeys(planned.notices)]
+
+
+def _jobs_of(planned: Study | Multirun) -> list[Job]:
+    """One for each arm, and for each further budget of a baseline."""
+    if isinstance(planned, Study):
+        return [of_arm.job for of_arm in planned.by_cell.values()]
+    return [cell.job for cell in planned.grid.cells]
+
+
+def _about_the_text(jobs: Sequence[Job]) -> Iterator[str]:
+    by_source: dict[str, list[Job]] = {}
+    for job in jobs:
+        by_source.setdefault(job.corpus.label, []).append(job)
+    for source, readers in by_source.items():
+        least, most = (in_epochs(pick(job.epochs for job in readers)) for pick in (min, max))
+        if readers[0].corpus.task:
+            yield f"{source} draws each batch afresh, so it has no epochs."
+        elif least == most:
+            yield f"Each run takes {most} of {source}."
+        else:
+            yield f"The runs take from {least.partition(' ')[0]} to {most} of {source}."
 
 
 def _procedure(study: Study) -> str:
@@ -90,6 +116,7 @@ def _arms_of(planned: Study | Multirun) -> list[dict[str, Any]]:
             **arm.model_dump(),
             "label": arm.label,
             "difference": _difference(job.spec, baselines[arm.rung]),
+            "epochs": job.epochs,
             **vars(cost(job.architecture)),
         }
         for arm, job in arms

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ablate.config.overrides import sweep_command
 from ablate.errors import UsageError, suggest
 from ablate.method.plan import Cell, labelled
 from ablate.method.trials import RESERVED_SEEDS
@@ -17,9 +16,12 @@ from ablate.store.files import output_root
 from ablate.store.inventory import Inventory, Kept, matching, runs_at
 from ablate.store.run import RunFolder
 from ablate.store.sweep import SweepFolder
+from ablate.study.deciding import deciding_command
+from ablate.study.epochs import Reading
 
 if TYPE_CHECKING:  # a comparison that needs no further sweep needs no torch
     from ablate.jobs.run_spec import RunSpec
+    from ablate.model.architecture import Architecture
 
 _OFF = {"null", "false", "0", "1", "1.0", "[]"}
 
@@ -170,10 +172,14 @@ def sweep_that_decides(groups: Sequence[Group], ignored: Collection[str]) -> str
                 lists.append(f"{written}={','.join(distinct)}")
     if len(lists) > 1:  # the arms are tuned anew
         lists = [line for line in lists if key_of(line) != RATE]
-    if (match := _possible_match(firsts)) != "params":
-        shared.append(f"match={match}")
+    if not lists:
+        return None
     plugins = {digest: run.folder.plugins / name for run in firsts for name, digest in run.record.plugins.items()}
-    return sweep_command([*lists, *shared], [f"--plugin={path}" for path in plugins.values()]) if lists else None
+    flags = [f"--plugin={path}" for path in plugins.values()]
+    # A plug-in's part cannot be built here, so its sweep is left to say if it cannot be matched.
+    to_match = [] if plugins else [_architecture_of(run) for run in firsts]
+    readings = [Reading(run.config, run.record.epochs) for run in firsts]
+    return deciding_command([*lists, *shared], flags, readings, to_match)
 
 
 def _follows_from_its_overrides(run: Kept) -> bool:
@@ -187,16 +193,8 @@ def _follows_from_its_overrides(run: Kept) -> bool:
         return False
 
 
-def _possible_match(runs: Sequence[Kept]) -> str:
-    """A plug-in's part cannot be built here, so its sweep is left to say if it cannot be matched."""
-    from ablate.study.matching import possible_match
-
-    if any(run.record.plugins for run in runs):
-        return "params"
-    baseline, *others = (
-        _spec_of(run).sized(run.record.vocab_size, run.config["train.seq_len"], run.record.separator) for run in runs
-    )
-    return possible_match(others, baseline)
+def _architecture_of(run: Kept) -> "Architecture":
+    return _spec_of(run).sized(run.record.vocab_size, run.config["train.seq_len"], run.record.separator)
 
 
 def _spec_of(run: Kept) -> "RunSpec":

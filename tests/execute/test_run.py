@@ -81,7 +81,7 @@ def test_divergence_is_a_result(ablate, quick, out):
 def test_more_than_one_epoch_warns(ablate, quick, tmp_path):
     assert "Past one epoch" not in ablate(*quick).text
     (tmp_path / "small.txt").write_text("0123456789" * 100)
-    assert "2.15 epochs" in ablate(*quick, f"data.path={tmp_path}/small.txt").text
+    assert "2.2 epochs" in ablate(*quick, f"data.path={tmp_path}/small.txt").text
 
 
 @pytest.mark.thorough

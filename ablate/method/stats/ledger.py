@@ -93,6 +93,9 @@ class Ledger:
 
     def _objections(self, contrast: Contrast, cells: Cells) -> Iterator[Reason]:
         """Why a difference that can be shown cannot carry a verdict."""
+        passes = max((outcome.passes for cell in contrast.weights for outcome in cells[cell].done()), default=0)
+        if self.plan.most_passes and passes > self.plan.most_passes:
+            yield because("repeated_data", passes=passes, most=self.plan.most_passes)
         for rung, name in contrast.weights:
             evidence = cells[rung, name]
             yield from evidence.objections

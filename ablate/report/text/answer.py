@@ -49,13 +49,15 @@ def answer(report: Report) -> str:
 
 def to_decide(command: str) -> str:
     words = command.split()
+    repeats = any(word.startswith("data.max_epochs=") for word in words)
+    lead = "To decide it for text that may repeat" if repeats else "To decide it"
     if "match=none" in words:
-        return f"To decide it at the arms' own sizes, since not all can be matched: {command}"
+        return f"{lead} at the arms' own sizes, since not all can be matched: {command}"
     if "match=non_embedding" in words:
-        return f"To decide it with the arms' tables left out, since those are too large to match: {command}"
+        return f"{lead} with the arms' tables left out, since those are too large to match: {command}"
     if "match=flops" in words:
-        return f"To decide it at equal FLOPs, since not all arms can be matched in parameters: {command}"
-    return f"To decide it: {command}"
+        return f"{lead} at equal FLOPs, since not all arms can be matched in parameters: {command}"
+    return f"{lead}: {command}"
 
 
 def _about_the_search(report: Report, final: Final | None) -> Iterator[str]:

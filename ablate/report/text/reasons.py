@@ -6,7 +6,7 @@ from typing import Any
 from ablate.method.findings import Explained, Reason, ReasonKind
 from ablate.method.judge import Findings
 from ablate.store.metrics import METRICS
-from ablate.terminal import counted
+from ablate.terminal import counted, in_epochs
 
 _TOO_FAR = "run that the curve would have to be extrapolated too far"
 _WORDS: dict[ReasonKind, str] = {
@@ -27,6 +27,7 @@ _WORDS: dict[ReasonKind, str] = {
     "unequal_tokens": "{arm} differs from the baseline by {gap:+.0%} in training tokens",
     "other_code": "the runs were trained by different versions of ablate's code",
     "other_precision": "train.precision=auto gave the runs different precisions",
+    "repeated_data": "training took {epochs}, and past {most:g} repeated text can reverse a verdict",
     "identical_values": "the values are identical, so the change may not be wired in",
     "seed_changes_nothing": "every seed gave the same loss, so the seed may not be wired in",
     "not_planned": "their sweep compared each with its baseline, and not with the other",
@@ -65,6 +66,8 @@ def in_words(reason: Reason) -> str:
             facts["absent"] = METRICS[facts["metric"]].absent
         case "unlike_basis":
             facts["unlike"] = _UNLIKE[facts["what"]].format(scored=facts["metric"].rpartition("/")[0])
+        case "repeated_data":
+            facts["epochs"] = in_epochs(facts["passes"])
         case "more_seeds":
             facts["more_seeds"] = counted(facts["more"], "more seed")
         case "diverged":
