@@ -10,6 +10,10 @@ class UsageError(ValueError):
     code = "usage"  # as --json names it
 
 
+class DownloadFailed(UsageError):
+    """The fault may be the network's, so it says nothing of the config that needed the download."""
+
+
 class RunFailed(RuntimeError):
     """Training that was rightly asked for did not complete. The command exits 1."""
 

@@ -20,7 +20,7 @@ SIZE_124M = ["size=124m", "train.batch_size=32", "--vocab-size=50257"]
 DECODERS = [f"attention={kind}" for kind in ("mha", "gqa", "mqa", "mla")]
 DECODERS += [f"pattern={kind}" for kind in ("sliding", "local_global", "hybrid_deltanet")]
 OPTION_GROUPS = ("norm_placement", "norm", "activation", "position", "block", "attention", "pattern", "stability")
-RATES = "2e-3,4e-3,8e-3,1.6e-2,3.2e-2"
+RATES = "1e-3,2e-3,4e-3,8e-3,1.6e-2"
 ACTIVATION_STEPS = 400
 CORPUS_BYTES = 260_000_000  # size=10m reads 197 MB
 SECONDS_TO_STOP = 10
@@ -80,11 +80,11 @@ class Bench:
             self.save()
 
     def training(self, name):
-        """Overrides for size=10m on the installed packages' source."""
+        """Overrides for size=10m on the installed packages' source, as bytes."""
         corpus, folder = self.work / "corpus.jsonl", self.work / name
         if not corpus.exists():
             _write_corpus(corpus, 2_000_000 if self.is_rehearsal else CORPUS_BYTES)
-        data = ["data=jsonl", f"data.path='{corpus}'", f"data.cache_dir='{self.work / 'cache'}'"]
+        data = ["data=jsonl", "tokenizer=bytes", f"data.path='{corpus}'", f"data.cache_dir='{self.work / 'cache'}'"]
         return ["size=10m", *data, f"output_dir='{folder}'", "hydra.launcher.devices=[0]"]
 
     def short_runs(self):
@@ -182,7 +182,7 @@ def rate(bench):
 
 
 def activation(bench):
-    settings = [f"train.steps={ACTIVATION_STEPS}", "optimizer.lr=8e-3", "hydra.launcher.jobs_per_gpu=4", "seeds=auto"]
+    settings = [f"train.steps={ACTIVATION_STEPS}", "hydra.launcher.jobs_per_gpu=4", "seeds=auto"]
     settings += ["max_seeds=10", *bench.short_runs(), *bench.briefly("budget=5s")]
     bench.ablate("sweep", "activation", *bench.training("activation"), *settings)
     report = json.loads(bench.ablate("report", bench.work / "activation", "--json"))

@@ -17,7 +17,7 @@ defaults:
   - schedule: cosine
   - data: stdlib
   - tokenizer: bytes
-  - size: tiny
+  - size: tiny  # after the data and the tokenizer, which a size for GPUs overrides
   - preset: none  # after the groups that it overrides
   - recipe: standard
   - override hydra/launcher: pool

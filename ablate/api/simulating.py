@@ -1,6 +1,5 @@
 """A sweep file's real protocol, with a function in the place of training."""
 
-import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -8,16 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ablate.api.judging import Comparison, by_label
 from ablate.backends.simulated import Simulated
 from ablate.config.composer import Composer
 from ablate.config.planner import Planner
-from ablate.data.codecs import ByteCodec
 from ablate.data.corpus import Corpus
+from ablate.data.stand_in import stand_in
 from ablate.data.tasks import Task
-from ablate.data.tokens import Shard, Tokens
 from ablate.errors import UsageError
 from ablate.jobs.run_spec import RunSpec
 from ablate.method.findings import CheckedPrediction, Multiplier
@@ -25,7 +21,7 @@ from ablate.method.judge import judge
 from ablate.method.plan import labelled
 from ablate.method.trials import Trial
 from ablate.report.text.reasons import explained
-from ablate.spec import digest, flatten
+from ablate.spec import flatten
 from ablate.store.configs import RATE
 from ablate.study.file import SweepFile, find, from_values, load_plugins, read
 from ablate.study.plan import Study
@@ -147,25 +143,4 @@ class _PlannerWithoutData(Planner):
     def corpus(self, spec: RunSpec) -> Corpus:
         if isinstance(spec.data, Task):
             return super().corpus(spec)
-        source = digest({key: value for key, value in spec.data.dump().items() if key != "cache_dir"})
-        return _empty_corpus(source, digest(spec.tokenizer.dump()), self.architecture(spec).vocab_size)
-
-
-@functools.lru_cache(maxsize=16)
-def _empty_corpus(source: str, tokenizer: str, vocab_size: int) -> Corpus:
-    plenty = 2**22
-    return Corpus(
-        label="simulated data",
-        codec=ByteCodec(),
-        vocab_size=vocab_size,
-        train=Tokens([Shard(Path(os.devnull), np.dtype("uint8"), 0, 2**50)], vocab_size),
-        val=np.broadcast_to(0, plenty),
-        scored=np.broadcast_to(True, 1),
-        val_bytes=plenty,
-        val_hash=source,
-        tokenizer_hash=tokenizer,
-        hash=digest(source, tokenizer),
-        documents=None,
-        bytes=None,
-        tokens=0,
-    )
+        return stand_in(spec.data, spec.tokenizer, self.architecture(spec).vocab_size, tokens=2**50)

@@ -5,7 +5,7 @@ Each function imports what only it needs: a mistake in a sweep should not wait f
 
 import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,10 +19,12 @@ from ablate.spec import key_of, within
 
 if TYPE_CHECKING:
     from ablate.config.application import Application
+    from ablate.config.planner import Planner
     from ablate.study.multirun import Multirun
     from ablate.study.plan import Study
 
 Source = str | dict[str, Any]  # a sweep's name, its file's path, the file's content, or its first override
+Planning = Callable[["Planner"], "Study | Multirun"]
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,11 @@ def run_multirun(application: "Application", launch: Launch) -> Launched:
         return _hand_to_hydras_sweeper(application, launch)
     axes = _axes_of(application)  # a grid that is too large is refused without waiting for torch
 
-    from ablate.config.planner import Planner
     from ablate.study.multirun import Multirun
 
     with application.multirun():
-        planned = Multirun(Planner(application.composer), axes, _flags_for_a_sweep(application))
-        return _launch(planned, application, launch)
+        flags = _flags_for_a_sweep(application)
+        return _launch(lambda planner: Multirun(planner, axes, flags), application, launch)
 
 
 def run_sweep(source: Source, configuration: Configuration, launch: Launch) -> Launched:
@@ -76,15 +77,11 @@ def run_sweep(source: Source, configuration: Configuration, launch: Launch) -> L
     settings = [line for line in arguments if key_of(line) in known]
     overrides = [line for line in arguments if line not in settings]
     with replace(configuration, overrides=overrides).application(multirun=not has_file) as application:
-        study = _study_of_file(application, source, settings) if has_file else _study_of_lists(application, settings)
+        plan = _study_of_file(application, source, settings) if has_file else _study_of_lists(application, settings)
         if application.sweeper is None:
             raise UsageError("hydra/sweeper has no effect on `ablate sweep`, which chooses its own runs.")
         with application.multirun():
-            if launch.final:
-                from ablate.study.final import make_final
-
-                make_final(study)
-            return _launch(study, application, launch)
+            return _launch(plan, application, launch)
 
 
 def rebuild_report(path: Path) -> tuple[dict[str, Any], Text]:
@@ -98,12 +95,22 @@ def rebuild_report(path: Path) -> tuple[dict[str, Any], Text]:
     return report.model_dump(mode="json"), terminal_report(report, folder)
 
 
-def _launch(planned: "Study | Multirun", application: "Application", launch: Launch) -> Launched:
+def _launch(plan: Planning, application: "Application", launch: Launch) -> Launched:
+    """Nothing is downloaded for a dry run, nor before the whole plan has been checked."""
+    from ablate.config.planner import Planner
     from ablate.execute.executors import executor_for
     from ablate.study.driving import drive
+    from ablate.study.final import make_final
+    from ablate.study.plan import Study
     from ablate.study.preview import announce, preview
 
+    planner = Planner(application.composer, downloads=False)
+    planned = plan(planner)
     executor = executor_for(application)
+    if planner.has_stand_ins and not launch.dry_run:
+        planned = plan(Planner(application.composer))
+    if launch.final and isinstance(planned, Study):
+        make_final(planned)
     if launch.dry_run:
         return Launched(*preview(planned, launch.devices))
     announce(planned)
@@ -111,7 +118,7 @@ def _launch(planned: "Study | Multirun", application: "Application", launch: Lau
     return Launched(report.model_dump(mode="json") | {"path": str(folder.path)}, failure=failure)
 
 
-def _study_of_file(application: "Application", source: Source, settings: Sequence[str]) -> "Study":
+def _study_of_file(application: "Application", source: Source, settings: Sequence[str]) -> Planning:
     """`settings` replace the file's own keys."""
     from ablate.study.file import find, from_values, load_plugins, read
 
@@ -122,20 +129,18 @@ def _study_of_file(application: "Application", source: Source, settings: Sequenc
     if several := [override.input_line for override in overrides if override.is_sweep_override()]:
         raise UsageError(f"{several[0]} has several values. With a file, they belong in it, as arms or a ladder.")
 
-    from ablate.config.planner import Planner
     from ablate.study.plan import Study
 
     arguments = [str(override.input_line) for override in overrides]
-    return Study(Planner(application.composer), str(path), path.stem, file, arguments)
+    return lambda planner: Study(planner, str(path), path.stem, file, arguments)
 
 
-def _study_of_lists(application: "Application", settings: Sequence[str]) -> "Study":
+def _study_of_lists(application: "Application", settings: Sequence[str]) -> Planning:
     axes = _axes_of(application)
 
-    from ablate.config.planner import Planner
     from ablate.study.lists import study_of_lists
 
-    return study_of_lists(Planner(application.composer), axes, settings)
+    return lambda planner: study_of_lists(planner, axes, settings)
 
 
 def _hand_to_hydras_sweeper(application: "Application", launch: Launch) -> Launched:

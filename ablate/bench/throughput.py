@@ -14,6 +14,7 @@ import psutil
 
 from ablate.config.overrides import quoted
 from ablate.config.planner import Planner
+from ablate.data.sources import Source
 from ablate.diagnose.probes import probed_trainer
 from ablate.errors import UsageError
 from ablate.execute.recording import new_record
@@ -50,9 +51,11 @@ class Workload:
     planner: Planner
     overrides: list[str]
     scratch: Path
+    vocab_size: int | None = None  # the model's, where it is larger than the tokenizer's
 
     def job(self, *more: str) -> tuple[Job, Runtime]:
         job = self.planner.job([*self.overrides, *more])
+        job = replace(job, vocab_size=self.vocab_size or job.vocab_size)
         runtime = choose_runtime(job, choose_device(job.spec.train.device, Ranks()), Ranks())
         warn_once(runtime.notices)
         return job, runtime
@@ -61,8 +64,29 @@ class Workload:
 @contextmanager
 def setting(planner: Planner, overrides: Sequence[str], vocab_size: int | None) -> Iterator[Workload]:
     with tempfile.TemporaryDirectory(prefix="ablate-") as name:
-        data = [] if vocab_size is None else _random_tokens(planner, overrides, vocab_size, Path(name))
-        yield Workload(planner, [*overrides, *data], Path(name))
+        if vocab_size is None:
+            yield _without_downloads(planner, overrides, Path(name))
+        else:
+            data = _random_tokens(planner, overrides, vocab_size, Path(name))
+            yield Workload(planner, [*overrides, *data], Path(name))
+
+
+def _without_downloads(planner: Planner, overrides: Sequence[str], scratch: Path) -> Workload:
+    """Any text takes as long as another. So what only the size brings is left out, apart from its vocabulary."""
+    spec = planner.spec(overrides)
+    of_any_data = [f"data.{field}" for field in Source.model_fields]
+    edited = {key.partition(".")[0] for key in map(key_of, overrides) if key not in of_any_data}
+    left_to_size = planner.composer.layers(overrides).left_to_size - edited
+    stand_ins, vocab_size = [], None
+    if "data" in left_to_size and spec.data.kind != "stdlib":
+        stand_ins.append("data=stdlib")
+    if "tokenizer" in left_to_size and spec.tokenizer.kind != "bytes" and not spec.init_from:
+        stand_ins.append("tokenizer=bytes")
+        vocab_size = planner.architecture(spec).vocab_size
+    if stand_ins:
+        vocabulary = f", and its own vocabulary of {vocab_size:,}" if vocab_size else ""
+        log.info(f"size={spec.size} is timed with {' '.join(stand_ins)}{vocabulary}.")
+    return Workload(planner, [*overrides, *stand_ins], scratch, vocab_size)
 
 
 def _random_tokens(planner: Planner, overrides: Sequence[str], vocab_size: int, folder: Path) -> list[str]:

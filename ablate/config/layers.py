@@ -14,6 +14,7 @@ from ablate.spec import show
 
 Values = dict[str, Any]
 NAMING_GROUPS = ("size", "preset", "recipe")  # their files set other groups' keys, and their own value is just a name
+TEXT_GROUPS = ("data", "tokenizer")  # in which a size chooses, unless anything else does
 _SECTIONS = ("model", "train", "wandb", "hydra")  # which a user's own group may fill
 
 
@@ -28,7 +29,7 @@ class ConfigFile:
     path: str  # such as preset/gemma2
     package: str  # where its values go; "" is the top
     values: Values  # already at that place
-    chooses: frozenset[str]  # the groups whose option its defaults list overrides
+    chooses: frozenset[str]  # the groups whose option its defaults list overrides, apart from a size's text
 
     @property
     def group(self) -> str:
@@ -47,6 +48,7 @@ class Layers:
     files: list[ConfigFile]
     options: Mapping[str, str | None]  # the choice in each group
     tricks: list[str]  # the choices in `stability`
+    left_to_size: frozenset[str]  # the text groups in which nothing but the size has chosen
 
     @functools.cached_property
     def values(self) -> Values:

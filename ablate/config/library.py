@@ -17,8 +17,17 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from ablate.config import overrides
-from ablate.config.defaults_list import defaults_list
-from ablate.config.layers import ConfigFile, Layers, Values, applicable, check_file, own_groups
+from ablate.config.defaults_list import DefaultsList, defaults_list
+from ablate.config.layers import (
+    TEXT_GROUPS,
+    ConfigFile,
+    Layers,
+    Values,
+    applicable,
+    check_file,
+    merged_files,
+    own_groups,
+)
 from ablate.config.overrides import as_lines
 from ablate.config.repository import Repository, is_bundled, plugged_in
 from ablate.errors import UsageError
@@ -83,7 +92,7 @@ class Library(ConfigLoaderImpl):
         return node
 
     def _select(self, choices: Sequence[Override], implied: Sequence[Override]) -> Layers:
-        listed = defaults_list(self.repository, self.config_name, self._for_hydra([*implied, *choices]))
+        listed, left_to_size = self._listed([*implied, *choices])
         files = []
         tricks = []
         for default in listed.files:
@@ -95,7 +104,42 @@ class Library(ConfigLoaderImpl):
         # Adding to the tricks, or taking one away, leaves a preset's fields for the others.
         named = {choice.key_or_group for choice in choices if choice.type == OverrideType.CHANGE}
         touched = {choice.key_or_group for choice in [*implied, *choices]}
-        return Layers(applicable(files, named, touched), listed.options, tricks)
+        return Layers(applicable(files, named, touched), listed.options, tricks, left_to_size)
+
+    def _listed(self, choices: Sequence[Override]) -> tuple[DefaultsList, frozenset[str]]:
+        """The defaults list, and the text groups that are left to the size.
+
+        Hydra lets a choice or another file's override win over the size's. Two more things do: an option that the
+        user's primary config lists in place of the usual one, and data that is tokens already.
+        """
+
+        def listed_with(*lines: str) -> DefaultsList:
+            return defaults_list(
+                self.repository, self.config_name, self._for_hydra([*map(overrides.parse, lines), *choices])
+            )
+
+        listed = listed_with()
+        chosen = {choice.key_or_group for choice in choices}.union(*(self._file(file).chooses for file in listed.files))
+        own = {group: option for group, option in self._text_in_primary().items() if group not in chosen}
+        lines = [f"{group}={overrides.quoted(option)}" for group, option in own.items()]
+        if lines:
+            listed = listed_with(*lines)
+        left_to_size = frozenset(TEXT_GROUPS) - chosen - own.keys()
+        size_brings_tokenizer = "tokenizer" in left_to_size and listed.options.get("tokenizer") not in ("bytes", None)
+        if size_brings_tokenizer and _is_tokens(merged_files(map(self._file, listed.files)).get("data")):
+            listed = listed_with(*lines, "tokenizer=bytes")
+        return listed, left_to_size
+
+    def _text_in_primary(self) -> dict[str, str]:
+        """The data and the tokenizer that a user's copy of config.yaml lists, where they are not the usual ones."""
+        primary = self.repository.load_config(self.config_name)
+        entries = (primary.defaults_list or []) if primary else []
+        listed = {str(entry.group): entry.value for entry in entries if isinstance(entry, GroupDefault)}
+        return {
+            group: option
+            for group, usual in (("data", "stdlib"), ("tokenizer", "bytes"))
+            if isinstance(option := listed.get(group), str) and option != usual and "${" not in option
+        }
 
     def _for_hydra(self, choices: Sequence[Override]) -> list[Override]:
         """The same choices, with `stability` as one list, and with a deleted group as its option `none`."""
@@ -136,7 +180,10 @@ class Library(ConfigLoaderImpl):
         entries = loaded.defaults_list or []
         overriding = [entry for entry in entries if isinstance(entry, GroupDefault) and entry.override]
         chooses = frozenset(str(entry.group).removeprefix("/") for entry in overriding)
-        return ConfigFile(str(default.config_path), package, values, chooses)
+        path = str(default.config_path)
+        if path.startswith("size/") and is_bundled(path):
+            chooses -= set(TEXT_GROUPS)  # those are only defaults, which take nothing from another file
+        return ConfigFile(path, package, values, chooses)
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
         """Give Hydra only its own settings from a file, and a copy of those, since its merge changes them."""
@@ -171,6 +218,15 @@ class Library(ConfigLoaderImpl):
 def set_override_dirname(hydra: DictConfig, asked: list[Override]) -> None:
     style = hydra.job.config.override_dirname
     hydra.job.override_dirname = get_overrides_dirname(asked, style.exclude_keys, style.item_sep, style.kv_sep)
+
+
+def _is_tokens(data: object) -> bool:
+    """A task makes its own tokens, and only the user knows what made a token file."""
+    from ablate.data.sources import TokenFiles
+    from ablate.data.tasks import Task
+
+    source = GROUPS["data"].get(str(data.get("kind"))) if isinstance(data, dict) else None
+    return source is not None and issubclass(source, TokenFiles | Task)
 
 
 def _tricks_after(tricks: list[str], choice: Override) -> list[str]:

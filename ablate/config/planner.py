@@ -16,8 +16,11 @@ from ablate.config.inheriting import Inherited
 from ablate.config.overrides import NO_CHANGES, Changes, as_overrides, quote_text
 from ablate.data.copies import refuse_copy_in_val_path, refuse_copy_in_val_set
 from ablate.data.corpus import Corpus, prepare
+from ablate.data.hub import Hub
 from ablate.data.scored_tasks import find_task, read_val_set
 from ablate.data.sources import TokenFiles
+from ablate.data.stand_in import stand_in
+from ablate.data.text import is_prepared
 from ablate.errors import UsageError
 from ablate.jobs.job import Job
 from ablate.jobs.opening import Origin, open_origin
@@ -40,8 +43,11 @@ _NAMES = ("label", "wandb.group", "wandb.arm", "wandb.job_type")
 class Planner:
     """One command's jobs. It composes each list of overrides once, and prepares each corpus once."""
 
-    def __init__(self, composer: Composer) -> None:
+    def __init__(self, composer: Composer, *, downloads: bool = True) -> None:
+        """Without `downloads`, text that would have to be downloaded gets a stand-in, whose jobs cannot be trained."""
         self.composer = composer
+        self.downloads = downloads
+        self.has_stand_ins = False
         self._draft = functools.lru_cache(maxsize=1024)(composer.draft)
         self._prepare = functools.cache(prepare)
         self._check_val_path = functools.cache(refuse_copy_in_val_path)
@@ -73,6 +79,14 @@ class Planner:
         return draft.resolved({**changes, "train.steps": steps})
 
     def corpus(self, spec: RunSpec) -> Corpus:
+        data = spec.data
+        if not self.downloads and isinstance(data, Hub) and data.is_remote and not is_prepared(data):
+            self.has_stand_ins = True
+            tokens = (
+                round(data.max_tokens * data.bytes_per_token) if spec.tokenizer.kind == "bytes" else data.max_tokens
+            )
+            vocab_size, _ = spec.tokenizer.vocabulary(data.cache)
+            return stand_in(data, spec.tokenizer, vocab_size, tokens + 1)  # the last target
         corpus = self._prepare(spec.data, spec.tokenizer)
         self._check_val_path(corpus, spec.data)
         for name, path in spec.val_sets.items():

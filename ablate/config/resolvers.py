@@ -15,6 +15,7 @@ from omegaconf.errors import GrammarParseError
 from omegaconf.resolvers import oc
 
 from ablate.config.overrides import TEXT_KEYS
+from ablate.config.rates import starting_rate
 from ablate.terminal import warn_once
 
 
@@ -36,6 +37,11 @@ def _kv_heads(n_heads: object, group: int) -> int:
 
 def _product(*factors: object) -> int:
     return math.prod(_part(factor, 1) for factor in factors)
+
+
+def _starting_rate(size: str, batch_size: object, seq_len: object, parametrization: DictConfig) -> float:
+    base_width = parametrization.get("base_width")
+    return starting_rate(size, _product(batch_size, seq_len), None if base_width is None else _part(base_width, 1))
 
 
 def usual_decay(decay: str) -> float:
@@ -77,6 +83,7 @@ _OWN: dict[str, Callable[..., object]] = {
     "root": _root,
     "kv_heads": _kv_heads,
     "product": _product,
+    "starting_rate": _starting_rate,
     "usual_decay": usual_decay,
     "window_if_used": _window_if_used,
     "if_local_and_global": _if_local_and_global,

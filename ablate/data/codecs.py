@@ -28,6 +28,7 @@ _PIECE = 1 << 16  # a longer document is cut, so that all cores get work and mem
 _LAST_GAP = re.compile(rb"(?s).*[!-~](?= [!-~])")
 _ONE_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _END = "<|endoftext|>"  # added to a tokenizer that has none of these
+_GPT2 = "openai-community/gpt2"
 _ENDS = (_END, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "<|eos|>", "[EOS]", "[SEP]")
 
 
@@ -249,15 +250,23 @@ class Pretrained(Tokenizer, kind="pretrained"):
         # A copy in the cache lets a cluster's nodes do without the network.
         return LibraryCodec(_kept(cache, digest("hub", self.name), self._download), self.name, self.separator)
 
+    def vocabulary(self, cache: Path) -> tuple[int, int]:
+        """The sizes bring GPT-2's, and their models can be described and timed without the network."""
+        if self.name == _GPT2 and self.separator is None and not user_path(_GPT2).exists():
+            return 50_257, 50_256
+        return super().vocabulary(cache)
+
     def _download(self) -> str:
         from huggingface_hub import hf_hub_download
 
+        log.info(f"Downloading the tokenizer {self.name}, which takes a few megabytes.")
         try:
             return Path(hf_hub_download(str(self.name), "tokenizer.json")).read_text(encoding="utf-8")
         except Exception as error:  # a bad name, a gated model and no connection have no common base
             reason = str(error).strip().splitlines()[0]
             raise UsageError(
-                f"tokenizer {self.name} is no file, and the hub gave no tokenizer.json: {reason}"
+                f"tokenizer {self.name} is no file, and the hub gave no tokenizer.json: {reason}\n"
+                "With no network, name a copy as tokenizer=FILE.json, or train one on the text with tokenizer=bpe."
             ) from None
 
 

@@ -43,6 +43,7 @@ class Corpus:
     tokens: int  # training and held out, without the separators that ablate adds
     task: Task | None = None  # which then makes the batches, in place of `train` and `val`
     held_out: int | None = None  # all that could be scored, in the unit of `data.val_bytes`; None: no limit
+    is_stand_in: bool = False  # whether it holds nothing, and serves only for planning
 
     @property
     def separator(self) -> int | None:

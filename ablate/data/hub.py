@@ -16,15 +16,21 @@ from pydantic import Field, model_validator
 from ablate.data.files import find_files, is_saved_dataset, stamp
 from ablate.data.records import document_in
 from ablate.data.sources import DataFiles, Document, TextSource
-from ablate.errors import UsageError
+from ablate.errors import DownloadFailed, UsageError
 from ablate.paths import user_path
 from ablate.spec import digest
 from ablate.store.files import Stored, make_folder, remove
 from ablate.store.ownership import foreign_in_prepared
+from ablate.terminal import count
 
 log = logging.getLogger(__name__)
 
 _ROWS_BETWEEN_MARKS = 10_000
+_COPIES_ON_DISK = 3  # while it is prepared: the rows, the spool that is split, and the split text
+_WITHOUT_NETWORK = (
+    "With no network, name text that is on this machine, as in: data=text data.path=FILE tokenizer=bpe\n"
+    "Or run `ablate prepare` with the same overrides where there is one, and copy data.cache_dir here."
+)
 
 
 class Hub(TextSource, kind="hub"):
@@ -46,19 +52,28 @@ class Hub(TextSource, kind="hub"):
     def label(self) -> str:
         return f"data.name={self.name}"
 
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.name) and not user_path(str(self.name)).is_dir()
+
+    @property
+    def budget(self) -> float:
+        """The bytes of text that are read from `split`, with those that are then held out."""
+        trained_share = 1 if self.val_split else 1 - self.held_out
+        return self.max_tokens * self.bytes_per_token / trained_share
+
     def files(self) -> DataFiles:
         if not self.name:
             raise UsageError("data=hub needs data.name=OWNER/DATASET, or the folder of a dataset.")
-        if not user_path(self.name).is_dir():
+        if self.is_remote:
             return DataFiles([], [])
         return DataFiles(find_files("data.name", self.name), [])
 
     def documents(self, files: list[Path]) -> Iterator[Document]:
-        trained_share = 1 if self.val_split else 1 - self.held_out
-        return self._up_to(self.split, self.max_tokens * self.bytes_per_token / trained_share)
+        return self._up_to(self.split)
 
     def validation_documents(self, files: list[Path]) -> Iterator[Document] | None:
-        return self._up_to(self.val_split, self.max_tokens * self.bytes_per_token) if self.val_split else None
+        return self._up_to(self.val_split) if self.val_split else None
 
     def on_prepared(self) -> None:
         for split in filter(None, [self.split, self.val_split]):
@@ -72,7 +87,10 @@ class Hub(TextSource, kind="hub"):
         name = digest(self.name, self.subset, self.revision, split, self.field, stamps)[:16]
         return Download(self.cache / "downloads" / name)
 
-    def _up_to(self, split: str, budget: float) -> Iterator[Document]:
+    def _up_to(self, split: str) -> Iterator[Document]:
+        if self.is_remote:
+            log.info(f"Downloading the {split} split of {self.name}: {download_size(self.budget)}.")
+        budget = self.budget
         download = self._download(split)
         taken = 0
         try:
@@ -87,7 +105,7 @@ class Hub(TextSource, kind="hub"):
             kept = f"The {download.rows:,} rows that arrived are kept, and the same command goes on from there."
             if split == self.split and (enough := int(self.max_tokens * taken / budget)):
                 kept += f" To train on them alone, set data.max_tokens={enough}."
-            raise UsageError(f"{error}\n{kept}") from None
+            raise type(error)(f"{error}\n{kept}") from None
 
     def _arriving(self, split: str, download: "Download") -> Iterator[str]:
         """The texts after those that the download has."""
@@ -103,7 +121,10 @@ class Hub(TextSource, kind="hub"):
         except UsageError:
             raise
         except Exception as error:  # `datasets` has no common base for a bad name, split, file or connection
-            raise UsageError(f"{self.label} could not be streamed: {type(error).__name__}: {error}") from None
+            failure = f"{self.label} could not be streamed: {type(error).__name__}: {error}"
+            if not self.is_remote:
+                raise UsageError(failure) from None
+            raise DownloadFailed(failure if download.rows else f"{failure}\n{_WITHOUT_NETWORK}") from None
 
     def _open(self, split: str) -> Any:
         """A `datasets.IterableDataset`."""
@@ -120,6 +141,10 @@ class Hub(TextSource, kind="hub"):
         if split not in splits:
             raise UsageError(f"{self.label} has no split {split!r}. Its splits are: {', '.join(splits)}.")
         return splits[split].with_format(None).to_iterable_dataset()
+
+
+def download_size(text_bytes: float) -> str:
+    return f"up to {count(text_bytes)}B of text, which takes {count(_COPIES_ON_DISK * text_bytes)}B of disk to prepare"
 
 
 class Bookmark(Stored):

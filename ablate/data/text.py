@@ -88,14 +88,23 @@ def preparing(cache: Path) -> AbstractContextManager[None]:
     return locked(cache / "lock", lambda: log.info("Another command is preparing data; waiting."))
 
 
+def _pointer(source: TextSource, files: DataFiles) -> Path:
+    """The file that names the source's text, once that is in the cache."""
+    of_scoring = ("val_bytes", "val_skip", "max_epochs", "cache_dir")
+    fields = {key: value for key, value in source.dump(neutral=False).items() if key not in of_scoring}
+    stamps = [list(map(stamp, group)) for group in files]
+    return source.cache / "sources" / digest(TextMeta.latest_format, fields, stamps)[:24]
+
+
+def is_prepared(source: TextSource) -> bool:
+    return _follow(_pointer(source, source.files()), source.cache) is not None
+
+
 def split_text(source: TextSource) -> SplitText:
     """Read and split the source, unless its files are as they were when that was last done."""
     cache = source.cache
     files = source.files()
-    of_scoring = ("val_bytes", "val_skip", "max_epochs", "cache_dir")
-    fields = {key: value for key, value in source.dump(neutral=False).items() if key not in of_scoring}
-    stamps = [list(map(stamp, group)) for group in files]
-    pointer = cache / "sources" / digest(TextMeta.latest_format, fields, stamps)[:24]
+    pointer = _pointer(source, files)
     if found := _follow(pointer, cache):
         return found
     with preparing(cache):

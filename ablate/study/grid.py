@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from ablate.config.planner import Planner
-from ablate.errors import UsageError
+from ablate.errors import DownloadFailed, UsageError
 from ablate.jobs.job import Job
 from ablate.jobs.run_spec import label_of
 from ablate.report.text.words import listed
@@ -67,6 +67,8 @@ class Grid:
             overrides = self._planner.composer.without_absent_fields(combination)
             levels = [line for line in all_levels if line in overrides]
             job = self._planner.job(overrides)
+        except DownloadFailed:
+            raise
         except UsageError as error:
             self._reasons.setdefault(self._name(levels), str(error))
             return

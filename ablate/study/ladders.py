@@ -1,10 +1,12 @@
 """What the rungs of a ladder have to share: one validation text, and over budgets one trunk."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ablate.config.composer import Composer
+from ablate.config.layers import TEXT_GROUPS, Layers, merged_files
 from ablate.config.overrides import Changes, as_overrides
 from ablate.errors import UsageError
 from ablate.jobs.run_spec import RunSpec
@@ -27,6 +29,38 @@ class Sharing:
     changes: dict[str, float] = field(default_factory=dict)  # for every rung
     on_trunk: list[str] = field(default_factory=list)  # the rungs that share one
     notices: list[str] = field(default_factory=list)
+
+
+def shared_text(composer: Composer, rungs: Sequence[Sequence[str]], arms: Iterable[Sequence[str]]) -> list[str]:
+    """Where the rungs' sizes bring different data or tokenizers, the choices that give all of them the widest one's.
+
+    `rungs` are all the overrides of each rung. `arms` are those of each arm, and what their files choose stays.
+    """
+    layers = [composer.layers(overrides) for overrides in rungs]
+    differing = [
+        group
+        for group in TEXT_GROUPS
+        if all(group in rung.left_to_size for rung in layers) and len({rung.options[group] for rung in layers}) > 1
+    ]
+    if not differing:
+        return []
+    of_arms = {group for overrides in arms for file in composer.layers(overrides).files for group in file.chooses}
+    widest = max(layers, key=_width_of_size)
+    return [f"{group}={widest.options[group]}" for group in differing if group not in of_arms]
+
+
+def _width_of_size(layers: Layers) -> int:
+    width = merged_files(file for file in layers.files if file.group == "size").get("model", {}).get("d_model")
+    return width if isinstance(width, int) else 0
+
+
+def one_stream(specs: Sequence[RunSpec]) -> Changes:
+    """Arms that would each read a dataset up to their own budget read as much as the longest, to hold out one text."""
+    amounts = [getattr(spec.data, "max_tokens", None) for spec in specs]
+    follow_their_budgets = amounts == [spec.train.tokens for spec in specs]
+    if not follow_their_budgets or len(set(amounts)) == 1:
+        return {}
+    return {"data.max_tokens": max(spec.train.tokens for spec in specs)}
 
 
 def sharing_for(file: SweepFile, rungs: Sequence[Place], specs: Sequence[RunSpec], first_keys: set[str]) -> Sharing:

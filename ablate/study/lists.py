@@ -24,7 +24,8 @@ def study_of_lists(planner: Planner, axes: Sequence[Axis], settings: Sequence[st
     if "stress" in given and given["stress"] != "stress=false" and values["seeds"] == "auto":
         del values["seeds"]  # it takes a fixed number
 
-    grid = Grid(planner, axes)
+    # The study may need more of a dataset than any one cell does, so it alone downloads.
+    grid = Grid(Planner(planner.composer, downloads=False) if planner.downloads else planner, axes)
     if len(grid.cells) < 2:
         reasons = "".join(f"\n{cell.name}: {cell.reason}" for cell in grid.left_out)
         raise UsageError(f"There is nothing to compare, since these values make only one arm.{reasons}")

@@ -22,6 +22,7 @@ from ablate.store.sweep import StoredArm, SweepRecord, size_tolerance
 from ablate.study.deciding import deciding_command
 from ablate.study.epochs import Reading
 from ablate.study.grid import Axis, Grid, GridCell, plain_number, question_about
+from ablate.study.ladders import one_stream
 from ablate.terminal import in_epochs, warn_once
 
 _LEAST_RATES = 3  # to have one on each side of the best
@@ -62,6 +63,8 @@ class Multirun:
         budgets = {(cell.job.spec.train.steps, cell.job.spec.train.tokens) for cell in self.grid.cells}
         if len(budgets) > len(dict(budgets)):
             lacks.append("arms with equal tokens")
+        if len({cell.job.corpus.val_hash for cell in self.grid.cells}) > 1:
+            lacks.append("one validation text")
         if any(cell.job.epochs > self._max_epochs for cell in self.grid.cells):
             lacks.append(f"no more than {in_epochs(self._max_epochs)}")
         if not lacks or not self.deciding_command:
@@ -168,10 +171,11 @@ class Multirun:
             elif key != "wandb.group" and (axis[0] != "seed=0" or self._flags):  # a user's file may list seeds
                 others.append(axis[0])
         if len({job.corpus.val_hash for job in jobs}) > 1:
-            sources = {digest(job.spec.data.dump() | {"val_bytes": 0}) for job in jobs}
-            if len(sources) > 1 or "data.val_bytes" in self.grid.keys:
+            evened = {"val_bytes": 0} | ({"max_tokens": 0} if one_stream([job.spec for job in jobs]) else {})
+            if len({digest(job.spec.data.dump() | evened) for job in jobs}) > 1 or "data.val_bytes" in self.grid.keys:
                 return None
-            others.append(f"data.val_bytes={max(job.spec.data.val_bytes for job in jobs)}")
+            if len(sizes := {job.spec.data.val_bytes for job in jobs}) > 1:
+                others.append(f"data.val_bytes={max(sizes)}")
         ideas = {job.idea for job in jobs}
         if len(ideas) == 1:  # the arms differ in their learning rate alone
             others.append("tune=none")

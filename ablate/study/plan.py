@@ -27,6 +27,8 @@ from ablate.study.ladders import (
     at_another_budget,
     check_predictable,
     link_rates,
+    one_stream,
+    shared_text,
     sharing_for,
 )
 from ablate.study.matching import match, match_tokens
@@ -183,8 +185,10 @@ class Study:
         for place in rungs:
             with self._blaming(place.key):
                 configs.append(self._stack.on_top(self._common, place.overrides))
+        configs = self._on_one_text(configs)
+        for place, config in zip(rungs, configs, strict=True):
             with self._blaming(f"{self.file.design}.{labelled(baseline, place.name)}"):
-                specs.append(self._spec(self._stack.on_top(configs[-1], of_baseline)))
+                specs.append(self._spec(self._stack.on_top(config, of_baseline)))
         sharing = sharing_for(self.file, rungs, specs, configs[0].overridden(of_baseline).keys)
         self.on_trunk += sharing.on_trunk
         self.notices += sharing.notices
@@ -195,17 +199,33 @@ class Study:
             with self._blaming(""):
                 check_predictable([arm for arm in baselines if arm.condition == rungs[0].condition])
 
+    def _on_one_text(self, rungs: Sequence[Stacked]) -> list[Stacked]:
+        arms = (self._stack.on_top(rungs[0], of_arm).overrides for of_arm in self.layout.arms.values())
+        with self._blaming(""):
+            choices = shared_text(self.planner.composer, [rung.overrides for rung in rungs], arms)
+        if choices:
+            self.notices.append(f"Every rung has {' '.join(choices)}, as the largest size does.")
+        return [rung.overridden(choices) for rung in rungs]
+
     def _arms_at(self, place: Place, below: Stacked, rung: RunSpec) -> list[PlannedArm]:
         """`rung` is the baseline there. With `train.tokens_per_param`, its size sets the budget of every arm."""
         with_steps = below
         if rung.train.tokens_per_param:
             with_steps = below.changed({TOKENS_PER_PARAM: None, "train.steps": rung.train.steps})
-        arms: list[PlannedArm] = []
+        configs, specs = {}, []
         for name, of_arm in self.layout.arms.items():
             has_own_budget = any(key_of(line).startswith(TOKENS_PER_PARAM) for line in of_arm)
             with self._blaming(f"{self.file.design}.{labelled(name, place.name)}"):
-                config = self._stack.on_top(below if has_own_budget else with_steps, of_arm)
-                arms.append(self._matched_arm(name, place, config, arms[0].job if arms else None))
+                configs[name] = self._stack.on_top(below if has_own_budget else with_steps, of_arm)
+                specs.append(self._spec(configs[name]))
+        shared = one_stream(specs)
+        self.notices += [
+            f"Every arm has {line}, so that one validation text serves all." for line in as_overrides(shared)
+        ]
+        arms: list[PlannedArm] = []
+        for name, config in configs.items():
+            with self._blaming(f"{self.file.design}.{labelled(name, place.name)}"):
+                arms.append(self._matched_arm(name, place, config.changed(shared), arms[0].job if arms else None))
         return arms
 
     def _matched_arm(self, name: str, place: Place, config: Stacked, baseline: Job | None) -> PlannedArm:
@@ -218,7 +238,7 @@ class Study:
         if baseline and job.corpus.val_hash != baseline.corpus.val_hash:
             raise UsageError(
                 "it would be scored on other validation text than the baseline, so the two cannot be "
-                "compared. Give all arms the same data.* keys; data.val_bytes follows the size unless set."
+                "compared. Give all arms the same data.* keys; data and data.val_bytes follow the size unless set."
             )
         if self.file.stress and RATE in config.keys:
             raise UsageError(f"{RATE} is set, and stress would ignore it. Use stress: [RATES].")

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
+from ablate.data.hub import Hub, download_size
 from ablate.jobs.job import Job
 from ablate.jobs.run_spec import RunSpec
 from ablate.method.plan import Arm
@@ -40,6 +41,7 @@ def preview(planned: Study | Multirun, devices: int | None) -> tuple[dict[str, A
         procedure = f"Each arm is trained{rates} on {counted(len(first.tuning_seeds) + len(first.seeds), 'seed')}."
     values = forecast | {
         "epochs": max(job.epochs for job in _jobs_of(planned)),
+        "download_bytes": _bytes_to_download(_jobs_of(planned)),
         "arms": arms,
         "left_out": [cell.model_dump() for cell in planned.left_out],
     }
@@ -57,13 +59,24 @@ def _jobs_of(planned: Study | Multirun) -> list[Job]:
     return [cell.job for cell in planned.grid.cells]
 
 
+def _bytes_to_download(jobs: Sequence[Job]) -> int:
+    """Each budget of a dataset is a download of its own."""
+    sources = [job.spec.data for job in jobs if job.corpus.is_stand_in]
+    downloads = {(data.name, data.subset, data.budget) for data in sources if isinstance(data, Hub)}
+    return round(sum(budget for _, _, budget in downloads))
+
+
 def _about_the_text(jobs: Sequence[Job]) -> Iterator[str]:
     by_source: dict[str, list[Job]] = {}
     for job in jobs:
         by_source.setdefault(job.corpus.label, []).append(job)
     for source, readers in by_source.items():
         least, most = (in_epochs(pick(job.epochs for job in readers)) for pick in (min, max))
-        if readers[0].corpus.task:
+        if text_bytes := _bytes_to_download(readers):
+            yield f"{source} is not here yet. Training first downloads {download_size(text_bytes)}."
+            yield f"A run takes at most about {most} of it, unless the dataset runs out."
+            yield "Stored runs are known by their text, so none on it is counted until it is here."
+        elif readers[0].corpus.task:
             yield f"{source} draws each batch afresh, so it has no epochs."
         elif least == most:
             yield f"Each run takes {most} of {source}."

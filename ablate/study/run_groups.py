@@ -183,14 +183,16 @@ def sweep_that_decides(groups: Sequence[Group], ignored: Collection[str]) -> str
 
 
 def _follows_from_its_overrides(run: Kept) -> bool:
-    """Not so where it took files of the user's own, since a run does not record where those are."""
+    """Not so where it took other defaults, or files of the user's own, whose place a run does not record."""
     from ablate.config.planner import open_planner
 
     try:
         planner, lines = open_planner(run.record.overrides)
-        return planner.spec(lines).identity() == _spec_of(run).identity()
+        today, stored = planner.spec(lines), _spec_of(run)
     except UsageError:
         return False
+    has_same_text = (today.data.kind, today.tokenizer.kind) == (stored.data.kind, stored.tokenizer.kind)
+    return has_same_text and today.identity() == stored.identity()
 
 
 def _architecture_of(run: Kept) -> "Architecture":

@@ -1,24 +1,20 @@
 """A sweep file's `tune:`, as a checked plan for each arm."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ablate.config.composer import Composer
 from ablate.config.planner import Planner
 from ablate.errors import UsageError, nearest, suggest
 from ablate.jobs.job import Job
 from ablate.method.plan import SearchPlan, TunedKey
 from ablate.method.tuning.searches import rates_around
 from ablate.model.cost import cost
-from ablate.optim.optimizers import AdamW
 from ablate.spec import flatten, within
 from ablate.store.configs import BOOKKEEPING, RATE
 from ablate.study.file import KeyValues, SweepFile
 from ablate.study.stacking import Stacked
 
 MOST_KEYS = 6
-_SIZES_FOR_GPUS = ("10m", "40m", "124m", "350m", "1b")
 _RATE_REACH = 2**1.5  # where several keys are tuned, the first rates lie within this factor of the start
 
 
@@ -72,22 +68,6 @@ def tuning_budget(file: SweepFile, keys: Sequence[KeyValues]) -> int | None:
     return file.tune_budget or (most + 1) * (most + 2)
 
 
-def likely_rate(arm: ArmToTune) -> float:
-    """The configured rate, unless it is the cautious default of a size for GPUs.
-
-    It is then moved by whole octaves towards the fit of Porian et al. 2024, for the base model's parameters.
-    """
-    spec, shipped = arm.job.spec, Composer.bundled()
-    if spec.size not in _SIZES_FOR_GPUS or RATE in arm.config.keys or spec.init_from:
-        return spec.optimizer.lr
-    is_default = spec.optimizer.lr == shipped.values([f"size={spec.size}"])["optimizer"]["lr"]
-    if not is_default or not isinstance(spec.optimizer, AdamW):
-        return spec.optimizer.lr
-    params = cost(arm.job.architecture).params_active_non_embedding / spec.ratios.width**2 / spec.ratios.depth
-    fitted = 0.0047 * (max(params, 10e6) / 108e6) ** (-1 / 3)
-    return float(spec.optimizer.lr * 2 ** round(math.log2(fitted / spec.optimizer.lr)))
-
-
 def plan_search(
     planner: Planner, file: SweepFile, arm: ArmToTune, keys: KeyValues, several: bool
 ) -> tuple[SearchPlan | None, list[float]]:
@@ -98,14 +78,13 @@ def plan_search(
         if keys.get(key) is not None:
             raise UsageError(f"{key} is set, and tuning would ignore it. Add tune: none, or leave it out.")
     configured, rates = arm.job.spec.optimizer.lr, keys.get(RATE)
-    # An arm that sets its own rate starts from there.
+    # An arm with a rate of its own, which another batch or parametrization can bring, starts from there.
     follows = (
         RATE in keys and rates is None and arm.job is not arm.baseline and configured == arm.baseline.spec.optimizer.lr
     )
-    centre = likely_rate(arm)
     if not several:
-        return SearchPlan(follows_baseline=follows, has_own_grid=bool(rates)), list(rates or rates_around(centre))
-    ranges = {key: values or (centre / _RATE_REACH, centre * _RATE_REACH) for key, values in keys.items()}
+        return SearchPlan(follows_baseline=follows, has_own_grid=bool(rates)), list(rates or rates_around(configured))
+    ranges = {key: values or (configured / _RATE_REACH, configured * _RATE_REACH) for key, values in keys.items()}
     tuned = [_tuned_key(planner, file, arm, key, values) for key, values in sorted(ranges.items())]
     return SearchPlan(follows_baseline=follows, keys=tuned), []
 

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from manual import PAGES, Snippet, snippets
 from support import ROOT, job_for, shell
@@ -29,7 +28,6 @@ OTHER_PROGRAMS = ("source", "cd", "git")
 # What would be downloaded, and the local files that take its place.
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "small_llama",
-    "data=fineweb_edu": "data=fineweb_edu data.name=dataset data.subset=null data.max_tokens=1000000",
     "arc_easy,": "",
 }
 # These time or train many models. They are stopped here, once their flags and overrides have been accepted.
@@ -52,8 +50,8 @@ def workspace(tmp_path_factory, corpus):
     for folder in ("examples", "benchmarks"):
         (home / folder).symlink_to(ROOT / folder)
     text = corpus.read_text(encoding="utf-8")
-    documents = [f"{number} {text[number : number + 3000]}" for number in range(1500)]
-    for folder in ("books", "shards", "dataset", "nanoGPT/data/openwebtext"):
+    documents = [f"{number} {text[number : number + 3000]}" for number in range(200)]
+    for folder in ("books", "shards", "nanoGPT/data/openwebtext"):
         (home / folder).mkdir(parents=True)
     for file in ("books.txt", "tinyshakespeare.txt"):
         (home / file).write_text(text, encoding="utf-8")
@@ -62,8 +60,7 @@ def workspace(tmp_path_factory, corpus):
         (home / "books" / f"{source.stem}.txt").write_bytes(source.read_bytes())
     for file, field in (("corpus.jsonl.gz", "text"), ("shards/0.jsonl.zst", "content")):
         with pa.output_stream(home / file) as stream:
-            stream.write("".join(json.dumps({field: document}) + "\n" for document in documents[:200]).encode())
-    pq.write_table(pa.table({"text": documents}), home / "dataset" / "train.parquet")
+            stream.write("".join(json.dumps({field: document}) + "\n" for document in documents).encode())
     tokens = np.random.default_rng(0).integers(50257, size=200_000, dtype=np.uint16)
     tokens.tofile(home / "nanoGPT/data/openwebtext/train.bin")
     question = {"context": "The sky is", "choices": ["red", "blue"], "answer": 1}

@@ -241,15 +241,15 @@ def test_all_arms_get_the_baselines_budget_and_all_rungs_one_validation_text():
 @pytest.mark.parametrize(
     ("base", "centre"),
     [
-        (["size=10m"], 8e-3),  # Porian et al. 2024 fit 1.0e-2, 4.5e-3 and 2.2e-3
-        (["size=124m"], 4e-3),
-        (["size=1b"], 1.6e-3),
-        (["size=124m", "parametrization=mup"], 8e-3),
-        (["size=124m", "optimizer.lr=1e-3"], 1e-3),
+        (["size=10m"], 2e-3),
+        (["size=1b"], 4e-4),
+        (["size=124m", "train.batch_size=32"], 1e-3 / 4),
+        (["size=1b", "parametrization=mup"], 4e-3),
+        (["size=124m", "optimizer.lr=3e-3"], 3e-3),
         (["size=tiny"], 4e-3),
     ],
 )
-def test_tuning_starts_where_the_best_rate_is_likely_and_reaches_it(base, centre):
+def test_tuning_starts_at_a_single_runs_rate_and_reaches_a_far_better_one(base, centre):
     asked = []
 
     def loss(run):
