@@ -234,7 +234,9 @@ def test_a_mistyped_key_gets_a_suggestion(typed, meant, dry):
 
 @pytest.mark.parametrize("change", ["model.ffn_ratio=2", "model.ffn_ratio=8", "preset=gemma2", "attention=mqa"])
 def test_matching_keeps_the_head_dimension_and_a_gpus_widths(change, dry):
-    result = dry(f"arms: {{a: [], b: [{change}]}}", "size=124m", "data=recall", "train.batch_size=8")
+    result = dry(
+        f"arms: {{a: [], b: [{change}]}}", "size=124m", "tokenizer=bytes", "train.batch_size=8", "train.steps=8"
+    )
     assert result.code == 0, result.text
     arm = result.arms["b"]
     before, after = (
