@@ -212,12 +212,14 @@ class Study:
         with_steps = below
         if rung.train.tokens_per_param:
             with_steps = below.changed({TOKENS_PER_PARAM: None, "train.steps": rung.train.steps})
-        configs, specs = {}, []
+        configs = {}
+        specs: list[RunSpec] = []
         for name, of_arm in self.layout.arms.items():
             has_own_budget = any(key_of(line).startswith(TOKENS_PER_PARAM) for line in of_arm)
             with self._blaming(f"{self.file.design}.{labelled(name, place.name)}"):
                 configs[name] = self._stack.on_top(below if has_own_budget else with_steps, of_arm)
-                specs.append(self._spec(configs[name]))
+                steps = self._matched_steps(name, configs[name], specs[0]) if specs else NO_CHANGES
+                specs.append(self._spec(configs[name].changed(steps)))
         shared = one_stream(specs)
         self.notices += [
             f"Every arm has {line}, so that one validation text serves all." for line in as_overrides(shared)
@@ -228,10 +230,13 @@ class Study:
                 arms.append(self._matched_arm(name, place, config.changed(shared), arms[0].job if arms else None))
         return arms
 
+    def _matched_steps(self, name: str, config: Stacked, baseline: RunSpec) -> Changes:
+        if self.file.match == "none" or any(map(_sets_budget, self.layout.arms[name])):
+            return NO_CHANGES
+        return match_tokens(self._spec(config), baseline)
+
     def _matched_arm(self, name: str, place: Place, config: Stacked, baseline: Job | None) -> PlannedArm:
-        matched: Changes = NO_CHANGES
-        if baseline and self.file.match != "none" and not any(map(_sets_budget, self.layout.arms[name])):
-            matched = match_tokens(self._spec(config), baseline.spec)
+        matched = self._matched_steps(name, config, baseline.spec) if baseline else NO_CHANGES
         job = self._job(config, matched)
         self.planner.refuse_own_hydra_settings(config.overrides, self._stack.arguments)
         check_measurable(self.file.metric or "val_loss", job)

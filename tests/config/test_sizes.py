@@ -109,7 +109,8 @@ def test_a_ladder_of_sizes_has_the_text_of_its_largest():
 
 
 def test_arms_of_different_budgets_read_one_stream():
-    runs = runs_of({"base": ["size=10m"], "arms": {"a": [], "b": ["train.steps=9000"]}, "tune": "none"})
+    arms = {"a": [], "longer": ["train.steps=9000"], "in fewer steps": ["train.batch_size=256"]}
+    runs = runs_of({"base": ["size=10m"], "arms": arms, "tune": "none"})
     assert {run.config.data.max_tokens for run in runs} == {9000 * 64 * 512}
 
 

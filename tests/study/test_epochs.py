@@ -56,7 +56,7 @@ def verdict_of(result):
         ({"base": [steps(3)], "worth": True}, 6),
         ({"ladder": {"short": [steps(1)], "long": [steps(7)]}}, 7),
         ({"ladder": {str(n): [steps(n)] for n in (1, 2, 3)}, "predict": {"far": [steps(9)]}}, 9),
-        ({"base": [steps(3)], "arms": {"a": [], "b": ["train.batch_size*=2"]}}, 6),
+        ({"base": [steps(3)], "arms": {"a": [], "b": ["train.steps*=2"]}}, 6),
     ],
 )
 def test_a_sweep_past_the_limit_is_refused_and_what_it_says_to_type_works(design, longest, run, tmp_path, out):
