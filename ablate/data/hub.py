@@ -27,10 +27,6 @@ log = logging.getLogger(__name__)
 
 _ROWS_BETWEEN_MARKS = 10_000
 _COPIES_ON_DISK = 3  # while it is prepared: the rows, the spool that is split, and the split text
-_WITHOUT_NETWORK = (
-    "With no network, name text that is on this machine, as in: data=text data.path=FILE tokenizer=bpe\n"
-    "Or run `ablate prepare` with the same overrides where there is one, and copy data.cache_dir here."
-)
 
 
 class Hub(TextSource, kind="hub"):
@@ -124,7 +120,14 @@ class Hub(TextSource, kind="hub"):
             failure = f"{self.label} could not be streamed: {type(error).__name__}: {error}"
             if not self.is_remote:
                 raise UsageError(failure) from None
-            raise DownloadFailed(failure if download.rows else f"{failure}\n{_WITHOUT_NETWORK}") from None
+            raise DownloadFailed(failure if download.rows else f"{failure}\n{self._offline_advice()}") from None
+
+    def _offline_advice(self) -> str:
+        return (
+            "With no network, name text that is on this machine, as in: data=text data.path=FILE tokenizer=bpe\n"
+            f"Or where there is one, run `ablate prepare` with the same size, data and tokenizer and with "
+            f"data.max_tokens={self.max_tokens}. Then copy its cache to {self.cache}."
+        )
 
     def _open(self, split: str) -> Any:
         """A `datasets.IterableDataset`."""

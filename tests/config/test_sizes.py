@@ -55,6 +55,12 @@ def no_network(monkeypatch):
     return requests
 
 
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.bench.throughput.matrix_rate", lambda runtime: 1e11)
+
+
 def text_of(spec):
     return tuple(getattr(option, "name", option.kind) for option in (spec.data, spec.tokenizer))
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import ablate as library
 from ablate.config.overrides import quote_text
-from ablate.data.codecs import LibraryCodec
+from ablate.data.codecs import LibraryCodec, Pretrained
 from ablate.errors import UsageError
 
 BPE = ["tokenizer=bpe", "tokenizer.vocab_size=320"]
@@ -19,12 +19,13 @@ def corpus_of(quick):
     return lambda *overrides: job_for(*quick, *map(quote_text, overrides)).corpus
 
 
-def test_gpt2_gives_its_published_ids(corpus_of):
+def test_gpt2_gives_its_published_ids(corpus_of, out):
     try:
         corpus = corpus_of("tokenizer=gpt2")
     except UsageError as error:
         pytest.skip(f"the hub is out of reach: {error}")
     assert corpus.vocab_size == 50257
+    assert Pretrained(name="openai-community/gpt2").vocabulary(out) == (corpus.vocab_size, corpus.separator)
     assert corpus.codec.encode(["Hello world", "<|endoftext|>"]).tolist() == [
         *[50256, 15496, 995],
         *[50256, 27, 91, 437, 1659, 5239, 91, 29],

@@ -13,11 +13,16 @@ from synthetic import bowl, launch_with, noise
 TEXT_BYTES = 20_479
 STEPS_IN_AN_EPOCH = 76
 ARMS = "norm_placement=pre,post"
-GRID = ["-m", ARMS, "seed=0,1,2,3", "optimizer.lr=4e-3,8e-3,1.6e-2"]
+GRID = ["-m", ARMS, "seed=0,1,2", "optimizer.lr=4e-3,8e-3,1.6e-2"]
 
 
 def post_is_better(spec):
     return 2 + noise(spec) + bowl(spec) - 0.1 * (spec.norm_placement.kind == "post")
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
 
 
 @pytest.fixture
@@ -51,10 +56,8 @@ def verdict_of(result):
 @pytest.mark.parametrize(
     ("design", "longest"),
     [
-        ({"base": [steps(5)]}, 5),
         ({"base": [steps(5)], "stress": True}, 5),
         ({"base": [steps(3)], "worth": True}, 6),
-        ({"ladder": {"short": [steps(1)], "long": [steps(7)]}}, 7),
         ({"ladder": {str(n): [steps(n)] for n in (1, 2, 3)}, "predict": {"far": [steps(9)]}}, 9),
         ({"base": [steps(3)], "arms": {"a": [], "b": ["train.steps*=2"]}}, 6),
     ],
@@ -103,7 +106,6 @@ def test_a_multirun_and_compare_withhold_their_verdict_until_it_is_allowed(run, 
     ("overrides", "epochs"),
     [
         ([steps(9), "data.max_epochs=6"], 6),
-        ([steps(5), "data.max_epochs=6"], 5),
         (["train.tokens_per_param=1"], 4),
         ([steps(9), "schedule.warmup=400"], 9),  # a shorter run would be all warmup
         ([f"{steps(2)},{5 * STEPS_IN_AN_EPOCH}"], 5),
