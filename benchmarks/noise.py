@@ -10,7 +10,6 @@ import math
 import multiprocessing
 import statistics
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import common  # noqa: F401  (it puts the tests' helpers on the path)
@@ -73,9 +72,9 @@ def train(case):
             average.update_parameters(trainer.model)
     result = {"loss": trainer.evaluate()["val/loss"]}
     if average:
-        corpus, trainer.corpus = trainer.corpus, job_for(*lines, "data.val_bytes=1000000").corpus
+        trainer.validation = job_for(*lines, "data.val_bytes=1000000").corpus.validation
         result["all_text"] = trainer.evaluate()["val/loss"]
-        trainer.corpus = replace(corpus)
+        trainer.validation = job.corpus.validation
         trainer.model.load_state_dict(average.module.state_dict())
         result["averaged"] = trainer.evaluate()["val/loss"]
     return result

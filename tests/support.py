@@ -91,6 +91,11 @@ def job_for(*overrides):
     return Planner(Composer.bundled()).job(overrides)
 
 
+def held_out_of(corpus):
+    """All of the held-out bytes or tokens."""
+    return corpus.validation.held_out.ids[:]
+
+
 def trainer_for(*overrides, device="cpu"):
     job = job_for(*overrides)
     return probed_trainer(job, choose_runtime(job, torch.device(device), Ranks()), Ranks())

@@ -8,6 +8,7 @@ from ablate.execute.recording import new_record
 from ablate.execute.stored_match import look_up
 from ablate.store.outputs import Store
 from ablate.store.run import StepTimes
+from ablate.store.scoring import Scoring
 from ablate.training.device.devices import choose_device
 from ablate.training.device.ranks import Ranks
 from ablate.training.device.runtime import choose_runtime
@@ -20,6 +21,10 @@ def write_run(job, loss, **fields):
     record.status, record.step = ("diverged", steps // 2) if loss is None else ("finished", steps)
     record.val_loss, record.initial_loss, record.tokens_per_s, record.seconds = loss, 5.5, 1e4, 1.0
     record.val_bits_per_byte = loss and record.val_tokens_per_byte and loss * record.val_tokens_per_byte / math.log(2)
+    if loss is not None:
+        figures = {"bits_per_byte": record.val_bits_per_byte, "tokens_per_byte": record.val_tokens_per_byte}
+        for name, text in job.scored_texts.items():
+            record.scorings.append(Scoring(name=name, source=text, text=text, loss=loss, **figures))
     rows = []
     for step in range(1, record.step + 1):
         level = (loss or 3) + 3 * (step**-0.5 - steps**-0.5)

@@ -1,43 +1,68 @@
 """What a trained model can do: its loss on long texts, its scores on tasks, and a sample of its writing."""
 
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from ablate.data.codecs import Codec
 from ablate.data.scored_tasks import ScoredTask, find_task
 from ablate.errors import UsageError
+from ablate.execute.announcing import outcome
+from ablate.jobs.job import Job
 from ablate.jobs.opening import Origin, codec_of, open_origin
 from ablate.jobs.reopening import reopened
 from ablate.measures import scores
 from ablate.measures.likelihoods import Reader
-from ablate.measures.taking import curve_name, evaluate_long, score_run
+from ablate.measures.taking import curve_name, evaluate_long, keep_curve, keep_scoring, score_run, score_text
 from ablate.model.decoding import generate
 from ablate.paths import user_path
 from ablate.store.files import unless_read_only
 from ablate.store.plots import save_plot
 from ablate.store.run import RunFolder, RunRecord
+from ablate.store.scoring import OWN_TEXT, SCORING
 from ablate.tracking.mirror import mirror_curves
 from ablate.training.device.devices import choose_device
 from ablate.training.device.ranks import Ranks
-from ablate.training.device.runtime import runtime_for_inference
+from ablate.training.device.runtime import Runtime, runtime_for_inference
+
+log = logging.getLogger(__name__)
 
 _USUAL_SAMPLE = 200  # tokens
 _SHORTEST_SAMPLE = 32  # where the model can read past its training length
 
 
 def loss_by_position(run: str, times: int, rope: str, device: str) -> dict[str, Any]:
-    """The curve out to `times` the training length. The run keeps it, and a plot of all its curves."""
+    """The curve out to `times` the training length. The run keeps it, and a plot of all its curves.
+
+    A run that an earlier version scored on its validation text is first scored again.
+    """
     from ablate.report.plots.runs import evaluation_plot
 
     folder = RunFolder.open(run)
     record = _finished_record(folder)
     job = reopened(folder)
     runtime = runtime_for_inference(device, job.spec.train.precision)
-    curve = evaluate_long(job, runtime, folder, record, times, rope)
-    mirror_curves(job, folder, record, {curve_name(rope, times): curve})
-    plot = save_plot(folder.path / "eval.png", evaluation_plot(folder.evaluations()))
-    return curve.model_dump() | {"rope": rope, "plot": str(plot)}
+    _score_again(job, runtime, folder, record)
+    curve = evaluate_long(job, runtime, folder, times, rope)
+    name = curve_name(rope, times)
+    evaluations = folder.evaluations()
+    evaluations.add(name, curve)
+    with unless_read_only(f"{folder.path} is read-only, so the run does not keep these figures."):
+        keep_curve(job, folder, record, name, curve)
+        mirror_curves(job, folder, record, {name: curve})
+    plot = save_plot(folder.path / "eval.png", evaluation_plot(evaluations))
+    losses = {"val_loss": record.val_loss, "val_bits_per_byte": record.val_bits_per_byte}
+    return curve.model_dump() | {"rope": rope, "plot": str(plot)} | losses
+
+
+def _score_again(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> None:
+    earlier = record.scoring()
+    if job.corpus.task or (earlier and earlier.version >= SCORING):
+        return
+    with unless_read_only():
+        keep_scoring(folder, record, *score_text(job, runtime, folder, OWN_TEXT))
+    log.info(outcome(record))
 
 
 def score_on_tasks(model: str, names: Sequence[str], device: str, limit: int | None) -> dict[str, scores.Scores]:

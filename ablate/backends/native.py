@@ -1,9 +1,14 @@
-"""ablate's own trainer as a backend: each trial is a job, which a stored run may have answered already."""
+"""ablate's own trainer as a backend: each trial is a job, which a stored run may have answered already.
+
+A trial on more text is the job of the trial on the usual text, scored once more.
+"""
 
 import logging
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from ablate.checks.leaks import leak_in
@@ -40,6 +45,8 @@ class SweepJob:
             stage=self.trial.stage,
             seed=self.trial.seed,
             setting=dict(self.trial.setting),
+            text=self.trial.text,
+            scored_texts=self.job.scored_texts,
             hash=self.job.hash,
             code=self.job.numerics_id,
             label=self.job.spec.label or self.label,
@@ -73,40 +80,49 @@ class Native:
         self._store = folder.store
 
     def outcomes(self, trials: Sequence[Trial], title: str | None = None) -> Outcomes:
-        """Train those that have no result yet. `title` is said if there are any."""
-        wanted = list(map(self._job_for, trials))
+        """Train or score those that have no result yet. `title` is said if there are any."""
+        usual = [trial._replace(text=1) for trial in trials]
+        wanted = list(map(self._planned, dict.fromkeys([*usual, *trials])))
         jobs = [run.within(self._folder, self._record.name) for run in wanted]
         self._store.refresh()
         self._keep_stored_precision(jobs)
         matches = [look_up(job, self._store) for job in jobs]
         warn_once(stored.notice for stored in matches)
-        untrained = {
-            job.hash: run for job, run, stored in zip(jobs, wanted, matches, strict=True) if not stored.is_done
-        }
+        untrained = {run.job.hash: run for run, stored in zip(wanted, matches, strict=True) if not stored.is_trained}
         for run in untrained.values():
             self._refuse_a_leak(run)
 
-        earlier = self._record.runs
-        self._record.runs = earlier + self._entries(wanted, matches)
-        if untrained:
-            self._record.training_since = time.time()
-            self._save()
-            if title:
-                log.info(title)
-        failures = self._train(jobs, len(untrained))
+        self._note(self._entries(wanted, matches))
+        has_work = not all(stored.is_done for stored in matches)
+        if has_work and title:
+            log.info(title)
+        with self._on_the_clock(len(untrained)) if has_work else nullcontext():
+            failures = run_sharing_trunks(self._executor, _one_for_each_run(jobs), self._store)
+        self.has_trained = True
 
         self._store.refresh()
         entries = self._entries(wanted, [look_up(job, self._store) for job in jobs])
         for entry in entries:
-            entry.error = failures.get(entry.hash)
-        self._record.runs = earlier + entries
-        return {trial: entry.outcome for trial, entry in zip(trials, entries, strict=True)}
+            entry.error = None if entry.outcome else failures.get(entry.hash)
+        self._note(entries)
+        outcomes = {run.trial: entry.outcome for run, entry in zip(wanted, entries, strict=True)}
+        return {trial: outcomes[trial] for trial in trials}
 
     def untrained(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Those that have no result yet. A run that arms share is listed once."""
+        """Those whose run has not ended. A run that arms share is listed once."""
         self._store.refresh()
         jobs = {trial: self._job(trial) for trial in trials}
-        return list({job.hash: trial for trial, job in jobs.items() if not look_up(job, self._store).is_done}.values())
+        by_run = {job.hash: trial for trial, job in jobs.items() if not look_up(job, self._store).is_trained}
+        return list(by_run.values())
+
+    def carried_over(self, entry: Entry) -> Entry:
+        """An entry of an earlier command. If that scored other text, the run stays and the outcome is taken anew."""
+        if entry.trial.cell not in {arm.cell for arm in [*self._record.arms, *self._record.budgets]}:
+            return entry
+        texts = self._planned(entry.trial).job.scored_texts
+        if entry.scored_texts == texts:
+            return entry
+        return entry.model_copy(update={"scored_texts": texts, "outcome": None})
 
     def time_steps(self, pairs: Sequence[tuple[Trial, Trial]]) -> None:
         """Time each finished run's step beside its baseline's, where the runs are trained."""
@@ -129,37 +145,44 @@ class Native:
         marks = {(cost(job.architecture).params, job.spec.train.tokens, job.corpus.hash) for job in jobs}
         return any((run.params, run.tokens, run.data_hash) in marks for run in self._store.readable_records())
 
+    def _planned(self, trial: Trial) -> SweepJob:
+        run = self._job_for(trial._replace(text=1))
+        if trial.text == 1:
+            return run
+        return replace(run, trial=trial, job=replace(run.job, more_text=(trial.text,)))
+
     def _job(self, trial: Trial) -> Job:
-        return self._job_for(trial).within(self._folder, self._record.name)
+        return self._planned(trial).within(self._folder, self._record.name)
 
     def _entries(self, wanted: Sequence[SweepJob], matches: Sequence[StoredMatch]) -> list[Entry]:
         entries = []
         for run, stored in zip(wanted, matches, strict=True):
             entry = run.entry(stored)
-            if stored.found and stored.is_done:
-                entry.outcome = self._record.outcome_of(stored.found[1])
+            if stored.record and stored.is_done:
+                entry.outcome = self._record.outcome_of(stored.record, times=run.trial.text)
             entries.append(entry)
         return entries
 
-    def _train(self, jobs: Sequence[Job], untrained: int) -> dict[str, str]:
-        """Returns what went wrong, by the job's hash. The time counts against the budget, also if it is cut short."""
-        first_of_each: dict[str, Job] = {}  # arms may share a run
-        for job in jobs:
-            first_of_each.setdefault(job.hash, job)
+    def _note(self, entries: Sequence[Entry]) -> None:
+        """Each trial stands once in the record. One on more text stands apart from the runs."""
+        by_trial = {entry.trial: entry for entry in [*self._record.runs, *self._record.more_text, *entries]}
+        self._record.runs = [entry for entry in by_trial.values() if entry.text == 1]
+        self._record.more_text = [entry for entry in by_trial.values() if entry.text > 1]
+
+    @contextmanager
+    def _on_the_clock(self, runs: int) -> Iterator[None]:
+        """The time counts against the budget, also if it is cut short."""
+        self._record.training_since = time.time()
+        self._save()
         began = time.monotonic()
         try:
-            failures = run_sharing_trunks(self._executor, list(first_of_each.values()), self._store)
-        except (Interrupted, KeyboardInterrupt):
+            yield
+            self._record.trained_runs += runs
+        finally:
             self._record.seconds += time.monotonic() - began
             self._record.training_since = None
-            self._save()
-            raise
-        self.has_trained = True
-        if untrained:
-            self._record.seconds += time.monotonic() - began
-            self._record.trained_runs += untrained
-            self._record.training_since = None
-        return failures
+            if isinstance(sys.exception(), Interrupted | KeyboardInterrupt):
+                self._save()
 
     def _keep_stored_precision(self, jobs: Sequence[Job]) -> None:
         """A sweep that can reuse runs takes their precision. Otherwise its first run chooses, where it is trained."""
@@ -177,3 +200,13 @@ class Native:
         if leak := leak_in(architecture):
             _, arm = run.trial.cell
             raise UsageError(f"{arm} fails the leak check, so its loss would mean nothing: {leak}")
+
+
+def _one_for_each_run(jobs: Sequence[Job]) -> list[Job]:
+    """Arms may share a run, and so do the trials on more text."""
+    by_run: dict[str, Job] = {}
+    for job in jobs:
+        first = by_run.setdefault(job.hash, job)
+        if job.more_text:
+            by_run[job.hash] = replace(first, more_text=tuple(sorted({*first.more_text, *job.more_text})))
+    return list(by_run.values())

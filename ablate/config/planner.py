@@ -137,7 +137,9 @@ class Planner:
             label=spec.label or label_of(asked),
             origin=origin,
             vocab_size=origin.architecture.vocab_size if origin else None,
-            val_sets=tuple(self._val_set(name, path, spec.data) for name, path in spec.val_sets.items()),
+            val_sets=tuple(
+                self._val_set(name, path, spec.data, not corpus.is_stand_in) for name, path in spec.val_sets.items()
+            ),
             tasks=tuple(self._task(name) for name in dict.fromkeys(spec.tasks)),
         )
         _check_model(job)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ablate.data.corpus import Corpus
-from ablate.data.tasks import IGNORE, Batch
+from ablate.data.tasks import Batch
 from ablate.spec import derive_seed
 
 _COUNTED = 24  # batches that `is_unusual` fits its model to
@@ -32,21 +32,12 @@ def training_batch(corpus: Corpus, seed: int, step: int, batch_size: int, seq_le
 
 
 def validation_set(corpus: Corpus, seq_len: int) -> Batch:
-    """Every token of the scored text as a target, once. The separators between passages are not scored."""
+    """Every token of the scored text as a target, once."""
     if corpus.task:
         return corpus.task.batch(corpus.task.val_skip, max(16, corpus.task.val_bytes // seq_len), seq_len)
-    return windows(corpus.val, corpus.scored, seq_len)
-
-
-def windows(tokens: np.ndarray, scored: np.ndarray, seq_len: int) -> Batch:
-    """Tokens cut into rows, in which each that is scored is a target once."""
-    tokens = tokens.astype(np.int64)
-    padding = (0, -(len(tokens) - 1) % seq_len)
-    targets = np.where(scored[1:], tokens[1:], IGNORE)
-    return (
-        np.pad(tokens[:-1], padding).reshape(-1, seq_len),
-        np.pad(targets, padding, constant_values=IGNORE).reshape(-1, seq_len),
-    )
+    assert corpus.validation is not None
+    rows = corpus.validation.rows(seq_len)
+    return rows.inputs, rows.targets
 
 
 @functools.lru_cache(maxsize=8)

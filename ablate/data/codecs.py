@@ -26,6 +26,7 @@ _BLOCK = 1 << 22  # bytes in one call to the tokenizer
 _PIECE = 1 << 16  # a longer document is cut, so that all cores get work and memory stays flat
 # Tokenizers split at a lone space before a word anyway, so a cut there changes no token.
 _LAST_GAP = re.compile(rb"(?s).*[!-~](?= [!-~])")
+_INSIDE_CHARACTERS = bytes(byte for byte in range(256) if is_inside_character(byte))
 _ONE_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _END = "<|endoftext|>"  # added to a tokenizer that has none of these
 _GPT2 = "openai-community/gpt2"
@@ -74,6 +75,18 @@ class Codec:
     def encode(self, documents: Sequence[str]) -> np.ndarray:
         text = io.BytesIO(b"".join(SEPARATOR + document.encode() for document in documents))
         return np.concatenate([np.zeros(0, self.dtype), *self.encode_stream(text)])
+
+    def encode_excerpt(self, text: bytes) -> np.ndarray:
+        """Part of a cached text. It may begin inside a document, and the rest of a cut character is dropped."""
+        whole = text.lstrip(_INSIDE_CHARACTERS)
+        return np.concatenate([np.zeros(0, self.dtype), *self.encode_stream(io.BytesIO(whole))])
+
+    def encode_after(self, lead: bytes, text: bytes) -> np.ndarray:
+        """An excerpt's tokens as they are after the text before it, unless a token would span the two."""
+        of_lead, of_both = self.encode_excerpt(lead), self.encode_excerpt(lead + text)
+        if np.array_equal(of_both[: len(of_lead)], of_lead):
+            return of_both[len(of_lead) :]
+        return self.encode_excerpt(text)
 
     def encode_prompt(self, text: str, *, as_published: bool) -> list[int]:
         """A published model's prompt starts as its own tokenizer has it. An empty one starts a document."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from ablate.data.corpus import Corpus
 from ablate.data.files import find_files, reading
-from ablate.data.scored_tasks import read_val_set
+from ablate.data.scored_tasks import sample_of_val_set
 from ablate.data.sources import Source, TextSource, TokenFiles
 from ablate.data.text import passages, split_text, stretches
 from ablate.data.tokens import Shard, Tokens
@@ -42,10 +42,10 @@ def refuse_copy_in_val_set(corpus: Corpus, data: Source, name: str, path: str) -
     if corpus.task or corpus.codec is None:
         return  # such a run takes no val_sets at all
     label = f"val_sets.{name}={path}"
-    sample = read_val_set(name, path, data.model_copy(update={"val_bytes": _SAMPLE, "val_skip": 0}))
+    sample = sample_of_val_set(name, path, data, _SAMPLE)
     if path != "stdlib":
         _refuse_equal_files(label, find_files(f"val_sets.{name}", path), data.files().train)
-    _refuse_shared(label, corpus.codec.encode(sample.passages), corpus)
+    _refuse_shared(label, corpus.codec.encode(sample), corpus)
 
 
 def _refuse_equal_files(label: str, scored: Sequence[Path], trained: Sequence[Path]) -> None:

@@ -11,10 +11,13 @@ import numpy as np
 
 import ablate.data.hub  # noqa: F401  (it joins its group as it is imported)
 from ablate.data.codecs import ByteCodec, Codec, Tokenizer
+from ablate.data.held_out import HeldOut
+from ablate.data.near_copies import Ids, Span, near_copies
 from ablate.data.sources import Source, TextSource, TokenFiles
 from ablate.data.tasks import Task
 from ablate.data.text import SplitText, is_whole, passages, preparing, split_text, stretches
 from ablate.data.tokens import Shard, Tokens
+from ablate.data.validation import Validation
 from ablate.errors import UsageError
 from ablate.spec import digest
 from ablate.store.files import Stored, in_use, remove_drafts, staged, unless_read_only
@@ -32,17 +35,14 @@ class Corpus:
     codec: Codec | None
     vocab_size: int
     train: Tokens
-    val: np.ndarray
-    scored: np.ndarray  # which of `val` are targets: not the separators, nor a token with no context
-    val_bytes: int | None  # the true UTF-8 size of the scored text
-    val_hash: str  # of the scored text, whatever the tokenizer
+    validation: Validation | None  # None for a task
+    val_hash: str  # identifies the held-out text and the amount of it, whatever the tokenizer and the scoring
     tokenizer_hash: str
     hash: str
     documents: int | None
     bytes: int | None
     tokens: int  # training and held out, without the separators that ablate adds
-    task: Task | None = None  # which then makes the batches, in place of `train` and `val`
-    held_out: int | None = None  # all that could be scored, in the unit of `data.val_bytes`; None: no limit
+    task: Task | None = None  # which then makes the batches, in place of `train` and `validation`
     is_stand_in: bool = False  # whether it holds nothing, and serves only for planning
 
     @property
@@ -51,7 +51,12 @@ class Corpus:
 
     @property
     def val_tokens(self) -> int:
-        return int(self.scored.sum())
+        return self.validation.tokens if self.validation else 0
+
+    @property
+    def val_bytes(self) -> int | None:
+        """The true UTF-8 size of the scored text."""
+        return self.validation.bytes if self.validation and self.codec else None
 
     @property
     def val_tokens_per_byte(self) -> float | None:
@@ -72,11 +77,11 @@ class Corpus:
 
     def unigram_loss(self, tokens_seen: int) -> float | None:
         """The validation loss of token frequencies alone, counted on no more text than a run has seen."""
-        if self.task:
+        if self.validation is None:
             return None  # chance on a task is a result
         sample = [self.train[span] for span in stretches(len(self.train), max(1024, min(tokens_seen, 1 << 22)))]
         counts = np.bincount(np.concatenate(sample).astype(np.int64), minlength=self.vocab_size) + 0.5
-        return float(-np.log(counts / counts.sum())[self.val[self.scored]].mean())
+        return float(-np.log(counts / counts.sum())[self.validation.scored_tokens()].mean())
 
 
 class TokensMeta(Stored):
@@ -105,10 +110,9 @@ def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
 def _of_text(source: TextSource, text: SplitText, tokenizer: Tokenizer) -> Corpus:
     codec = tokenizer.build(text, source.cache)
     shard, text_tokens = _tokenized(text, codec, source.cache)
-    scored_text = list(passages(text.val, source.val_bytes, skip=source.val_skip))
-    val = codec.encode(scored_text)
-    val_hash = digest(scored_text)[:16]
-    samples = [passage[:999] for passage in scored_text[:32]]
+    identifying = list(passages(text.val, source.val_bytes, skip=source.val_skip))
+    val_hash = digest(identifying)[:16]
+    samples = [passage[:999] for passage in identifying[:32]]
     if any(codec.decode(codec.encode([sample])[1:].tolist()) != sample for sample in samples):
         log.warning("This tokenizer does not give back the text that it encodes, which flatters its bits per byte.")
     return Corpus(
@@ -116,17 +120,34 @@ def _of_text(source: TextSource, text: SplitText, tokenizer: Tokenizer) -> Corpu
         codec=codec,
         vocab_size=codec.vocab_size,
         train=Tokens([shard], codec.vocab_size),
-        val=val,
-        scored=val != codec.separator,
-        val_bytes=sum(len(passage.encode()) for passage in scored_text),
+        validation=Validation(_held_out_text(text, source), codec),
         val_hash=val_hash,
         tokenizer_hash=codec.hash,
         hash=digest(text.meta.hash, codec.hash, val_hash)[:16],
         documents=text.meta.documents,
         bytes=text.meta.bytes,
         tokens=text_tokens,
-        held_out=text.meta.val_size,
     )
+
+
+def _held_out_text(text: SplitText, data: Source) -> HeldOut:
+    is_split = text.meta.documents == 1  # then val.txt's separator starts no document
+    ids = _mapped(text.val, text.meta.val_size, skip=int(is_split))
+    before = _mapped(text.train, text.meta.train_size) if is_split else None
+    copies = copies_of(text, ids, text.meta.hash, data.cache)
+    return HeldOut(ids, True, ByteCodec.separator, data.val_bytes, data.val_skip, before, copies)
+
+
+def copies_of(trained: SplitText | None, ids: Ids, ids_hash: str, cache: Path) -> tuple[Span, ...]:
+    """The near copies of a training text in some other text."""
+    if trained is None:
+        return ()
+    train = _mapped(trained.train, trained.meta.train_size)
+    return near_copies(ids, train, ByteCodec.separator, cache, (ids_hash, trained.meta.hash))
+
+
+def _mapped(path: Path, size: int, skip: int = 0) -> Tokens:
+    return Tokens([Shard(path, np.dtype(np.uint8), skip, size - skip)], ByteCodec.vocab_size)
 
 
 def _tokenized(text: SplitText, codec: Codec, cache: Path) -> tuple[Shard, int]:
@@ -179,31 +200,31 @@ def _of_token_files(source: TokenFiles, tokenizer: Tokenizer) -> Corpus:
     files = source.files()
     train = Tokens([Shard.open(file, source.dtype, vocab_size) for file in files.train], vocab_size)
     held_out = Tokens([Shard.open(file, source.dtype, vocab_size) for file in files.val], vocab_size)
-    if not len(held_out):
+    is_split = not len(held_out)
+    if is_split:
         train, held_out = train.split(int(len(train) * (1 - source.held_out)))
-    parts = [held_out[span] for span in stretches(len(held_out), source.val_bytes, skip=source.val_skip)]
-    val = np.concatenate(parts).astype(np.int64)
-    scored = np.concatenate([np.arange(len(part)) > 0 for part in parts])  # a stretch's first token has no context
-    if codec:
-        scored &= val != codec.separator
+    separator = codec.separator if codec else None
+    samples = [held_out[span][1:] for span in stretches(len(held_out), source.val_bytes, skip=source.val_skip)]
+    identifying = np.concatenate(samples)
+    val_hash = digest(identifying[identifying != separator].tolist())[:16]
+    stamps = [[(shard.stamp, shard.dtype.name, shard.length) for shard in side.shards] for side in (train, held_out)]
+    copies = near_copies(held_out, train, separator, source.cache, (stamps, vocab_size))
+    before = train if is_split else None
+    scored = HeldOut(held_out, False, separator, source.val_bytes, source.val_skip, before, copies)
     held_out.check_unchanged()
-    val_hash = digest(val[scored].tolist())[:16]
     tokenizer_hash = codec.hash if codec else f"unknown-{vocab_size}"
     return Corpus(
         label=source.label,
         codec=codec,
         vocab_size=vocab_size,
         train=train,
-        val=val,
-        scored=scored,
-        val_bytes=sum(codec.count_scored_bytes(part.tolist()) for part in parts) if codec else None,
+        validation=Validation(scored, codec),
         val_hash=val_hash,
         tokenizer_hash=tokenizer_hash,
         hash=digest(train.fingerprint(), tokenizer_hash, val_hash)[:16],
         documents=None,
         bytes=None,
         tokens=len(train) + len(held_out),
-        held_out=len(held_out),
     )
 
 
@@ -218,9 +239,7 @@ def _of_task(task: Task, tokenizer: Tokenizer) -> Corpus:
         codec=codec,
         vocab_size=codec.vocab_size,
         train=Tokens([], codec.vocab_size),
-        val=np.zeros(0, np.int64),
-        scored=np.zeros(0, bool),
-        val_bytes=None,
+        validation=None,
         val_hash=identity,
         tokenizer_hash=codec.hash,
         hash=identity,

@@ -4,16 +4,22 @@ A task is one of lm-evaluation-harness, a task file in its format, or a file of 
 """
 
 import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
+from ablate.data.corpus import copies_of
 from ablate.data.files import NotInEncoding, find_files, open_text, refuse_nul, unambiguous_encoding
+from ablate.data.held_out import HeldOut
 from ablate.data.sources import Source, Stdlib, TextSource, source_for
 from ablate.data.task_files import read_task_file
-from ablate.data.text import file_hash, passages, sample_of, split_text
+from ablate.data.text import SEPARATOR, file_hash, passages, split_text, write_documents
 from ablate.errors import UsageError
 from ablate.paths import user_path
 from ablate.spec import digest
@@ -95,27 +101,47 @@ def _of_task_file(path: Path) -> ScoredTask:
 @dataclass(frozen=True)
 class ValSet:
     name: str
-    hash: str
-    passages: tuple[str, ...] = field(repr=False)
+    hash: str  # identifies the text and the amount of it, whatever the scoring
+    held_out: HeldOut = field(repr=False)
 
 
-def read_val_set(name: str, path: str, data: Source) -> ValSet:
-    """Read as much of the text as `data.val_bytes` allows.
+def read_val_set(name: str, path: str, data: Source, is_data_at_hand: bool = True) -> ValSet:
+    """As much of the text as `data.val_bytes` allows is scored, without its near copies of the training text.
 
-    `stdlib` is the part of Python's library that is held out.
+    `stdlib` is the part of Python's library that is held out. A plan may be made without the training text.
     """
-    key = f"val_sets.{name}"
+    trained = split_text(data) if isinstance(data, TextSource) and is_data_at_hand else None
+    with _as_cached(name, path, data) as file:
+        skip = data.val_skip if path == "stdlib" else 0
+        identity = digest(list(passages(file, data.val_bytes, skip=skip)))[:16]
+        ids = np.asarray(np.memmap(file, np.uint8, "r"))  # the map outlives a temporary file
+        copies = copies_of(trained, ids, file_hash(file), data.cache)
+    held_out = HeldOut(ids, True, SEPARATOR[0], data.val_bytes, skip, copies=copies, keeps_reserve=path == "stdlib")
+    return ValSet(name, identity, held_out)
+
+
+def sample_of_val_set(name: str, path: str, data: Source, size: int) -> list[str]:
+    with _as_cached(name, path, data) as file:
+        return list(passages(file, size))
+
+
+@contextmanager
+def _as_cached(name: str, path: str, data: Source) -> Iterator[Path]:
+    """A file that holds the text as the cache would."""
     if path == "stdlib":
         own_split = data if isinstance(data, Stdlib) else Stdlib(val_bytes=data.val_bytes, cache_dir=data.cache_dir)
-        found = list(passages(split_text(own_split).val, data.val_bytes, skip=data.val_skip))
-    else:
-        found = _of_files(key, path, data)
-    if not found:
-        raise UsageError(f"{key}={path} is empty: it holds no text.")
-    return ValSet(name, digest(found)[:16], tuple(found))
+        yield split_text(own_split).val
+        return
+    key = f"val_sets.{name}"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        file = Path(folder, "text")
+        _write_files(key, path, data, file)
+        if not file.stat().st_size:
+            raise UsageError(f"{key}={path} is empty: it holds no text.")
+        yield file
 
 
-def _of_files(key: str, path: str, data: Source) -> list[str]:
+def _write_files(key: str, path: str, data: Source, target: Path) -> None:
     files = find_files(key, path)
     if trained := {file.resolve() for file in files} & {file.resolve() for file in data.files().train}:
         raise UsageError(f"{key}: {min(trained)} is also trained on. Name text that is not.")
@@ -123,7 +149,7 @@ def _of_files(key: str, path: str, data: Source) -> list[str]:
         raise UsageError(f"{key}: {files[0]} and {other} are of different formats. Choose one with a glob.")
     documents = (document for file in files for document in _source_like(data, file).documents([file]))
     try:
-        return sample_of(documents, data.val_bytes)
+        write_documents(documents, target)
     except NotInEncoding as error:
         raise UsageError(f"{key}: {error} Save it as UTF-8.") from None
     except UsageError as error:

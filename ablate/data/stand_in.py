@@ -7,11 +7,13 @@ import numpy as np
 
 from ablate.data.codecs import ByteCodec, Tokenizer
 from ablate.data.corpus import Corpus
+from ablate.data.held_out import HeldOut
 from ablate.data.sources import Source
 from ablate.data.tokens import Shard, Tokens
+from ablate.data.validation import Validation
 from ablate.spec import digest
 
-_SCORED_BYTES = 2**22
+_VALIDATION = Validation(HeldOut(np.broadcast_to(np.uint8(0), 2**40), False, None, amount=1024), ByteCodec())
 
 
 def stand_in(source: Source, tokenizer: Tokenizer, vocab_size: int, tokens: int) -> Corpus:
@@ -23,9 +25,7 @@ def stand_in(source: Source, tokenizer: Tokenizer, vocab_size: int, tokens: int)
         codec=ByteCodec(),
         vocab_size=vocab_size,
         train=Tokens([Shard(Path(os.devnull), np.dtype("uint8"), 0, tokens)], vocab_size),
-        val=np.broadcast_to(0, _SCORED_BYTES),
-        scored=np.broadcast_to(True, 1),
-        val_bytes=_SCORED_BYTES,
+        validation=_VALIDATION,
         val_hash=text_hash,
         tokenizer_hash=tokenizer_hash,
         hash=digest(text_hash, tokenizer_hash),

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 SEPARATOR = b"\xff"
 _ENTRY = struct.Struct("<HQ")  # a document's bucket, and its size with the separator
 _BUCKETS = 2**16
-_STRETCHES = 32
+FIRST_STRETCHES = 32  # that version 1 of the scoring took, whose text is still part of each run's hash
 
 
 class TextMeta(Stored):
@@ -53,7 +53,7 @@ class SplitText:
         return self.folder / "val.txt"
 
 
-def stretches(size: int, limit: int, count: int = _STRETCHES, skip: int = 0) -> list[slice]:
+def stretches(size: int, limit: int, count: int = FIRST_STRETCHES, skip: int = 0) -> list[slice]:
     """All of `size` items, or evenly spaced stretches with `limit` items in all.
 
     They lie just past the stretches that a limit of `skip` would give.
@@ -69,8 +69,8 @@ def stretches(size: int, limit: int, count: int = _STRETCHES, skip: int = 0) -> 
     return [slice(start, start + limit // count) for start in starts]
 
 
-def passages(path: Path, limit: int, count: int = _STRETCHES, skip: int = 0) -> Iterator[str]:
-    """The documents in a cached text, or the parts of them that lie in its stretches."""
+def passages(path: Path, limit: int, count: int = FIRST_STRETCHES, skip: int = 0) -> Iterator[str]:
+    """A sample of a cached text: its documents, or the parts of them that lie in its stretches."""
     with path.open("rb") as file:
         for stretch in stretches(path.stat().st_size, limit, count, skip):
             file.seek(stretch.start)
@@ -127,13 +127,11 @@ def split_text(source: TextSource) -> SplitText:
         return SplitText(folder, meta)
 
 
-def sample_of(documents: Iterable[Document], limit: int) -> list[str]:
-    """Evenly spaced passages with about `limit` bytes in all, or the whole of shorter documents."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "text")
-        with path.open("wb") as file:
-            written = sum(size for _, size in _write(documents, file, lambda size: None))
-        return list(passages(path, limit)) if written else []
+def write_documents(documents: Iterable[Document], path: Path) -> None:
+    """As the cache holds a text."""
+    with path.open("wb") as file:
+        for _ in _write(documents, file, lambda size: None):
+            pass
 
 
 def _follow(pointer: Path, cache: Path) -> SplitText | None:

@@ -1,10 +1,12 @@
 """What a run says as it starts, and as it ends."""
 
 import logging
+from collections.abc import Iterator
 
 from ablate.jobs.job import Job
 from ablate.spec import options_in
 from ablate.store.run import RunRecord
+from ablate.store.scoring import OWN_TEXT, about_copies
 from ablate.store.signs import LOGIT_HURTS
 from ablate.terminal import count, in_epochs
 from ablate.tracking.connection import OFFLINE_HINT, needs_hint
@@ -36,6 +38,7 @@ def announce(job: Job, runtime: Runtime, record: RunRecord, in_wandb: str) -> No
         "size": f"{spec.model.n_layers} layers of width {spec.model.d_model}, {count(record.params)} parameters "
         f"({count(record.params_non_embedding)} non-embedding{active})",
         "data": f"{source}, {amount}, vocabulary {record.vocab_size:,}",
+        **_about_scoring(job),
         "budget": f"{train.steps} steps of {train.batch_size} x {train.seq_len} tokens{in_parts}: "
         f"{epochs}{record.tokens_per_param:.3g} tokens per parameter",
         "runtime": f"{record.ranks} ranks ({train.parallel}) on {runtime}" if record.ranks > 1 else str(runtime),
@@ -58,6 +61,15 @@ def epochs_notice(job: Job) -> str | None:
     return f"{takes} Past one epoch text repeats, and a comparison starts to measure regularisation."
 
 
+def _about_scoring(job: Job) -> dict[str, str]:
+    validation = job.validations.get(OWN_TEXT)
+    if validation is None:
+        return {}
+    amount = f"{count(validation.tokens)} held-out tokens"
+    copies = about_copies(validation.copied_share, validation.scores_copies)
+    return {"scored": f"{amount}; {copies}" if copies else amount}
+
+
 def outcome(record: RunRecord) -> str:
     logit = record.measures.get("max_attention_logit") or 0
     if logit < LOGIT_HURTS:
@@ -78,4 +90,14 @@ def _ending(record: RunRecord) -> str:
         for name, value in record.measures.items()
         if name.rpartition("/")[0] in record.scored_on and not name.endswith("/questions") and value is not None
     ]
-    return f"Finished: val loss {record.val_loss:.4f}{bits}{accuracy}.{''.join(scores)}"
+    return f"Finished: val loss {record.objective:.4f}{bits}{accuracy}.{''.join([*scores, *_scoring_notes(record)])}"
+
+
+def _scoring_notes(record: RunRecord) -> Iterator[str]:
+    for name in record.scored_on:
+        if (scoring := record.scoring(name)) and scoring.about_copies:
+            yield f"\n{name}: {scoring.about_copies}."
+    latest = record.scoring()
+    for scoring in record.scorings:
+        if latest and scoring.name == OWN_TEXT and scoring.version < latest.version and scoring.loss is not None:
+            yield f"\nAn earlier ablate scored other text, and found {scoring.loss:.4f}. run.json keeps both."

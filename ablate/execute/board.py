@@ -46,7 +46,7 @@ class Board:
         if run.status == "failed":
             self._alert(f"{failure(run)}\n  {retry}" if retry else failure(run), style="red")
         elif run.record and not self._live.is_started:
-            result = f"at step {run.record.step}" if run.status == "diverged" else f"{run.record.val_loss:.4f}"
+            result = f"at step {run.record.step}" if run.status == "diverged" else f"{run.record.objective:.4f}"
             log.info(f"{run.status} {result}  {run.label}")
 
     def _alert(self, text: str, style: str) -> None:

@@ -74,8 +74,7 @@ class Pool:
             return self.runs
         _import_what_workers_need()
         done = len(self.runs) - len(self._queue)
-        verb = "Timing" if all(task.job.timed_against for task in self._queue) else "Training"
-        work = f"{verb} {counted(len(self._queue), 'run')}, {self.seats}"
+        work = f"{self._what_is_queued()}, {self.seats}"
         log.info(f"{work}; {done} are done already" if done else work)
         with (
             _scratch_folder(self.store.root / ".scratch") as self._scratch,
@@ -93,6 +92,16 @@ class Pool:
             if interrupts.pending:
                 raise Interrupted(interrupts.pending)
         return self.runs
+
+    def _what_is_queued(self) -> str:
+        if all(task.job.timed_against for task in self._queue):
+            return f"Timing {counted(len(self._queue), 'run')}"
+        records = [self.runs[task.job.hash].record for task in self._queue]
+        trained = sum(bool(record and record.done) for record in records)
+        if trained == len(records):
+            return f"Scoring {counted(trained, 'stored run')}"
+        training = f"Training {counted(len(records) - trained, 'run')}"
+        return f"{training} and scoring {counted(trained, 'stored run')}" if trained else training
 
     def _start_what_fits(self, board: Board) -> None:
         for _ in range(len(self._queue)):

@@ -24,6 +24,7 @@ from ablate.spec import digest
 from ablate.store.files import slug, write_text
 from ablate.store.numerics import changes_since
 from ablate.store.run import Cause, EarlierNumerics, RunFolder, RunRecord
+from ablate.store.scoring import OWN_TEXT
 from ablate.tracking.connection import choose_mode, destination
 from ablate.tracking.mirror import Mirror
 from ablate.training.checkpoints import Checkpoints
@@ -55,6 +56,7 @@ def open_training(
             job.fork.begin(folder)
         history = ranks.from_leader(Checkpoints(folder).history)
         record.step = len(history)
+        _note_earlier_evaluations(record, earlier or (job.fork.record if job.fork else None))
         if ranks.leads:
             if earlier:
                 _note_resuming(job, folder, record, earlier)
@@ -128,6 +130,7 @@ def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | No
         },
         data_hash=job.corpus.hash,
         val_hash=job.corpus.val_hash,
+        evaluated_on=job.scored_texts[OWN_TEXT],
         val_tokens_per_byte=job.corpus.val_tokens_per_byte,
         separator=job.corpus.separator,
         tokenizer_hash=job.corpus.tokenizer_hash,
@@ -143,6 +146,12 @@ def new_record(job: Job, runtime: Runtime, ranks: Ranks, earlier: RunRecord | No
         init_folder=user_path(job.origin.name).resolve().name if job.origin and job.origin.is_run else None,
         plugins={f"{slug(Path(plugin.path).stem)}-{plugin.hash[:6]}.py": plugin.hash for plugin in job.plugins},
     )
+
+
+def _note_earlier_evaluations(record: RunRecord, past: RunRecord | None) -> None:
+    """`past` is the run whose steps it goes on from, which may have been evaluated on other text."""
+    is_on_same_text = past is not None and past.evaluated_on == record.evaluated_on
+    record.evaluated_after = min(past.evaluated_after, record.step) if past and is_on_same_text else record.step
 
 
 def _note_resuming(job: Job, folder: RunFolder, record: RunRecord, earlier: RunRecord) -> None:

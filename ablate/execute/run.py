@@ -23,10 +23,10 @@ from ablate.paths import user_path
 from ablate.store.outputs import Found, Store
 from ablate.store.run import RunFolder, RunRecord
 from ablate.tracking.connection import choose_mode
-from ablate.tracking.mirror import mirror_curves
+from ablate.tracking.mirror import mirror_curves, run_summary
 from ablate.training.device.devices import choose_device, choose_precision
 from ablate.training.device.ranks import Ranks
-from ablate.training.device.runtime import as_before, choose_runtime
+from ablate.training.device.runtime import Runtime, as_before, choose_runtime
 from ablate.training.progress import ProgressView
 from ablate.training.run import TrainingRun
 
@@ -86,10 +86,19 @@ def attempt(job: Job, on_claim: Callable[[RunFolder], object]) -> Found:
             record = training.record
             del training  # the measures need its memory
         if ranks.leads:
-            if unmeasured(job, record):
-                mirror_curves(job, folder, record, take_measures(job, runtime, folder, record))
+            if not stored.is_done and unmeasured(job, record):
+                _measure(job, runtime, folder, record)
             log.info(f"{outcome(record)}\nRun folder: {folder.path}")
         return folder, record
+
+
+def _measure(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> None:
+    """A score on more text is no figure of the run's own, so wandb is not told of it."""
+    summary = run_summary(record)
+    curves = take_measures(job, runtime, folder, record)
+    is_in_wandb = record.wandb_mode != "disabled" or (folder.path / "wandb").exists()
+    if is_in_wandb and (curves or run_summary(record) != summary):
+        mirror_curves(job, folder, record, curves)
 
 
 def _train(training: TrainingRun) -> None:
@@ -115,6 +124,8 @@ def _claimed(job: Job, on_claim: Callable[[RunFolder], object]) -> Iterator[tupl
     with store.claim(job.hash):
         stored = look_up(job, store)
         folder = stored.folder or store.new_folder(job.hash, job.numerics_id, job.label)
+        if stored.found and stored.is_trained and not stored.is_done:
+            folder = store.own_copy(*stored.found)
         store.note_borrowing(_origins_of(job))
         with ExitStack() as stack:
             if not stored.is_done:

@@ -1,16 +1,15 @@
 """Where a job stands in an output folder: which stored run answers it, and why the others do not."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ablate.jobs.job import Job
-from ablate.measures.taking import unmeasured
+from ablate.measures.taking import unmeasured, unscored
 from ablate.spec import show
 from ablate.store.numerics import why_stale
 from ablate.store.outputs import Found, Store
-from ablate.store.ownership import CHECKPOINT_FILES, is_original
+from ablate.store.ownership import CHECKPOINT_FILES, is_original, is_writable
 from ablate.store.run import RunFolder, RunRecord
 from ablate.training.device.runtime import agreed_precision
 
@@ -32,6 +31,11 @@ class StoredMatch:
         return self.found[1] if self.found else None
 
     @property
+    def is_trained(self) -> bool:
+        """Whether the run has ended. It may still have to be scored or measured."""
+        return bool(self.record and self.record.done)
+
+    @property
     def notice(self) -> str | None:
         """What to tell the user, if anything."""
         if self.folder and self.stale:
@@ -47,36 +51,37 @@ class StoredMatch:
 
 
 def look_up(job: Job, store: Store) -> StoredMatch:
+    """The record that is found has the figures of the scorings that the job asks for, where the run has those."""
     usable, unusable = [], []
-    for folder, record in store.siblings(job.hash):
-        stale = why_stale(job.spec.versioned_parts(), record) + _miscounted_bytes(job, record)
+    for folder, stored in store.siblings(job.hash):
+        record = stored.as_scored(stored.scoring(name, text) for name, text in job.scored_texts.items())
+        cannot_be_scored = _why_it_cannot_be_scored(job, folder, record)
+        stale = why_stale(job.spec.versioned_parts(), record) + cannot_be_scored
         if stale and job.spec.stale != "reuse":
             unusable.append(StoredMatch(passed_over=folder, stale=stale))
         elif lacks := _shortfalls(job, folder, record):
             unusable.insert(0, StoredMatch(passed_over=folder, lacks=lacks))
+        elif record.done or is_original(folder, record):
+            is_done = record.done and bool(cannot_be_scored or not unmeasured(job, record))
+            usable.append(StoredMatch((folder, record), is_done, stale=stale))
         else:
-            is_done = record.done and not unmeasured(job, record)
-            if is_done or is_original(folder, record):
-                usable.append(StoredMatch((folder, record), is_done, stale=stale))
-            else:
-                unusable.append(StoredMatch(passed_over=folder, lacks=["is a copy, or has been renamed"]))
+            unusable.append(StoredMatch(passed_over=folder, lacks=["is a copy, or has been renamed"]))
     if usable:
         return max(usable, key=_merit)
     return unusable[0] if unusable else StoredMatch()
 
 
 def _merit(match: StoredMatch) -> tuple[bool, ...]:
-    """A run that has ended comes first, then one that is not stale, is no copy, and repeats no other."""
+    """One that has ended comes first, then one that is not stale, lacks nothing, is no copy, and repeats no other."""
     assert match.found is not None
     folder, record = match.found
-    return record.done, not match.stale, is_original(folder, record), not record.repeats
+    is_own = is_original(folder, record)
+    return record.done, not match.stale, match.is_done, is_own, is_own and is_writable(folder), not record.repeats
 
 
-def _miscounted_bytes(job: Job, record: RunRecord) -> list[str]:
-    """A finished run's bits per byte can be compared only with those of runs that counted the same bytes."""
-    stored, now = record.val_tokens_per_byte, job.corpus.val_tokens_per_byte
-    if record.status == "finished" and stored and now and not math.isclose(stored, now):
-        return [f"its bits per byte rest on a count of the validation text's bytes that is {now / stored - 1:+.2%} off"]
+def _why_it_cannot_be_scored(job: Job, folder: RunFolder, record: RunRecord) -> list[str]:
+    if record.status == "finished" and unscored(job, record) and not folder.final_weights.exists():
+        return ["it has not been scored on this validation text, and its final weights are gone"]
     return []
 
 

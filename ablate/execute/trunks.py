@@ -30,7 +30,7 @@ def run_sharing_trunks(executor: Executor, jobs: Sequence[Job], store: Store) ->
         new = [job for job in family if not _has_begun(job, store)]
         if not new:
             continue
-        unfinished = [job for job in family if not look_up(job, store).is_done]
+        unfinished = [job for job in family if not look_up(job, store).is_trained]
         trunk = max(unfinished, key=lambda job: job.spec.train.steps)
         branches = [job for job in new if job is not trunk]
         points = tuple(job.spec.steps_before_cooldown for job in branches)

@@ -2,13 +2,16 @@
 
 import functools
 import shutil
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ablate import plugins
 from ablate.data.corpus import Corpus, prepare
+from ablate.data.near_copies import Span
 from ablate.data.scored_tasks import ScoredTask, ValSet, find_task, read_val_set
+from ablate.data.validation import Validation, validation_of
 from ablate.errors import UsageError
 from ablate.jobs.opening import Origin, open_origin
 from ablate.jobs.run_spec import RunSpec
@@ -19,6 +22,7 @@ from ablate.store.files import Stored, staged
 from ablate.store.numerics import versions_for
 from ablate.store.ownership import CHECKPOINT_FILES
 from ablate.store.run import Parent, RunFolder, RunRecord, code_of
+from ablate.store.scoring import LONG_CONTEXT, OWN_TEXT
 from ablate.store.sweep import SweepFolder
 
 
@@ -69,6 +73,8 @@ class _FrozenJob(Stored):
     runs_on_device: int
     branch_points: tuple[int, ...]
     timed_against: str | None
+    more_text: tuple[int, ...]
+    also_left_out: dict[str, tuple[Span, ...]]
     hash: str
     numerics_id: str
 
@@ -89,6 +95,8 @@ class Job:
     tasks: tuple[ScoredTask, ...] = ()
     branch_points: tuple[int, ...] = ()  # the steps after which shorter runs go on from its checkpoints
     timed_against: "Job | None" = None  # whose step is timed beside this one's
+    more_text: tuple[int, ...] = ()  # the further multiples of its validation texts that it is scored on
+    also_left_out: Mapping[str, tuple[Span, ...]] = field(default_factory=dict)  # what other arms have trained on
 
     @functools.cached_property
     def architecture(self) -> Architecture:
@@ -107,6 +115,32 @@ class Job:
             recorded = self.spec.train.model_dump(include={"probe_every", "checkpoint_every", "keep_checkpoints"})
             identity["parent"] = self.fork.parent.model_dump(exclude={"folder"}) | recorded
         return digest(identity, self.corpus.hash)[:12]
+
+    @functools.cached_property
+    def validations(self) -> dict[str, Validation]:
+        """Each validation text, by its name. A task has none."""
+        if self.corpus.validation is None:
+            return {}
+        held_out = {f"val/{val_set.name}": val_set.held_out for val_set in self.val_sets}
+        if self.also_left_out.get(OWN_TEXT):
+            held_out[OWN_TEXT] = self.corpus.validation.held_out
+        return {OWN_TEXT: self.corpus.validation} | {
+            name: validation_of(text, self.corpus.codec, self.also_left_out.get(name, ()))
+            for name, text in held_out.items()
+        }
+
+    @property
+    def text_sources(self) -> dict[str, str]:
+        """The hash that identifies each validation text, whatever part of it is scored."""
+        return {OWN_TEXT: self.corpus.val_hash} | {f"val/{val_set.name}": val_set.hash for val_set in self.val_sets}
+
+    @property
+    def scored_texts(self) -> dict[str, str]:
+        """The hash of what is scored, by the name of each scoring that it asks for."""
+        texts = self.text_sources | {name: validation.hash for name, validation in self.validations.items()}
+        if "long_context" in self.spec.measure:
+            texts[LONG_CONTEXT] = texts[OWN_TEXT]
+        return texts
 
     @property
     def idea(self) -> str:
@@ -166,6 +200,8 @@ class Job:
             runs_on_device=self.runs_on_device,
             branch_points=self.branch_points,
             timed_against=self.timed_against.to_json() if self.timed_against else None,
+            more_text=self.more_text,
+            also_left_out=dict(self.also_left_out),
             hash=self.hash,
             numerics_id=self.numerics_id,
         ).model_dump_json()
@@ -196,6 +232,8 @@ class Job:
             tasks=tuple(map(find_task, dict.fromkeys(spec.tasks))),
             branch_points=frozen.branch_points,
             timed_against=cls.from_json(frozen.timed_against) if frozen.timed_against else None,
+            more_text=frozen.more_text,
+            also_left_out=frozen.also_left_out,
         )
         if (job.hash, job.numerics_id) != (frozen.hash, frozen.numerics_id):
             raise UsageError("The data or ablate's numerics changed after this run was planned. Run the command again.")

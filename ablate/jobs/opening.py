@@ -144,7 +144,7 @@ def _of_import(name: str, folder: ModelFolder) -> Origin:
         name,
         Architecture.parse(folder.record().architecture),
         files=lambda: [folder.weights],
-        weights=lambda: _read(folder.weights),
+        weights=lambda: read_weights(folder.weights),
         tokenizer=lambda: _published_tokenizer(folder.tokenizer, special_tokens),
         special_tokens=special_tokens,
     )
@@ -258,10 +258,10 @@ def _of_run(name: str, folder: RunFolder) -> Origin:
         return SpecialTokens.in_folder(folder.path)
 
     architecture = spec.sized(record.vocab_size, spec.train.seq_len, record.separator)
-    return Origin(name, architecture, files, lambda: _read(*files()), tokenizer, special_tokens, is_run=True)
+    return Origin(name, architecture, files, lambda: read_weights(*files()), tokenizer, special_tokens, is_run=True)
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def read_weights(path: Path) -> dict[str, Tensor]:
     try:
         return load_file(path)
     except (SafetensorError, FileNotFoundError) as error:

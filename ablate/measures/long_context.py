@@ -1,5 +1,6 @@
 """How a trained model does past the length that it was trained at."""
 
+import bisect
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ablate.data.corpus import Corpus
 from ablate.data.tasks import IGNORE, Batch, Task
+from ablate.data.validation import UNSCORED, Validation
 from ablate.errors import UsageError
 from ablate.model.architecture import Architecture
 from ablate.model.rope import Rope
@@ -17,7 +18,8 @@ from ablate.store.run import Curve
 
 TIMES = 8
 _BUCKETS = 4  # in each training length
-_MOST_LENGTHS = 64  # of text, in training lengths
+_PASSAGES = 16
+_LENGTHS_IN_A_PASSAGE = 4  # at most, in training lengths
 _TOKENS_AT_ONCE = 8192
 
 
@@ -37,42 +39,64 @@ def reach(architecture: Architecture, times: int) -> int:
     return architecture.seq_len * (times if architecture.position.extrapolates else 1)
 
 
-def check_enough_text(corpus: Corpus, architecture: Architecture, times: int) -> None:
-    """Text that came round again within one context would be copied, and not predicted."""
-    length = reach(architecture, times)
-    if not corpus.task and len(corpus.val) < length + architecture.seq_len:
-        raise UsageError(
-            f"The validation text has {len(corpus.val):,} tokens, too few for a context of {length:,}. "
-            "It takes a run with a larger data.val_bytes."
-        )
+def check_enough_text(validation: Validation | None, architecture: Architecture, times: int) -> None:
+    if validation:
+        next(passages_for(validation, architecture.seq_len, reach(architecture, times)))
 
 
-def evaluate(model: Transformer, corpus: Corpus, times: int) -> Curve:
+def evaluate(model: Transformer, scored: Validation | Task, times: int) -> Curve:
     seq_len = model.architecture.seq_len
     length = reach(model.architecture, times)
-    check_enough_text(corpus, model.architecture, times)
-    curve = _by_distance(model, corpus.task, length) if corpus.task else _by_position(model, corpus, length)
+    curve = _by_distance(model, scored, length) if isinstance(scored, Task) else _by_position(model, scored, length)
     if length < seq_len * times:
         curve.note = f"position={model.architecture.position.kind} cannot extrapolate past its {seq_len} positions."
     return curve
 
 
-def _by_position(model: Transformer, corpus: Corpus, length: int) -> Curve:
-    """Windows slide around a ring of text by one bucket, so that every bucket scores the very same tokens."""
+def _by_position(model: Transformer, validation: Validation, length: int) -> Curve:
+    """Windows slide over each passage by one bucket, so that every bucket scores the very same tokens."""
     seq_len = model.architecture.seq_len
     bucket = seq_len // next(n for n in (_BUCKETS, 2, 1) if seq_len % n == 0)
-    size = min(len(corpus.val) // seq_len, max(_MOST_LENGTHS, length // seq_len + 1)) * seq_len
-    places = (np.arange(0, size, bucket)[:, None] + np.arange(length + 1)) % size
-    tokens = corpus.val.astype(np.int64)[places]
-    scored = corpus.scored[places]
     nats = np.zeros(length)
-    for losses, _ in token_losses(model, (tokens[:, :-1], np.where(scored, tokens, IGNORE)[:, 1:])):
-        nats += losses.sum(0).cpu().numpy()
-    loss = nats.reshape(-1, bucket).sum(1) / scored[:, 1:].sum(0).reshape(-1, bucket).sum(1)
+    scored = 0
+    for context, tokens, is_scored in passages_for(validation, seq_len, length):
+        # In the first window the passage begins in the last bucket, and in the last it ends in the first.
+        after = (0, length + -len(tokens) % bucket)
+        inputs = np.pad(np.concatenate([context, tokens]), after)
+        targets = np.pad(np.where(is_scored, tokens, IGNORE), (length, after[1]), constant_values=IGNORE)
+        places = np.arange(bucket - 1, length + len(tokens) - 1, bucket)[:, None] + np.arange(length)
+        for losses, _ in token_losses(model, (inputs[places], targets[places + 1])):
+            nats += losses.sum(0).cpu().numpy()
+        scored += int(is_scored.sum())
+    loss = nats.reshape(-1, bucket).sum(1) / scored
     ends = list(range(bucket, length + 1, bucket))
     inside = seq_len // bucket
     beyond = float(loss[inside:].mean()) if length > seq_len else None
-    return Curve(x_name="position", y_name="loss", x=ends, y=loss.tolist(), trained_to=seq_len, beyond=beyond)
+    return Curve(
+        x_name="position",
+        y_name="loss",
+        x=ends,
+        y=loss.tolist(),
+        trained_to=seq_len,
+        beyond=beyond,
+        scored_on=validation.hash,
+    )
+
+
+def passages_for(validation: Validation, seq_len: int, length: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """The starts of evenly spaced stretches: `length` tokens of real context, the tokens, and which are scored."""
+    most = _LENGTHS_IN_A_PASSAGE * seq_len
+    usable = [stretch for stretch in validation.stretches if (stretch.pieces[:most] != UNSCORED).any()]
+    first = bisect.bisect(usable, False, key=lambda stretch: len(validation.context(stretch.start, length)) == length)
+    usable = usable[first:]
+    if not usable:
+        raise UsageError(
+            f"The held-out text's tokens are too few for a context of {length:,}. "
+            "It takes a run that holds out more, with data.val_fraction or data.val_path."
+        )
+    for index in np.unique(np.linspace(0, len(usable) - 1, _PASSAGES).round().astype(int)):
+        stretch = usable[index]
+        yield validation.context(stretch.start, length), stretch.tokens[:most], stretch.pieces[:most] != UNSCORED
 
 
 def _by_distance(model: Transformer, task: Task, length: int) -> Curve:

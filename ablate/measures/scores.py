@@ -1,12 +1,12 @@
 """A trained model's scores on downstream tasks and on further validation texts."""
 
 import importlib.util
-import math
 from collections.abc import Sequence
 
-from ablate.data.batches import windows
-from ablate.data.codecs import Codec
+import numpy as np
+
 from ablate.data.scored_tasks import ScoredTask, ValSet
+from ablate.data.validation import Validation
 from ablate.errors import UsageError
 from ablate.measures.likelihoods import Reader
 from ablate.measures.long_context import token_losses
@@ -41,14 +41,10 @@ def score_task(reader: Reader, task: ScoredTask, limit: int | None = None) -> Sc
     return {name: finite(value) for name, value in scores.items()}
 
 
-def score_val_set(model: Transformer, codec: Codec, val_set: ValSet) -> Scores:
-    """Score a text as the run's own validation text is scored."""
-    tokens = codec.encode(val_set.passages)
-    scored = tokens != codec.separator
-    batch = windows(tokens, scored, model.architecture.seq_len)
-    nats = sum(float(losses.double().sum()) for losses, _ in token_losses(model, batch))
-    size = sum(len(passage.encode()) for passage in val_set.passages)
-    return {"loss": finite(nats / int(scored.sum())), "bits_per_byte": finite(nats / math.log(2) / size)}
+def nats_by_piece(model: Transformer, validation: Validation) -> np.ndarray:
+    rows = validation.rows(model.architecture.seq_len)
+    nats = [losses.float().cpu().numpy() for losses, _ in token_losses(model, (rows.inputs, rows.targets))]
+    return validation.nats_by_piece(rows.pieces, np.concatenate(nats))
 
 
 def name_of(scored: ScoredTask | ValSet) -> str:
@@ -56,6 +52,6 @@ def name_of(scored: ScoredTask | ValSet) -> str:
     return f"task/{scored.name}" if isinstance(scored, ScoredTask) else f"val/{scored.name}"
 
 
-def keep(record: RunRecord, scored: ScoredTask | ValSet, scores: Scores) -> None:
-    record.scored_on[name_of(scored)] = scored.hash
-    record.measures |= {f"{name_of(scored)}/{key}": value for key, value in scores.items()}
+def keep(record: RunRecord, task: ScoredTask, scores: Scores) -> None:
+    record.scored_on[name_of(task)] = task.hash
+    record.measures |= {f"{name_of(task)}/{key}": value for key, value in scores.items()}

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
-from safetensors.torch import load_file
 
-from ablate.data.scored_tasks import ScoredTask, ValSet
+from ablate.data.scored_tasks import ScoredTask
 from ablate.errors import UsageError
 from ablate.jobs.job import Job
+from ablate.jobs.opening import read_weights
 from ablate.measures import long_context, scores
 from ablate.measures.likelihoods import Reader
 from ablate.measures.timing import CannotReplay, time_decoding, time_steps
@@ -18,6 +18,7 @@ from ablate.model.transformer import Transformer
 from ablate.store.measures import spike_window
 from ablate.store.metrics import Need
 from ablate.store.run import Curve, RunFolder, RunRecord, StepTimes, finite
+from ablate.store.scoring import LONG_CONTEXT, OWN_TEXT, Losses, Scoring
 from ablate.terminal import warn_once
 from ablate.training.device.kernel_check import checked_kernel
 from ablate.training.device.runtime import Runtime
@@ -39,11 +40,13 @@ class Measure:
 
 
 def _check_long_context(job: Job) -> None:
-    long_context.check_enough_text(job.corpus, job.architecture, long_context.TIMES)
+    long_context.check_enough_text(job.validations.get(OWN_TEXT), job.architecture, long_context.TIMES)
 
 
 def _take_long_context(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> Curves:
-    return {"none": evaluate_long(job, runtime, folder, record, long_context.TIMES, "none")}
+    curve = evaluate_long(job, runtime, folder, long_context.TIMES, "none")
+    keep_curve(job, folder, record, "none", curve)
+    return {"none": curve}
 
 
 def _take_decoding(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> Curves:
@@ -84,32 +87,54 @@ def check_measures(job: Job) -> None:
 
 
 def unmeasured(job: Job, record: RunRecord) -> list[str]:
-    """The measures that the job asks for and its finished run lacks."""
+    """What the job asks for and its finished run lacks."""
     if record.status != "finished":
         return []
-    names: list[str] = [
-        name for name in dict.fromkeys(job.spec.measure) if MEASURES[name].metrics[0] not in record.measures
-    ]
-    names += map(scores.name_of, _unscored(job, record))
+    names = [_described(name, times) for name, times in unscored(job, record)]
+    names += _untaken(job, record)
+    names += map(scores.name_of, _unscored_tasks(job, record))
     if job.timed_against and job.timed_against.hash not in record.step_times:
         names.append("its step beside the baseline's")
     return names
 
 
-def _unscored(job: Job, record: RunRecord) -> list[ScoredTask | ValSet]:
-    asked: list[ScoredTask | ValSet] = [*job.val_sets, *job.tasks]
-    return [measure for measure in asked if record.scored_on.get(scores.name_of(measure)) != measure.hash]
+def unscored(job: Job, record: RunRecord) -> list[tuple[str, int]]:
+    """The name and the multiple of each validation text that the run has not been scored on as it is scored today."""
+    return [
+        (name, times)
+        for times in (1, *job.more_text)
+        for name, validation in job.validations.items()
+        if not record.scoring(name, validation.hash, times)
+    ]
+
+
+def _described(name: str, times: int) -> str:
+    text = "the validation text" if name == OWN_TEXT else name
+    return text if times == 1 else f"{times} times {text}"
+
+
+def _untaken(job: Job, record: RunRecord) -> list[str]:
+    def is_taken(name: str) -> bool:
+        if name == LONG_CONTEXT:
+            return record.scoring(name, job.scored_texts[name]) is not None
+        return MEASURES[name].metrics[0] in record.measures
+
+    return [name for name in dict.fromkeys(job.spec.measure) if not is_taken(name)]
+
+
+def _unscored_tasks(job: Job, record: RunRecord) -> list[ScoredTask]:
+    return [task for task in job.tasks if record.scored_on.get(scores.name_of(task)) != task.hash]
 
 
 def take_measures(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord) -> Curves:
     curves: Curves = {}
-    missing = unmeasured(job, record)
-    log.info(f"Measuring {', '.join(name.replace('long_context', 'long context') for name in missing)}.")
-    for name in missing:
-        if name in MEASURES:
-            curves |= MEASURES[name].take(job, runtime, folder, record)
-    for scored in _unscored(job, record):
-        scores.keep(record, scored, score_run(job, runtime, folder, scored))
+    log.info(f"Measuring {', '.join(unmeasured(job, record)).replace(LONG_CONTEXT, 'long context')}.")
+    for name, times in unscored(job, record):
+        keep_scoring(folder, record, *score_text(job, runtime, folder, name, times))
+    for name in _untaken(job, record):
+        curves |= MEASURES[name].take(job, runtime, folder, record)
+    for task in _unscored_tasks(job, record):
+        scores.keep(record, task, score_run(job, runtime, folder, task))
         folder.write_record(record)
     if job.timed_against and job.timed_against.hash not in record.step_times:
         record.step_times[job.timed_against.hash] = _step_times(job, job.timed_against, runtime, record)
@@ -117,17 +142,30 @@ def take_measures(job: Job, runtime: Runtime, folder: RunFolder, record: RunReco
     return curves
 
 
+def score_text(job: Job, runtime: Runtime, folder: RunFolder, name: str, times: int = 1) -> tuple[Scoring, Losses]:
+    """Score the final weights on one of the job's validation texts, as training does after its last step."""
+    validation = job.validations[name].more(times)
+    model = _trained(job.architecture, runtime, folder, job.spec.train.seq_len)
+    model.stream_dtype = torch.bfloat16 if job.spec.train.bf16_stream else None
+    with runtime.autocast():
+        return validation.scored(name, job.text_sources[name], scores.nats_by_piece(model, validation))
+
+
+def keep_scoring(folder: RunFolder, record: RunRecord, scoring: Scoring, losses: Losses) -> None:
+    record.keep(scoring)
+    folder.write_losses(scoring, losses)
+    folder.write_record(record)
+
+
 def score_run(
-    job: Job, runtime: Runtime, folder: RunFolder, scored: ScoredTask | ValSet, limit: int | None = None
+    job: Job, runtime: Runtime, folder: RunFolder, task: ScoredTask, limit: int | None = None
 ) -> scores.Scores:
-    """`limit` is the most questions to take of a task."""
+    """`limit` is the most questions to take."""
     if job.corpus.codec is None:
         raise UsageError(f"{folder.path} has no tokenizer, so there is no way from text to its tokens.")
     model = _trained(job.architecture, runtime, folder, job.spec.train.seq_len)
     with runtime.autocast():
-        if isinstance(scored, ValSet):
-            return scores.score_val_set(model, job.corpus.codec, scored)
-        return scores.score_task(Reader(model, job.corpus.codec, as_published=False), scored, limit)
+        return scores.score_task(Reader(model, job.corpus.codec, as_published=False), task, limit)
 
 
 def _step_times(job: Job, baseline: Job, runtime: Runtime, record: RunRecord) -> StepTimes:
@@ -138,19 +176,26 @@ def _step_times(job: Job, baseline: Job, runtime: Runtime, record: RunRecord) ->
         return StepTimes(device_name=runtime.device_name, own=[], rival=[])
 
 
-def evaluate_long(job: Job, runtime: Runtime, folder: RunFolder, record: RunRecord, times: int, rope: str) -> Curve:
+def evaluate_long(job: Job, runtime: Runtime, folder: RunFolder, times: int, rope: str) -> Curve:
     architecture = long_context.rescaled(job.architecture, rope, times)
     model = _trained(architecture, runtime, folder, long_context.reach(architecture, times))
     with runtime.autocast():
-        curve = long_context.evaluate(model, job.corpus, times)
+        curve = long_context.evaluate(model, job.corpus.task or job.validations[OWN_TEXT], times)
     curve.y = [finite(value) for value in curve.y]
-    evaluations = folder.evaluations()
-    evaluations.curves[curve_name(rope, times)] = curve
-    folder.write_evaluations(evaluations)
-    if (rope, times) == ("none", long_context.TIMES):
-        record.measures["long_context_loss"] = finite(curve.beyond)
-        folder.write_record(record)
     return curve
+
+
+def keep_curve(job: Job, folder: RunFolder, record: RunRecord, name: str, curve: Curve) -> None:
+    evaluations = folder.evaluations()
+    evaluations.add(name, curve)
+    folder.write_evaluations(evaluations)
+    if name == "none":
+        source, loss = job.corpus.val_hash, finite(curve.beyond)
+        if curve.scored_on:
+            record.keep(Scoring(name=LONG_CONTEXT, source=source, text=curve.scored_on, loss=loss))
+        else:
+            record.keep(Scoring.of_task(LONG_CONTEXT, source, loss))
+        folder.write_record(record)
 
 
 def curve_name(rope: str, times: int) -> str:
@@ -166,7 +211,7 @@ def _trained(architecture: Architecture, runtime: Runtime, folder: RunFolder, le
     kernel, notices = checked_kernel(architecture, runtime.device, runtime.precision, wanted="auto", length=length)
     warn_once(notices)
     model = Transformer(architecture, kernel)
-    model.load_state_dict(load_file(folder.final_weights))
+    model.load_state_dict(read_weights(folder.final_weights))
     return model.to(runtime.device).eval()
 
 

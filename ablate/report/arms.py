@@ -37,7 +37,7 @@ class ArmRuns:
     @property
     def confirming(self) -> list[Found | None]:
         """The runs that it is judged on."""
-        return [self.found.get(trial) for trial in self.evidence.trials]
+        return [self.found.get(trial._replace(text=1)) for trial in self.evidence.trials]
 
     @property
     def shown(self) -> list[Found | None]:

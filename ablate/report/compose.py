@@ -12,6 +12,7 @@ from ablate.report.text.reasons import explained
 from ablate.report.text.scale import scale_limits
 from ablate.store.metrics import METRICS
 from ablate.store.report import Report
+from ablate.store.scoring import SCORING, Scoring
 from ablate.store.sweep import Runs, StoredArm, SweepFolder, SweepRecord, readable_sweeps
 
 
@@ -56,6 +57,7 @@ def judged(folder: SweepFolder, sweep: SweepRecord) -> Judged:
         trends=findings.trends,
         scale=findings.scale,
         ideas_tried=ideas,
+        scoring=max((scoring.version for scoring in _scorings(runs)), default=SCORING),
         is_final=sweep.final is not None,
         limits=[limit.text for limit in found_limits],
         limit_kinds=[limit.kind for limit in found_limits],
@@ -71,12 +73,16 @@ def current_report(folder: SweepFolder) -> Report:
     return stored if stored and stored.complete else judged(folder, folder.record()).report
 
 
+def _scorings(runs: Runs) -> list[Scoring]:
+    return [scoring for _, found in runs if found and (scoring := found[1].scoring())]
+
+
 def _has_no_verdict(effect: Effect) -> bool:
     return effect.verdict in ("withheld", "unstable")
 
 
 def _is_complete(sweep: SweepRecord, findings: Findings) -> bool:
-    if not all(entry.outcome for entry in sweep.runs):
+    if not all(sweep.outcomes.values()):
         return False
     if sweep.ending == "budget":
         return True

@@ -98,6 +98,8 @@ def _why_poorer(
     has_lost_runs = any(entry.outcome and not found for entry, found in new.runs)
     if (has_lost_runs or not report.complete) and (stored.complete or report.results < stored.results):
         return "runs of this sweep are missing or have no result yet"
+    if stored.is_final and stored.complete and stored.scoring != report.scoring:
+        return "a final judgement is made once, and its runs have been scored on other text since"
     if report.results < stored.results and report.folders < stored.folders:
         return "it rests on more seeds"
     if stored.complete and report.results <= stored.results and stored.rule == report.rule:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 from ablate.method.plan import Metric
 from ablate.method.trials import Outcome, Turns
 from ablate.store.run import RunRecord
+from ablate.store.scoring import LONG_CONTEXT, OWN_TEXT
 from ablate.store.sizes import Size
 
 # What a run must have for a metric to exist. `measures/taking.py` checks each.
@@ -25,6 +26,20 @@ class RunMetric(Metric):
     timed: bool = False
     needs: tuple[Need, ...] = ()
     absent: str = "it has not been measured"  # why a finished run may have no value
+
+    @property
+    def scored_text(self) -> str | None:
+        """The name of the validation text that it is a loss on."""
+        if self.name == "long_context_loss":
+            return LONG_CONTEXT
+        if self.name.startswith("val/"):
+            return self.name.rpartition("/")[0]
+        return OWN_TEXT if self.is_loss else None
+
+    @property
+    def texts(self) -> list[str]:
+        """Those that an outcome rests on. Tuning is always by the loss on a run's own."""
+        return list(dict.fromkeys([OWN_TEXT, self.scored_text or OWN_TEXT]))
 
     def of(self, record: RunRecord) -> float | None:
         """A run's value, which is None after a divergence."""
@@ -176,17 +191,28 @@ def loss_metric(texts: Iterable[Tokenized], asked: str | None = None) -> str:
     return "val_bits_per_byte" if len(have_bytes) > 1 and all(have_bytes.values()) else "val_loss"
 
 
-def outcome_of(record: RunRecord, metric: RunMetric, loss: str, baselines: Collection[str] = ()) -> Outcome | None:
-    """None until the run has its result. `baselines` are the hashes of the runs that its step may be timed against."""
+def outcome_of(
+    record: RunRecord, metric: RunMetric, loss: str, baselines: Collection[str] = (), times: int = 1
+) -> Outcome | None:
+    """None until the run has its result, on so many times its text.
+
+    `baselines` are the hashes of the runs that its step may be timed against.
+    """
     if not record.done:
         return None
-    timed = [times for against, times in record.step_times.items() if against in baselines and times.own]
+    if times > 1 and record.status == "finished":
+        more = [record.scoring(name, times=times) for name in metric.texts if name != LONG_CONTEXT]
+        if None in more:
+            return None
+        record = record.as_scored(more)
+    scoring = record.scoring(metric.scored_text, times=times) if metric.scored_text else None
+    timed = [turns for against, turns in record.step_times.items() if against in baselines and turns.own]
     return Outcome(
         loss=record.val_loss,
         value=metric.of(record),
         unit=record.unit_of(loss),
         initial_loss=record.initial_loss,
-        basis=_basis(record, metric),
+        basis=_basis(record, metric, times),
         sizes={"params_non_embedding": record.params_non_embedding, "tokens": record.tokens},
         other_sizes=Size.of(record)._asdict() | {"steps": record.steps},
         flops=record.flops_per_token * record.tokens,
@@ -194,13 +220,19 @@ def outcome_of(record: RunRecord, metric: RunMetric, loss: str, baselines: Colle
         passes=record.epochs,
         seconds=record.seconds,
         turns=Turns(timed[0].own, timed[0].rival) if timed else None,
+        by_text=scoring.by_block(per_byte=metric.name.endswith("bits_per_byte")) if scoring else (),
+        has_more_text=bool(scoring and scoring.has_more),
     )
 
 
-def _basis(record: RunRecord, metric: RunMetric) -> dict[str, str]:
+def _basis(record: RunRecord, metric: RunMetric, times: int) -> dict[str, str]:
+    """A run that diverged has no scoring, and so differs from no other in that."""
     basis = {"validation_text": record.val_hash[:12]}
     if scored := record.scored_on.get(metric.name.rpartition("/")[0]):
         basis["scored_text"] = scored[:12]
+    if scorings := [scoring for name in metric.texts if (scoring := record.scoring(name))]:
+        basis["scoring"] = " ".join(str(scoring.version) for scoring in scorings)
+        basis["part_of_text"] = " ".join([*(scoring.text[:12] for scoring in scorings), f"{times}x"])
     if metric.unit == "nats per token" and metric.name != "sensitivity":
         basis["tokenizer"] = record.tokenizer_hash[:12]
     if metric.timed:

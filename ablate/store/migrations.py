@@ -56,7 +56,28 @@ def run_record(run: Values, folder: Path) -> Values:
         run |= _tables(run, _config_in(folder))
     if not run.get("wandb_mode"):
         run["wandb_mode"] = "offline" if (folder / "wandb").exists() else "disabled"
+    if "scorings" not in run:
+        run["scorings"] = _first_scorings(run) if run["status"] == "finished" else []
+        run["evaluated_on"] = run["val_hash"]
     return run
+
+
+def _first_scorings(run: Values) -> list[Values]:
+    """In version 1 of the scoring, the text that identifies a run is also the text that is scored."""
+
+    def scoring(name: str, text: str, loss: float | None, **figures: float | None) -> Values:
+        return {"name": name, "version": 1, "source": text, "text": text, "loss": loss, **figures}
+
+    measures = run.get("measures", {})
+    own = {"bits_per_byte": run.get("val_bits_per_byte"), "tokens_per_byte": run["val_tokens_per_byte"]}
+    scorings = [scoring("val", run["val_hash"], run.get("val_loss"), **own)]
+    if "long_context_loss" in measures:
+        scorings.append(scoring("long_context", run["val_hash"], measures["long_context_loss"]))
+    for name, text in run.get("scored_on", {}).items():
+        if name.startswith("val/"):
+            bits = measures[f"{name}/bits_per_byte"]
+            scorings.append(scoring(name, text, measures[f"{name}/loss"], bits_per_byte=bits))
+    return scorings
 
 
 def _config_in(folder: Path) -> Values:

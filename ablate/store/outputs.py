@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,10 +18,11 @@ from ablate.store.files import (
     make_folder,
     remove_drafts,
     slug,
+    staged,
     unless_read_only,
     write_text,
 )
-from ablate.store.ownership import is_original
+from ablate.store.ownership import files_of_run, is_original, is_writable
 from ablate.store.run import Cause, RunFolder, RunRecord
 
 log = logging.getLogger(__name__)
@@ -101,6 +103,20 @@ class Store:
         folder = next(folder for folder in folders if not folder.exists())
         make_folder(folder.path)
         return folder
+
+    def own_copy(self, folder: RunFolder, record: RunRecord) -> RunFolder:
+        """A finished run's folder, or where ablate may not write in that, a copy. The caller holds the claim."""
+        if is_original(folder, record) and is_writable(folder):
+            return folder
+        copy = self.new_folder(record.hash, record.code, record.label)
+        for file in files_of_run(folder, record):
+            target = copy.path / file.relative_to(folder.path)
+            if file.name != "run.json":
+                with staged(target) as draft:
+                    shutil.copyfile(file, draft)
+        copy.write_record(record)
+        log.info(f"{folder.path} is renamed, a copy or read-only. It stays as it is, and the run goes on in a copy.")
+        return copy
 
     def tidy(self, run_hash: str) -> None:
         """Clear the drafts that a kill left in a run which is not trained again."""

@@ -22,6 +22,7 @@ _OF_A_CHECKPOINT = "|".join(map(re.escape, CHECKPOINT_FILES))
 _OF_A_RUN = "|".join(
     [
         r"(run|eval|tokenizer|special_tokens)\.json|config\.yaml|metrics\.jsonl|train\.log",
+        r"losses(/[0-9a-f]{16}-\d+x\.json)?",
         r"(eval|diagnosis|forks)\.png|batch\.txt",
         rf"checkpoints(/final\.safetensors|/step-\d{{8,}}(/({_OF_A_CHECKPOINT}))?)?",
         r"plugins(/.*__pycache__(/.+\.pyc)?)?",
@@ -42,6 +43,10 @@ def is_original(folder: RunFolder, record: RunRecord) -> bool:
     return re.fullmatch(name, folder.path.name) is not None
 
 
+def is_writable(folder: RunFolder) -> bool:
+    return os.access(folder.path, os.W_OK)
+
+
 def link_on_the_way(root: Path, path: Path) -> Path | None:
     """The first link between an output folder and a path in it. What lies past it may be another folder's."""
     within = path.relative_to(root)
@@ -53,6 +58,13 @@ def foreign_in_run(folder: RunFolder, record: RunRecord) -> list[Path]:
     copies = _copied_sources(folder, record)
     packages = {package for copy in copies for package in copy.parents}
     return [path for path in _foreign_in(folder.path, _OF_A_RUN) if path not in copies | packages or path.is_symlink()]
+
+
+def files_of_run(folder: RunFolder, record: RunRecord) -> list[Path]:
+    """Those that ablate wrote, apart from wandb's."""
+    foreign = set(foreign_in_run(folder, record))
+    files = [path for path in folder.path.rglob("*") if path.is_file() and path not in foreign]
+    return [file for file in files if not is_draft(file) and not file.is_relative_to(folder.path / "wandb")]
 
 
 def _copied_sources(folder: RunFolder, record: RunRecord) -> set[Path]:

@@ -16,6 +16,7 @@ from ablate.store.files import Stored
 LimitKind = Literal[
     "scale",
     "repeated_text",
+    "scored_text",
     "not_tuned",
     "tuning",
     "matching",
@@ -114,6 +115,7 @@ class Report(Stored):
     margin: float
     confidence: float  # of the strictest interval, after the correction
     rule: int  # the version of the method that judged it
+    scoring: int = 1  # and of the scoring that gave its losses
     sequential: bool = False
     ending: Ending | None = None
     match: str

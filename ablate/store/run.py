@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from ablate.paths import user_path
 from ablate.spec import digest
 from ablate.store import migrations
 from ablate.store.files import Damaged, Stored, write_text
+from ablate.store.scoring import LONG_CONTEXT, OWN_TEXT, Losses, Scoring
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +65,21 @@ class Curve(BaseModel):
     trained_to: int  # the greatest x that training saw
     beyond: float | None = None  # the mean loss past it
     note: str = ""
+    scored_on: str | None = None  # the hash of the text; None: version 1 of the scoring chose it, or it is a task
 
 
 class Evaluations(Stored):
     """eval.json, by the rescaling of RoPE."""
 
     curves: dict[str, Curve] = Field(default_factory=dict)
+    earlier: dict[str, Curve] = Field(default_factory=dict)  # those on other text, by name and text
+
+    def add(self, name: str, curve: Curve) -> None:
+        """The curves that are shown together are all on one text."""
+        for old_name, old in list(self.curves.items()):
+            if old.scored_on != curve.scored_on:
+                self.earlier[f"{old_name}@{old.scored_on or 'v1'}"] = self.curves.pop(old_name)
+        self.curves[name] = curve
 
 
 class StepTimes(BaseModel):
@@ -104,6 +114,9 @@ class RunRecord(Stored):
     unigram_loss: float | None = None
     measures: dict[str, float | None] = Field(default_factory=dict)
     scored_on: dict[str, str] = Field(default_factory=dict)  # the hash of each task and further validation text
+    scorings: list[Scoring] = Field(default_factory=list)  # of each name, the last at times=1 gave the figures above
+    evaluated_on: str = ""  # the hash of the text that the metrics' validation losses are on
+    evaluated_after: int = 0  # those up to this step are on other text
     step_times: dict[str, StepTimes] = Field(default_factory=dict)  # by the hash of the baseline's run
     parent: Parent | None = None
     trunk: Parent | None = None  # the longer run whose first steps it shares
@@ -173,6 +186,40 @@ class RunRecord(Stored):
         """Whether `numerics` says all about the code that trained the run."""
         return self.code == code_of(self.numerics)
 
+    def scoring(self, name: str = OWN_TEXT, text: str | None = None, times: int = 1) -> Scoring | None:
+        """By default on the text that the record's figures are of."""
+        of_name = [scoring for scoring in self.scorings if scoring.name == name]
+        text = text or next((scoring.text for scoring in reversed(of_name) if scoring.times == 1), None)
+        return next((scoring for scoring in of_name if (scoring.text, scoring.times) == (text, times)), None)
+
+    def keep(self, scoring: Scoring) -> None:
+        """Add a scoring. At times=1 it gives the record its figures."""
+        replaced = self.scoring(scoring.name, scoring.text, scoring.times)
+        self.scorings = [*(other for other in self.scorings if other is not replaced), scoring]
+        if scoring.times == 1:
+            self._take_figures(scoring)
+
+    def as_scored(self, scorings: Iterable[Scoring | None]) -> "RunRecord":
+        """The record with the figures of these scorings of its own. It loses none of the others."""
+        others = [scoring for scoring in scorings if scoring and scoring is not self.scoring(scoring.name)]
+        record = self.model_copy() if others else self
+        for scoring in others:
+            record.keep(scoring)
+            record._take_figures(scoring)
+        return record
+
+    def _take_figures(self, scoring: Scoring) -> None:
+        if scoring.name == OWN_TEXT:
+            self.val_loss = scoring.loss
+            self.val_bits_per_byte = scoring.bits_per_byte
+            self.val_tokens_per_byte = scoring.tokens_per_byte
+        elif scoring.name == LONG_CONTEXT:
+            self.measures = self.measures | {"long_context_loss": scoring.loss}
+        else:
+            figures = {f"{scoring.name}/loss": scoring.loss, f"{scoring.name}/bits_per_byte": scoring.bits_per_byte}
+            self.measures = self.measures | figures
+            self.scored_on = self.scored_on | {scoring.name: scoring.source}
+
     def unit_of(self, metric: str) -> float:
         """One nat per token, in the metric's unit."""
         return (self.val_tokens_per_byte or math.nan) / math.log(2) if metric == "val_bits_per_byte" else 1.0
@@ -232,6 +279,12 @@ class RunFolder:
 
     def write_evaluations(self, evaluations: Evaluations) -> None:
         evaluations.write(self.path / "eval.json")
+
+    def losses(self, scoring: Scoring) -> Losses:
+        return Losses.read(self.path / "losses" / scoring.file_name)
+
+    def write_losses(self, scoring: Scoring, losses: Losses) -> None:
+        write_text(self.path / "losses" / scoring.file_name, losses.model_dump_json() + "\n")
 
     @property
     def _metrics(self) -> Path:

@@ -19,6 +19,7 @@ from ablate.store.metrics import METRICS, RunMetric, loss_metric, outcome_of
 from ablate.store.outputs import Found, Store
 from ablate.store.report import LeftOut, Report
 from ablate.store.run import RunRecord
+from ablate.store.scoring import Scoring
 from ablate.store.sizes import size_gap
 
 GPU_WIDTH = 256
@@ -64,7 +65,9 @@ class Entry(BaseModel):
     stage: Stage
     seed: int
     setting: dict[str, float] = {}  # the value of each key that is tuned
+    text: int = 1  # the multiple of the validation text
     outcome: Outcome | None = None
+    scored_texts: dict[str, str] = {}  # the hash of each, by its name; none: version 1 of the scoring judges it
     hash: str
     code: str
     label: str
@@ -76,7 +79,14 @@ class Entry(BaseModel):
 
     @property
     def trial(self) -> Trial:
-        return Trial((self.rung, self.arm), self.stage, self.seed, tuple(self.setting.items()))
+        return Trial((self.rung, self.arm), self.stage, self.seed, tuple(self.setting.items()), self.text)
+
+    def scoring_in(self, run: RunRecord, name: str) -> Scoring | None:
+        """The one of its run's scorings that the sweep judges."""
+        if name in self.scored_texts:
+            return run.scoring(name, self.scored_texts[name])
+        first = [scoring for scoring in run.scorings if (scoring.name, scoring.version) == (name, 1)]
+        return first[0] if first and not self.scored_texts else None
 
 
 Runs = list[tuple[Entry, Found | None]]
@@ -127,6 +137,7 @@ class SweepRecord(Stored):
     scored_on: str | None = None  # the hash of the task or the text that its metric is a score on
     interactions: list[Interaction] = Field(default_factory=list)
     runs: list[Entry] = Field(default_factory=list)
+    more_text: list[Entry] = Field(default_factory=list)  # those of `runs` that were scored on more text
     earlier_seed_counts: list[int] = Field(default_factory=list)
 
     @classmethod
@@ -162,7 +173,13 @@ class SweepRecord(Stored):
 
     @property
     def outcomes(self) -> Outcomes:
-        return {entry.trial: entry.outcome for entry in self.runs}
+        """An outcome on more text counts for as long as its trial has the same run and the same scoring."""
+        runs = {entry.trial: (entry.hash, entry.code, entry.scored_texts) for entry in self.runs}
+        outcomes = {entry.trial: entry.outcome for entry in self.runs}
+        for entry in self.more_text:
+            if runs.get(entry.trial._replace(text=1)) == (entry.hash, entry.code, entry.scored_texts):
+                outcomes[entry.trial] = entry.outcome
+        return outcomes
 
     def take_outcomes(self, runs: Runs) -> None:
         """Give each entry that has no outcome that of its run, if the run has ended."""
@@ -172,14 +189,16 @@ class SweepRecord(Stored):
         baseline_cells = {arm.cell for arm in self.arms if arm.baseline}
         baselines = {entry.hash for entry in self.runs if (entry.rung, entry.arm) in baseline_cells}
         for entry, record in started:
-            entry.outcome = entry.outcome or self.outcome_of(record, baselines)
+            is_as_asked = all(entry.scoring_in(record, name) for name in self.judged_metric.texts)
+            if is_as_asked or entry.stale or record.status == "diverged":
+                entry.outcome = entry.outcome or self.outcome_of(record, baselines)
 
-    def outcome_of(self, run: RunRecord, baselines: Collection[str] = ()) -> Outcome | None:
+    def outcome_of(self, run: RunRecord, baselines: Collection[str] = (), times: int = 1) -> Outcome | None:
         """None also where another command has since scored the run on other text of the same name."""
         metric = self.judged_metric
         if self.scored_on and run.scored_on.get(metric.name.rpartition("/")[0]) not in (None, self.scored_on):
             return None
-        return outcome_of(run, metric, self.loss, baselines)
+        return outcome_of(run, metric, self.loss, baselines, times)
 
 
 def size_tolerance(d_model: int) -> float:
@@ -301,8 +320,16 @@ class SweepFolder:
         remove(self.path)
 
     def runs(self, record: SweepRecord) -> Runs:
+        """Each run has the figures that this sweep judges, though another may have scored it since."""
         store = self.store
-        return [(entry, store.find(entry.hash, entry.code, entry.folder)) for entry in record.runs]
+        runs: Runs = []
+        for entry in record.runs:
+            found = store.find(entry.hash, entry.code, entry.folder)
+            if found:
+                folder, run = found
+                found = folder, run.as_scored(entry.scoring_in(run, scoring.name) for scoring in run.scorings)
+            runs.append((entry, found))
+        return runs
 
 
 def sweeps_in(root: Path) -> list[SweepFolder]:

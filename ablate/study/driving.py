@@ -78,6 +78,7 @@ class Driver:
         """`before` is what the folder holds. Its time counts on, and its outcomes stay."""
         count_killed_round(folder, before)
         record.runs = []
+        record.more_text = before.more_text
         record.seconds = before.seconds
         record.trained_runs = before.trained_runs
         record.earlier_seed_counts = [count for count in before.earlier_seed_counts if count < record.seed_count]
@@ -90,6 +91,7 @@ class Driver:
         self.record = record
         self.folder = folder
         self.backend = Native(executor, folder, record, planned.job_for, self._save)
+        self._earlier = {trial: self.backend.carried_over(entry) for trial, entry in self._earlier.items()}
         self.protocol = Protocol(record.plan, _show_look, self._store_predictions)
         self._last_round: list[Cell] = []
 
@@ -112,7 +114,7 @@ class Driver:
         console.print(terminal_report(written.report, self.folder))
         if not written.kept:
             publish(self.folder, written.report, self.base.wandb)
-        failed = {entry.hash for entry in self.record.runs if entry.error}
+        failed = {entry.hash for entry in [*self.record.runs, *self.record.more_text] if entry.error}
         missing = sum(not (run.record and run.record.done) or run.record.hash in failed for run in runs)
         failure = RunFailed(f"{missing} of {len(runs)} runs failed. The same command tries them again.")
         return Concluded(self.folder, written.report, failure if missing else None)

@@ -1,6 +1,7 @@
 """`ablate sweep --final`: seeds that no run has had, and held-out text that no run has been scored on."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from ablate.store.files import is_in_use
 from ablate.store.metrics import split_score
 from ablate.store.outputs import Store
 from ablate.store.run import RunRecord
+from ablate.store.scoring import OWN_TEXT
 from ablate.store.sweep import Final, StoredArm, SweepFolder, SweepRecord, readable_sweeps
 from ablate.study.plan import Study
 
@@ -53,28 +55,35 @@ def _draw(study: Study, sweeps: Sequence[tuple[SweepFolder, SweepRecord]]) -> Fi
     runs = list(_stored_runs(Store(study.base.root)))
     jobs = list({planned.job.corpus.val_hash: planned.job for planned in study.arms}.values())
     ends = [final.val_skip + final.val_bytes for folder, final in finals if is_in_use(folder.live_mark)]
+    past_first_scoring = [0]
     placed = set[str]()
     for job in jobs:
         ends_by_text = _scored_stretches(study, job, runs)
         placed |= ends_by_text.keys()
-        ends += [*ends_by_text.values(), job.spec.data.val_skip + job.spec.data.val_bytes]
-        ends += [sum(_stretch_of(config)) for _, config in runs if _has_same_source(job, config)]
+        ends.append(job.spec.data.val_skip + job.spec.data.val_bytes)
+        for record, config in runs:
+            if record.val_hash in ends_by_text or _has_same_source(job, config):
+                end = max(sum(_stretch_of(config)), ends_by_text.get(record.val_hash, 0))
+                ends += [end, *(scoring.reach for scoring in record.scorings if scoring.name == OWN_TEXT)]
+                if job.corpus.validation and record.scoring(OWN_TEXT, record.val_hash):
+                    past_first_scoring.append(job.corpus.validation.held_out.amount_past_first_scoring(end))
+    wanted = max(job.spec.data.val_bytes for job in jobs)
+    sizes = [len(job.corpus.validation.held_out.ids) for job in jobs if job.corpus.validation]
+    room = min(sizes, default=math.inf) - _BETWEEN_STRETCHES
     skip = max(ends)
-    left = min((job.corpus.held_out - skip - _BETWEEN_STRETCHES for job in jobs if job.corpus.held_out), default=None)
-    if left is not None and left < _LEAST_BYTES:
+    if room - skip < _LEAST_BYTES:
         raise UsageError(
             "--final needs held-out text that no run has been scored on, and none is left. Name new text with "
             "data.val_path, and keep data.val_bytes under half of it."
         )
-    wanted = max(job.spec.data.val_bytes for job in jobs)
+    caveat = _caveat(study, jobs, [config for record, config in runs if record.val_hash not in placed])
+    if max(past_first_scoring) + wanted <= room:
+        skip = max(skip, *past_first_scoring)
+    elif max(past_first_scoring) > skip:
+        caveat = caveat or "an earlier ablate scored runs on other stretches of the held-out text"
     seeds = {record.seed for record, _ in runs} | {final.first_seed for _, final in finals}
-    elsewhere = [config for record, config in runs if record.val_hash not in placed]
-    return Final(
-        first_seed=_free_seed(study, seeds),
-        val_skip=skip,
-        val_bytes=min(wanted, left or wanted),
-        caveat=_caveat(study, jobs, elsewhere),
-    )
+    val_bytes = int(min(wanted, room - skip))
+    return Final(first_seed=_free_seed(study, seeds), val_skip=skip, val_bytes=val_bytes, caveat=caveat)
 
 
 def _scored_stretches(study: Study, job: Job, runs: StoredRuns) -> dict[str, int]:

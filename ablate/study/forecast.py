@@ -28,6 +28,7 @@ from ablate.store.configs import RATE
 from ablate.store.metrics import METRICS
 from ablate.store.outputs import Store
 from ablate.store.run import RunRecord
+from ablate.store.scoring import OWN_TEXT
 from ablate.store.sweep import SweepRecord
 from ablate.study.home import find_home
 from ablate.study.multirun import Multirun
@@ -57,7 +58,7 @@ class Pace:
             for record in store.readable_records()
             if record.status == "finished" and 0.5 < record.flops_per_token / flops < 2
         ]
-        self._tokens, self._val_hash = job.spec.train.tokens, job.corpus.val_hash
+        self._tokens, self._text = job.spec.train.tokens, job.scored_texts[OWN_TEXT]
         timed = [
             record.flops_per_token * record.tokens / record.seconds / (record.ranks if is_gpu else record.threads)
             for record in self._similar
@@ -89,8 +90,9 @@ class Pace:
         """The SD of a difference in loss between two arms on one seed, and where that figure is from."""
         groups: dict[tuple[str, ...], list[float]] = defaultdict(list)
         for record in self._similar:
-            if record.val_hash == self._val_hash and 0.5 < record.tokens / self._tokens < 2 and record.val_loss:
-                groups[_apart_from_the_seed(record)].append(record.val_loss)
+            scoring = record.scoring(OWN_TEXT, self._text)
+            if scoring and scoring.loss and 0.5 < record.tokens / self._tokens < 2:
+                groups[_apart_from_the_seed(record)].append(scoring.loss)
         repeated = [losses for losses in groups.values() if len(losses) > 1]
         if sum(len(losses) - 1 for losses in repeated) < 2:
             return _USUAL_PAIRED_SD, "usual for small models"
@@ -164,7 +166,7 @@ def of_multirun(multirun: Multirun, devices: int | None) -> Forecast:
     jobs = [run.within(folder, name) for run in multirun.jobs]
     matches = [look_up(job, store) for job in jobs]
     pace = Pace(jobs[0], store, devices)
-    left = [job for job, stored in zip(jobs, matches, strict=True) if not stored.is_done]
+    left = [job for job, stored in zip(jobs, matches, strict=True) if not stored.is_trained]
     course = _Course({job.hash for job in jobs} - {job.hash for job in left}, [left])
     forecast = _costs([course], pace) | {"name": name, "done": len(course.done)}
     forecast |= {"most_runs": forecast["runs"], "most_seconds": forecast["seconds"]}
@@ -224,6 +226,7 @@ def _stale(matches: Sequence[StoredMatch], policy: str) -> Forecast:
     return {
         "stale": sum(bool(stored.stale) for stored in matches),
         "stale_reasons": Counter(reason for stored in matches for reason in stored.stale),
+        "to_score": sum(stored.is_trained and not stored.is_done for stored in matches),
         "reuses_stale": policy == "reuse",
         "repeat_reasons": Counter(reason for stored in matches for reason in stored.lacks),
     }
@@ -274,7 +277,7 @@ class _Rehearsal:
                 is_real = not (trial.setting and self._rests_on(trial.cell) & imagined)
                 job, stored = self._look_up(trial) if is_real else (job, StoredMatch())
                 identity = job.hash if is_real else trial
-                if stored.found and stored.is_done:
+                if stored.is_trained:
                     course.done.add(job.hash)
                     results[trial] = self._stored(trial, stored)
                     continue

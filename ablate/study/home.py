@@ -29,7 +29,7 @@ def find_home(root: Path, sweep: SweepRecord, is_same_question: IsSameQuestion) 
             fitting.append((stored.seed_count, folder, stored.name))
     if fitting:
         return max(fitting, key=lambda fit: fit[0])[1:]
-    asked = sweep.model_dump(mode="json", exclude={"command", "runs", "most_runs", "most_seconds"})
+    asked = sweep.model_dump(mode="json", exclude={"command", "runs", "more_text", "most_runs", "most_seconds"})
     names = itertools.chain([sweep.name], (f"{stem}-{digest(asked, attempt)[:6]}" for attempt in itertools.count()))
     name = next(name for name in names if _is_free(SweepFolder.named(root, name)))
     return SweepFolder.named(root, name), name

@@ -1,12 +1,20 @@
 """What a sweep's metric needs from its runs."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import chain
+from typing import TypeVar
+
 from ablate.config.overrides import Changes, escaped
+from ablate.data.near_copies import Span, merged
 from ablate.errors import UsageError, suggest
 from ablate.jobs.job import Job
 from ablate.jobs.run_spec import RunSpec
 from ablate.measures.scores import name_of
 from ablate.measures.taking import measure_giving, unmet
 from ablate.store.metrics import METRICS, split_score
+
+Key = TypeVar("Key")
 
 
 def changes_to_measure(metric: str, base: RunSpec) -> Changes:
@@ -27,6 +35,23 @@ def check_measurable(metric_name: str, job: Job) -> None:
         scored = list(_hashes_by_name(job))
         advice = suggest(_scored_name(metric.name), scored) if scored else "Add it to base, in val_sets or tasks."
         raise UsageError(f"it would have no {metric.name}, since it is scored on nothing of that name. {advice}")
+
+
+def left_out_by_all(jobs: Mapping[Key, Job]) -> dict[Key, dict[str, tuple[Span, ...]]]:
+    """Each job's `also_left_out`. Arms that train on different data are scored on what none of them has trained on."""
+
+    def text_of(job: Job, name: str) -> tuple[str, int]:
+        return job.text_sources[name], len(job.validations[name].held_out.ids)
+
+    copies = defaultdict(set)
+    for job in jobs.values():
+        for name, validation in job.validations.items():
+            copies[text_of(job, name)].add(validation.held_out.copies)
+    of_all = {text: tuple(merged(list(chain(*found)))) for text, found in copies.items() if len(found) > 1}
+    return {
+        key: {name: of_all[text_of(job, name)] for name in job.validations if text_of(job, name) in of_all}
+        for key, job in jobs.items()
+    }
 
 
 def hash_of_scored_text(metric: str, job: Job) -> str | None:

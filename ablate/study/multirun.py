@@ -23,6 +23,7 @@ from ablate.study.deciding import deciding_command
 from ablate.study.epochs import Reading
 from ablate.study.grid import Axis, Grid, GridCell, plain_number, question_about
 from ablate.study.ladders import one_stream
+from ablate.study.measuring import left_out_by_all
 from ablate.terminal import in_epochs, warn_once
 
 _LEAST_RATES = 3  # to have one on each side of the best
@@ -40,6 +41,7 @@ class Multirun:
         self.grid = Grid(planner, at_first_seed_and_rate, label_of(axis[0] for axis in axes if len(axis) == 1))
         self.left_out = self.grid.left_out
         self._cells = {cell.name: cell for cell in self.grid.cells}
+        self._left_out = left_out_by_all({cell.name: cell.job for cell in self.grid.cells})
         self.base = self.grid.cells[0].job.spec
         self._seeds: dict[int, str] = self._values_of("seed")
         self._rates: dict[float, str] = self._values_of(RATE)
@@ -119,7 +121,8 @@ class Multirun:
         except UsageError as error:
             raise UsageError(f"{error}\n(in the run {label})") from None
         runs_alike = max(1, len(self._seeds)) * max(1, len(self._rates))
-        return SweepJob(trial, replace(job, label=job.spec.label or label, runs_alike=runs_alike), label)
+        job = replace(job, label=job.spec.label or label, runs_alike=runs_alike, also_left_out=self._left_out[name])
+        return SweepJob(trial, job, label)
 
     def _values_of(self, key: str) -> dict[Any, str]:
         """Each value of the key's list, with the override that gives it. Empty, unless it has several."""

@@ -32,7 +32,7 @@ from ablate.study.ladders import (
     sharing_for,
 )
 from ablate.study.matching import match, match_tokens
-from ablate.study.measuring import changes_to_measure, check_measurable, hash_of_scored_text
+from ablate.study.measuring import changes_to_measure, check_measurable, hash_of_scored_text, left_out_by_all
 from ablate.study.stacking import TOKENS_PER_PARAM, Stack, Stacked
 from ablate.study.tuning_plan import ArmToTune, keys_by_arm, plan_search, tunes_several, tuning_budget
 from ablate.terminal import warn_once
@@ -89,6 +89,7 @@ class Study:
         link_rates([planned.arm for planned in self.arms], self.on_trunk, transfers=transfers)
         self.budgets = list(self._budgets()) if file.worth else []
         self.by_cell = {planned.arm.cell: planned for planned in [*self.arms, *self.budgets]}
+        self._left_out = left_out_by_all({cell: planned.job for cell, planned in self.by_cell.items()})
         self._refuse_twins()
         self._refuse_repeated_text()
         self._check_budget()
@@ -147,7 +148,8 @@ class Study:
             changes[_EVAL_EVERY] = None
         with self._blaming(f"in the run {label}"):
             job = self._job(planned.config, changes)
-        return SweepJob(trial, replace(job, runs_alike=self._least_runs(planned.arm)), label)
+        job = replace(job, runs_alike=self._least_runs(planned.arm), also_left_out=self._left_out[trial.cell])
+        return SweepJob(trial, job, label)
 
     def is_same_question(self, stored: SweepRecord) -> bool:
         """Whether a stored sweep is this one, apart from how many seeds and how much budget it has."""

@@ -191,6 +191,8 @@ def forecast_text(forecast: Forecast) -> str:
         lines += [f"  {counted(number, 'run')}: {reason}" for reason, number in forecast["stale_reasons"].items()]
     for reason, number in forecast["repeat_reasons"].items():
         lines.append(f"{counted(number, 'stored run')} will be trained again, since each {reason}.")
+    if forecast["to_score"]:
+        lines.append(f"{counted(forecast['to_score'], 'stored run')} will be scored, and not trained again.")
     if forecast["seconds"]:
         lines.append(f"{time} ({forecast['seconds_basis']}), and {count(forecast['disk_bytes'])}B of disk.")
     if effect := forecast["smallest_effect"]:

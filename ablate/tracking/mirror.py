@@ -109,11 +109,13 @@ def _steps_on_server(run: "wandb.Run", folder: RunFolder) -> set[int]:
 
 
 def run_summary(record: RunRecord) -> dict[str, Any]:
+    scoring = record.scoring()
     return {
         "status": record.status,
         "diverged": record.status == "diverged",  # charts hide NaN
         "final/val_loss": record.val_loss,
         "final/val_bits_per_byte": record.val_bits_per_byte,
+        "final/scoring": scoring.version if scoring else None,
         **{f"final/{name}": value for name, value in record.measures.items()},
     }
 
@@ -157,7 +159,7 @@ def sweep_config(folder: SweepFolder) -> dict[str, Any]:
         of_run = _columns(run_folder.config()) | _costs(record)
         shared = of_run if shared is None else {key: value for key, value in shared.items() if of_run.get(key) == value}
         costs[labelled(entry.arm, entry.rung)] = _costs(record)
-    design = sweep.model_dump(mode="json", exclude={"runs", "format", "command", "left_out"})
+    design = sweep.model_dump(mode="json", exclude={"runs", "more_text", "format", "command", "left_out"})
     design["left_out"] = [cell.name for cell in sweep.left_out]  # a reason may quote any error
     return {**(shared or {}), "sweep": design, "costs": costs}
 

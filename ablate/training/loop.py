@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from ablate.jobs.job import Job
 from ablate.model.kernels.base import Kernel
 from ablate.model.transformer import Transformer
 from ablate.spec import derive_seed
-from ablate.store.run import Row
+from ablate.store.run import Row, finite
+from ablate.store.scoring import OWN_TEXT, Losses, Scoring
 from ablate.training.device.cuda_graphs import CapturedPass
 from ablate.training.device.random_state import RandomState
 from ablate.training.device.ranks import Ranks, accumulating, whole
@@ -29,6 +30,12 @@ from ablate.training.loss_scale import LossScale, step_unless
 
 Signals = dict[str, Tensor]  # a step's metrics, while they are still on the device
 MicroBatch = tuple[Tensor, Tensor]  # tokens and targets
+
+
+class Evaluation(NamedTuple):
+    row: Row
+    scoring: Scoring
+    losses: Losses | None  # of each piece of a text
 
 
 class Probe(Protocol):
@@ -46,6 +53,7 @@ class Trainer:
     def __init__(self, job: Job, runtime: Runtime, ranks: Ranks, probe: Probe | None = None) -> None:
         self.spec = job.spec
         self.corpus = job.corpus
+        self.validation = job.validations.get(OWN_TEXT)
         self.runtime = runtime
         self.ranks = ranks
         self.probe = probe
@@ -197,24 +205,50 @@ class Trainer:
         return [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
 
     def evaluate(self) -> Row:
+        return self.score().row
+
+    def score(self) -> Evaluation:
+        """The model as it is, on the run's own validation text."""
+        return self._score_text() if self.validation else self._score_task()
+
+    def _score_text(self) -> Evaluation:
+        assert self.validation is not None
+        rows = self.validation.rows(self.spec.train.seq_len)
+        with self._evaluating():
+            batches = self._my_share(self._in_whole_batches((rows.inputs, rows.targets)))
+            by_token = torch.cat([self.loss(inputs, wanted, by_token=True)[0] for inputs, wanted in batches])
+        first = self.ranks.rank * len(by_token)
+        pieces = rows.pieces[first : first + len(by_token)]
+        of_rank = self.validation.nats_by_piece(pieces, by_token[: len(pieces)].float().cpu().numpy())
+        nats = self.ranks.sum(torch.from_numpy(of_rank).to(self.runtime.device)).cpu().numpy()
+        scoring, losses = self.validation.scored(OWN_TEXT, self.corpus.val_hash, nats)
+        row: Row = {"val/loss": scoring.loss, "val/bits_per_byte": scoring.bits_per_byte}
+        if scoring.loss is None:
+            row["val/loss"] = math.nan
+        return Evaluation(row, scoring, losses)
+
+    def _score_task(self) -> Evaluation:
         tokens, targets = validation_set(self.corpus, self.spec.train.seq_len)
-        # Whole batches only, so that every rank makes the same calls on the same shapes.
-        padding = ((0, -len(tokens) % (self.micro_batch * self.ranks.size)), (0, 0))
-        padded = np.pad(tokens, padding), np.pad(targets, padding, constant_values=IGNORE)
         nats_and_right = torch.zeros(2, dtype=torch.float64, device=self.runtime.device)
+        with self._evaluating():
+            for inputs, wanted in self._my_share(self._in_whole_batches((tokens, targets))):
+                nats_and_right[0] += self.loss(inputs, wanted)[1]
+                nats_and_right[1] += (self.logits(inputs).argmax(-1) == wanted).sum()
+        loss, accuracy = (self.ranks.sum(nats_and_right) / int((targets != IGNORE).sum())).tolist()
+        row: Row = {"val/accuracy": accuracy, "val/loss": loss, "val/bits_per_byte": None}
+        return Evaluation(row, Scoring.of_task(OWN_TEXT, self.corpus.val_hash, finite(loss)), None)
+
+    def _in_whole_batches(self, batch: Batch) -> Batch:
+        """So that every rank makes the same calls on the same shapes."""
+        tokens, targets = batch
+        padding = ((0, -len(tokens) % (self.micro_batch * self.ranks.size)), (0, 0))
+        return np.pad(tokens, padding), np.pad(targets, padding, constant_values=IGNORE)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         # On a CPU a second compilation would take longer than the evaluations do.
         with self._random.in_use(), self.eval_mode(eager=self.runtime.device.type == "cpu"):
-            for inputs, wanted in self._my_share(padded):
-                _, nats = self.loss(inputs, wanted)
-                nats_and_right[0] += nats
-                if self.corpus.task:
-                    nats_and_right[1] += (self.logits(inputs).argmax(-1) == wanted).sum()
-        nats, right = self.ranks.sum(nats_and_right).tolist()
-        scored = int((targets != IGNORE).sum())
-        row: Row = {"val/accuracy": right / scored} if self.corpus.task else {}
-        row["val/loss"] = nats / scored
-        row["val/bits_per_byte"] = nats / math.log(2) / self.corpus.val_bytes if self.corpus.val_bytes else None
-        return row
+            yield
 
     def logits(self, tokens: Tensor) -> Tensor:
         """Before any cap. They come through the loss, since only there has a sharded model all its weights."""

@@ -52,6 +52,7 @@ class Loss(nn.Module):
         z_loss = model.architecture.stability.z_loss
         self.z_weight = z_loss.weight if z_loss else 0.0
         self.score = self._score
+        self.score_tokens = self._score_tokens
         self.score_chunk = _chunk_with_gradients
         self._is_compiled = False
         self.reports = PartReports(model)
@@ -64,21 +65,30 @@ class Loss(nn.Module):
         for block in self.model.blocks:
             block.compile(fullgraph=self.model.kernel.is_traceable() and whole, dynamic=False)
         self.score = torch.compile(self._score, fullgraph=whole, dynamic=False)
+        self.score_tokens = torch.compile(self._score_tokens, fullgraph=whole, dynamic=False)
         self.score_chunk = torch.compile(_chunk_with_gradients, fullgraph=True, dynamic=False)
 
     def forward(
-        self, tokens_BT: Tensor, targets_BT: Tensor | None, totals: BatchTotals | None = None, sums_only: bool = False
+        self,
+        tokens_BT: Tensor,
+        targets_BT: Tensor | None,
+        totals: BatchTotals | None = None,
+        sums_only: bool = False,
+        by_token: bool = False,
     ) -> tuple[Tensor, ...]:
         """What to differentiate, and the next token's cross-entropy alone, which is what is reported.
 
-        With no `totals`, these rows are the whole batch. With no targets it gives the logits before any cap, and with
-        `sums_only` the modules' `batch_sums`, since a sharded model has all its weights only within this call.
+        With no `totals`, these rows are the whole batch. A sharded model has all its weights only within this call. So
+        with no targets it gives the logits before any cap, with `sums_only` the modules' `batch_sums`, and with
+        `by_token` each position's cross-entropy.
         """
         if self.training:
             self.reports.begin()
         x_BTD = self.model.stream(tokens_BT, after_block=self.reports.after_block if self.training else None)
         if targets_BT is None:
             return (self.model.uncapped_logits(x_BTD),)
+        if by_token:
+            return (self._nats_by_token(x_BTD.flatten(0, 1), targets_BT.flatten()).view_as(targets_BT),)
         next_token_loss, nats = self._sums(x_BTD.flatten(0, 1), targets_BT.flatten())
         if not self.training:
             return next_token_loss, nats
@@ -101,6 +111,13 @@ class Loss(nn.Module):
             sums = torch.stack(list(means.values())).detach() * scored
             self.reported = dict(zip(means, sums, strict=True))
         return objective + means[AUX_LOSS] * scored if AUX_LOSS in means else objective
+
+    def _nats_by_token(self, x_ND: Tensor, targets_N: Tensor) -> Tensor:
+        rows = rows_at_once(len(targets_N), self.model.architecture.vocab_size, x_ND.device, self._is_compiled)
+        return torch.cat(list(map(self.score_tokens, x_ND.split(rows), targets_N.split(rows))))
+
+    def _score_tokens(self, x_ND: Tensor, targets_N: Tensor) -> Tensor:
+        return F.cross_entropy(self.model.logits(x_ND), targets_N, ignore_index=IGNORE, reduction="none")
 
     def _loss_of(self, x_BTD: Tensor, targets_BT: Tensor) -> Tensor:
         objective, _ = self._sums(x_BTD.flatten(0, -2), targets_BT.flatten())

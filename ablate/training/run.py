@@ -20,7 +20,7 @@ from ablate.store.signs import Event, has_diverged
 from ablate.training.checkpoints import Checkpoints
 from ablate.training.device.ranks import Ranks
 from ablate.training.device.runtime import Runtime
-from ablate.training.loop import Probe, Trainer
+from ablate.training.loop import Evaluation, Probe, Trainer
 from ablate.version import __version__
 
 Divergence = Literal["non_finite", "unigram"]
@@ -75,6 +75,7 @@ class TrainingRun:
             self._checkpoints.load(self.trainer, len(history))
         self._saved_step = len(history)
         self._is_catching_up = False
+        self._evaluation: Evaluation | None = None  # the latest that this process made
         self._rows = self.trainer.steps(len(history) + 1, self._needs_model_at)
 
         self._files = ExitStack()
@@ -118,6 +119,7 @@ class TrainingRun:
         divergence = self._monitor.divergence(self.history, unigram_loss)
         if divergence is None:
             self._checkpoints.save_final(self.trainer)
+            self._keep_scoring()
         self.record.unigram_loss = unigram_loss
         self.record.divergence = divergence
         self._note_result()
@@ -141,7 +143,8 @@ class TrainingRun:
             self.record.startup_seconds = time.monotonic() - self._last_write
         step = row["step"]
         if self._settings.evaluates_at(step) and not has_diverged(row):
-            row |= self.trainer.evaluate()
+            self._evaluation = self.trainer.score()
+            row |= self._evaluation.row
         self._monitor.see(row)
         self.history.append(row)
         self.record.step = step
@@ -182,13 +185,17 @@ class TrainingRun:
             self._metrics.sync()
         self.job.corpus.train.check_unchanged()
 
+    def _keep_scoring(self) -> None:
+        """A run that resumed after its last step has not been evaluated here."""
+        _, scoring, losses = self._evaluation or self.trainer.score()
+        if losses and self.ranks.leads:
+            self.folder.write_losses(scoring, losses)
+        self.record.keep(scoring)
+
     def _note_result(self) -> None:
         record = self.record
         record.status = "diverged" if record.divergence else "finished"
         record.step = len(self.history)
-        if not record.divergence:
-            record.val_loss = self.history[-1]["val/loss"]
-            record.val_bits_per_byte = self.history[-1]["val/bits_per_byte"]
         record.measures = summarize(self.history, self._settings.grad_clip)
         record.initial_loss = finite(self.history[0]["train/loss"])
         record.tokens_per_s = statistics.median(row["perf/tokens_per_s"] for row in self.history)

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from support import job_for, randomize, record, run_folders
+from support import held_out_of, job_for, randomize, record, run_folders
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ablate as library
@@ -23,7 +23,7 @@ def corpus_of(out):
 
 
 def all_ids(corpus):
-    return [*corpus.train[:].tolist(), *corpus.val.tolist()]
+    return [*corpus.train[:].tolist(), *held_out_of(corpus).tolist()]
 
 
 @pytest.mark.parametrize(("vocab_size", "dtype"), [(50257, "<u2"), (65536, "<u2"), (65537, "<u4"), (100278, "<u4")])

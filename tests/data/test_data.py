@@ -2,11 +2,10 @@ import random
 
 import numpy as np
 import pytest
-from support import job_for
+from support import held_out_of, job_for
 
-from ablate.data.batches import _keys, shuffled, training_batch, validation_set
+from ablate.data.batches import _keys, shuffled, training_batch
 from ablate.data.sources import Stdlib
-from ablate.data.tasks import IGNORE
 
 
 @pytest.fixture
@@ -22,9 +21,10 @@ def test_one_document_is_split_by_position(prepared, tmp_path):
     text = "".join(random.Random(0).choices("aé€😀 ", k=3000))
     (tmp_path / "one.txt").write_text(text, encoding="utf-8")
     corpus = prepared(tmp_path / "one.txt", "data.val_fraction=0.1")
-    (train,), (val,) = documents(corpus.train), documents(corpus.val)
+    (train,), val = documents(corpus.train), bytes(held_out_of(corpus))
     assert train.decode() + val.decode() == text
-    assert len(val) == corpus.val_bytes == pytest.approx(0.1 * len(text.encode()), abs=4)
+    assert len(val) == pytest.approx(0.1 * len(text.encode()), abs=4)
+    assert corpus.val_bytes == len(val) - val.index(b" ")  # the word that the split cut is not scored
 
 
 @pytest.mark.parametrize("count", [2, 3, 200])
@@ -35,7 +35,7 @@ def test_a_folder_is_split_by_document_and_copies_stay_together(count, prepared,
         for index, text in enumerate(texts):
             (tmp_path / "texts" / copy / f"{index}.TXT").write_text(text)
     corpus = prepared(tmp_path / "texts", "data.val_fraction=0.2", "data.val_bytes=1000000")
-    train, val = documents(corpus.train), documents(corpus.val)
+    train, val = documents(corpus.train), documents(held_out_of(corpus))
     assert sorted(train + val) == sorted(text.encode() for text in texts * 2)
     assert train
     assert val
@@ -100,11 +100,3 @@ def test_an_epoch_takes_each_token_once(prepared, corpus):
     assert not np.array_equal(*epochs)
     assert np.array_equal(training_batch(counting, 0, 3, 5, 8)[0], batches[2][0])
     assert not np.array_equal(training_batch(counting, 1, 3, 5, 8)[0], batches[2][0])
-
-
-@pytest.mark.parametrize("seq_len", [7, 32])
-def test_validation_scores_each_byte_of_one_text_once(seq_len, prepared, corpus):
-    made = prepared(corpus)
-    targets = validation_set(made, seq_len)[1].flatten()
-    assert bytes(targets[targets != IGNORE].astype(np.uint8)) == b"".join(documents(made.val))
-    assert 1000 < made.val_bytes <= 1024

@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pandas as pd
 import pytest
-from support import job_for
+from support import held_out_of, job_for
 
 from ablate.errors import UsageError
 
@@ -60,7 +60,7 @@ def test_records_are_refused_as_text_and_read_by_following_the_advice(name, job_
             job_with(f"data=text {paths}")
     source = str(refusal.value).partition("Use ")[2].partition(",")[0]
     corpus = job_with(f"{source} data.path=@{name} data.val_bytes=999999").corpus
-    held_out = [text.decode() for text in bytes(corpus.val).split(b"\xff")[1:]]
+    held_out = [text.decode() for text in bytes(held_out_of(corpus)).split(b"\xff")[1:]]
     assert sorted(documents_of(corpus) + held_out) == sorted(DOCUMENTS)
 
 
@@ -107,7 +107,7 @@ def test_a_file_in_another_encoding_than_the_corpus_is_never_garbled(encoding, j
     (tmp_path / "ascii.txt").write_text("A coffee")
     data = f"data=text data.path=@train.txt data.encoding={encoding}"
     val_sets = job_with(f"{data} val_sets.a=@same.txt val_sets.b=@utf8.txt val_sets.c=@ascii.txt").val_sets
-    assert [val_set.passages for val_set in val_sets] == [("Un café.",), ("Un café.",), ("A coffee",)]
+    assert [bytes(val_set.held_out.ids[1:]).decode() for val_set in val_sets] == ["Un café.", "Un café.", "A coffee"]
     for overrides in ("data.val_path=@utf8.txt", "data.path=@*t*.txt"):
         with pytest.raises(UsageError, match=r"utf8\.txt is UTF-8"):
             job_with(f"{data} {overrides}")
@@ -122,7 +122,7 @@ def test_a_validation_set_of_several_formats_is_refused(job_with, tmp_path, corp
     with pytest.raises(UsageError, match="different formats"):
         job_with(f"data=text data.path={corpus} val_sets.a=@set")
     (val_set,) = job_with(f"data=text data.path={corpus} val_sets.a=@set/rows.csv").val_sets
-    assert val_set.passages == ("A row.",)
+    assert bytes(val_set.held_out.ids) == b"\xffA row."
 
 
 @pytest.mark.parametrize("key", ["val_sets.a", "data.val_path"])

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import finish, job_for, metrics, only_run, patched, record, shell, spawn
+from support import finish, held_out_of, job_for, metrics, only_run, patched, record, shell, spawn
 
 from ablate.config.overrides import quote_text
 from ablate.data.batches import training_batch
@@ -97,7 +97,7 @@ def test_an_explicit_validation_path_never_leaks_into_training(corpus_of, tmp_pa
     (tmp_path / "all.jsonl").write_text(LINES)
     (tmp_path / "val.jsonl").write_text("".join(LINES.splitlines(keepends=True)[5:8]))
     corpus = corpus_of("data=jsonl", f"data.path={tmp_path}", f"data.val_path={tmp_path}/val.jsonl")
-    train, val = (bytes(tokens).split(b"\xff")[1:] for tokens in (corpus.train[:], corpus.val))
+    train, val = (bytes(tokens).split(b"\xff")[1:] for tokens in (corpus.train[:], held_out_of(corpus)))
     assert [text.decode() for text in val] == DOCUMENTS[5:8]
     assert [text.decode() for text in train] == DOCUMENTS[:5] + DOCUMENTS[8:]
 
@@ -164,7 +164,7 @@ def test_every_token_format_is_mapped_in_place(corpus_of, tmp_path, out):
     for corpus in corpora:
         assert np.array_equal(corpus.train[:], ids[:4750])
         assert np.array_equal(corpus.train[1230:1240], ids[1230:1240])
-        assert np.array_equal(corpus.val, ids[4750:])
+        assert np.array_equal(held_out_of(corpus), ids[4750:])
     assert len({corpus.hash for corpus in corpora}) == 1
     assert not out.exists()
 
@@ -179,9 +179,10 @@ def test_a_vocabulary_above_65535_trains(ablate, quick, tmp_path, out):
     assert run["val_loss"] < metrics(only_run(out))[0]["train/loss"] - 2
 
 
-def test_ten_billion_tokens_need_no_index_and_an_edit_is_noticed(corpus_of, tmp_path):
+def test_ten_billion_tokens_need_no_index_and_an_edit_is_noticed(corpus_of, tmp_path, monkeypatch):
     import tracemalloc
 
+    monkeypatch.setattr("ablate.data.corpus.near_copies", lambda *_: ())  # which reads every token, once
     with (tmp_path / "train.bin").open("wb") as file:
         file.truncate(2 * 10**10)
     overrides = ["data=tokens", f"data.path={tmp_path}/train.bin", "data.vocab_size=50257"]

@@ -81,13 +81,13 @@ def test_a_separator_in_the_models_own_vocabulary_is_still_ordinary_text():
 def test_bits_per_byte_is_total_nats_over_the_same_true_bytes(ablate, quick, corpus_of, out):
     by_bytes, by_pairs = corpus_of(), corpus_of(*BPE)
     assert by_pairs.val_hash == by_bytes.val_hash
-    assert by_pairs.codec.decode(by_pairs.val[by_pairs.scored].tolist()).encode() == bytes(
-        by_bytes.val[by_bytes.scored]
+    assert by_pairs.codec.decode(by_pairs.validation.scored_tokens().tolist()).encode() == bytes(
+        by_bytes.validation.scored_tokens().tolist()
     )
     assert ablate(*quick, *BPE, "model.mask_documents=true").code == 0
     folder = only_run(out)
-    nats = record(folder)["val_loss"] * by_pairs.scored.sum()
-    assert record(folder)["val_bits_per_byte"] == pytest.approx(nats / math.log(2) / by_bytes.scored.sum())
+    nats = record(folder)["val_loss"] * by_pairs.val_tokens
+    assert record(folder)["val_bits_per_byte"] == pytest.approx(nats / math.log(2) / by_bytes.val_tokens)
     assert record(folder)["val_loss"] < metrics(folder)[0]["train/loss"]
     assert Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size() == 320
 

@@ -24,14 +24,21 @@ def test_loss_by_position(ablate, quick, out):
     # Four windows of 2 reach 4 tokens back and RoPE is relative, so only the first bucket can differ.
     assert np.ptp(found["y"][1:]) < 1e-4 < found["y"][0] - found["y"][1]
     assert record(run)["measures"]["long_context_loss"] == found["beyond"] == pytest.approx(found["y"][-1], abs=1e-4)
-    corpus = job_for(*quick).corpus
-    ring = torch.tensor(corpus.val[: len(corpus.val) // 32 * 32].astype(int))
-    losses = F.cross_entropy(library.load(run)(torch.cat([ring[-8:], ring[:-1]])[None])[0, 7:], ring, reduction="none")
-    assert found["beyond"] == pytest.approx(losses[corpus.scored[: len(ring)]].mean().item(), abs=1e-4)
+    validation, model, losses = job_for(*quick).corpus.validation, library.load(run), []
+    for stretch in validation.stretches:  # of which there are 16, each after real text
+        text = torch.tensor(validation.held_out.read(stretch.start - 8, stretch.stop).astype(int))
+        each = F.cross_entropy(model(text[None, :-1])[0, 7:], text[8:], reduction="none")
+        losses += each[stretch.pieces >= 0].tolist()
+    assert found["beyond"] == pytest.approx(np.mean(losses), abs=1e-4)
 
     assert evaluate(ablate, run, "--rope=linear", "--times=2")["y"][1] != found["y"][1]
     assert set(json.loads((run / "eval.json").read_text())["curves"]) == {"none", "linear_2x"}
-    assert "too few for a context of 2,048" in ablate("eval", run, "--times=64").text
+
+
+def test_a_context_is_refused_that_is_longer_than_the_held_out_text(ablate, quick, tmp_path):
+    (tmp_path / "val.txt").write_text("Seven other words are all there is. " * 6)
+    result = ablate(*quick, f"data.val_path={tmp_path}/val.txt", "measure=[long_context]")
+    assert (result.code, "too few for a context of 256" in result.text) == (2, True)
 
 
 def test_learned_positions_say_that_they_cannot_extrapolate(ablate, quick, out):

@@ -1,7 +1,8 @@
 """What each option computes, as literal numbers in pins.json: python tests/release/pins.py
 
-The script pins new options, and pins again those that use a part whose numerics version has risen. It changes
-nothing else, and never a hash. docs/architecture.md says when a version has to rise.
+The script pins new options, and pins again those that use a part whose numerics version has risen. Once the
+scoring's version has risen, it pins the validation losses again. It changes nothing else, and never a hash.
+docs/architecture.md says when a version has to rise.
 """
 
 import hashlib
@@ -22,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import ROOT, every_option, job_for, trainer_for
 
 from ablate.data.batches import training_batch
+from ablate.store.scoring import SCORING
 
 FILE = Path(__file__).with_name("pins.json")
 GROUPS = sorted(path.name for path in (ROOT / "conf").iterdir() if path.is_dir() and path.name != "hydra")
@@ -114,6 +116,7 @@ def measure(case, home):
     found["weights"] = summarize_weights(trainer.model)
     rows = list(trainer.steps(1))
     found["loss"] = [round(loss, 6) for loss in [*(row["train/loss"] for row in rows), trainer.evaluate()["val/loss"]]]
+    found["scoring"] = SCORING  # of the last loss
     return found
 
 
@@ -134,6 +137,8 @@ def updated(pinned, found):
     if pinned is None:
         return found
     if pinned["numerics"] == found["numerics"]:
+        if "loss" in pinned and pinned.get("scoring") != found["scoring"]:
+            return pinned | {"loss": [*pinned["loss"][:-1], found["loss"][-1]], "scoring": found["scoring"]}
         return pinned
     return found | {"hash": pinned["hash"]}
 

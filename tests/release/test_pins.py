@@ -11,6 +11,7 @@ PINNED = json.loads(PINS["FILE"].read_text())
 # Other vector units and matrix libraries move the first loss by 1e-6. Training amplifies that, up to 8e-4.
 LOSS_TOLERANCES = [3e-5, 3e-4, *[3e-3] * 5]
 RISE = "If this is meant, raise the part's version in ablate/store/numerics.py, and run tests/release/pins.py."
+RISE += " If only the last loss has moved, raise SCORING in ablate/store/scoring.py instead."
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +28,7 @@ def check(case, home):
     assert found["batches"] == pinned["batches"], RISE
     if case.startswith("size="):  # which is not trained
         return
+    assert found["scoring"] == pinned["scoring"], "The scoring's version has risen. Run tests/release/pins.py."
     assert found["weights"] == pytest.approx(pinned["weights"], abs=1e-5), RISE
     for loss, expected, tolerance in zip(found["loss"], pinned["loss"], LOSS_TOLERANCES, strict=True):
         assert loss == pytest.approx(expected, abs=tolerance), RISE
@@ -62,7 +64,9 @@ def test_a_pin_that_lacks_losses_fails(losses, home, monkeypatch):
 
 
 def test_a_pin_changes_only_with_a_version_and_its_hash_never():
-    pinned = {"hash": "old", "numerics": {}, "loss": [1.0]}
-    assert PINS["updated"](pinned, {"hash": "new", "numerics": {}, "loss": [2.0]}) == pinned
+    pinned = {"hash": "old", "numerics": {}, "loss": [1.0, 1.0], "scoring": 1}
+    found = {"hash": "new", "numerics": {}, "loss": [2.0, 2.0], "scoring": 1}
+    assert PINS["updated"](pinned, found) == pinned
+    assert PINS["updated"](pinned, found | {"scoring": 2}) == pinned | {"loss": [1.0, 2.0], "scoring": 2}
     risen = PINS["updated"](pinned, {"hash": "new", "numerics": {"loss": 2}, "loss": [2.0]})
     assert risen == {"hash": "old", "numerics": {"loss": 2}, "loss": [2.0]}

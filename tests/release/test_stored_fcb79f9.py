@@ -31,11 +31,13 @@ def named(label):
 
 
 def test_a_finished_run_is_fresh_and_its_token_cache_is_used(ablate, stored):
-    before = record(named("finished")), run_folders(stored)
+    before, folders = record(named("finished")), run_folders(stored)
     result = ablate(*SMALL, *BPE, "seed=7")
     assert "Already finished" in result.text
     assert not any(word in result.text for word in ("is stale", "Tokenizing", "Training a vocabulary"))
-    assert (record(named("finished")), run_folders(stored)) == before
+    first, second = record(named("finished"))["scorings"]
+    assert (first["loss"], first["bits_per_byte"]) == (before["val_loss"], before["val_bits_per_byte"])
+    assert (second["loss"], run_folders(stored)) == (record(named("finished"))["val_loss"], folders)
 
 
 def test_every_command_opens_a_finished_run(ablate, stored, tmp_path):
@@ -75,11 +77,14 @@ def test_a_half_done_sweep_reports_and_is_then_planned_anew_with_the_runs_that_i
     done = {folder.name: record(folder) for folder in run_folders(stored) if record(folder)["status"] == "finished"}
 
     result = shell("sweep", "factors.yaml", *SMALL)
-    assert (result.code, "Tuning." in result.text) == (0, False), result.text
+    assert (result.code, "Scoring 12 stored runs" in result.text) == (0, True), result.text
     findings = strict_json((stored / "sweeps" / plan["name"] / "report.json").read_text())
     assert (findings["complete"], len(findings["interactions"])) == (True, 1)
-    assert all(record(stored / "runs" / name) == run for name, run in done.items())
-    assert [arm["tuning"]["points"] for arm in findings["arms"]] == [arm["tuning"]["points"] for arm in early["arms"]]
+    assert all(record(stored / "runs" / name)["seconds"] == run["seconds"] for name, run in done.items())
+    for arm, as_it_was in zip(findings["arms"], early["arms"], strict=True):
+        assert [point["lr"] for point in arm["tuning"]["points"]] == [
+            point["lr"] for point in as_it_was["tuning"]["points"]
+        ]
 
 
 def test_a_run_that_listed_no_parts_has_those_that_it_would_list_today():

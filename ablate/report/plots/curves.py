@@ -10,7 +10,7 @@ import numpy as np
 from ablate.report.plots.panels import Axis, Panel, Style
 from ablate.store.measures import part_metrics
 from ablate.store.outputs import Found
-from ablate.store.run import Curve, Row
+from ablate.store.run import Curve, Row, RunRecord
 
 TOKENS = Axis("tokens", is_count=True)
 _POINTS = 100
@@ -58,7 +58,7 @@ def read_curves(run: Found, metric: str) -> Curves:
     evaluated = [row for row in rows if "val/loss" in row]
     return Curves(
         train_loss=Series(ends, np.add.reduceat(loss, starts) / sizes * unit),
-        val_loss=Series(_column(evaluated, "tokens"), _column(evaluated, "val/loss") * unit),
+        val_loss=Series(_column(evaluated, "tokens"), _validation_losses(evaluated, record) * unit),
         grad_norm=Series(ends, mean_norm),
         peak_grad_norm=Series(ends, np.fmax.reduceat(norm, starts)),
         diverged=record.status == "diverged",
@@ -72,6 +72,18 @@ def read_curves(run: Found, metric: str) -> Curves:
             for name, layers in part_metrics(rows).items()
         },
     )
+
+
+def _validation_losses(evaluated: list[Row], record: RunRecord) -> np.ndarray:
+    """NaN for each that is on other text than the run's final loss."""
+    losses = _column(evaluated, "val/loss")
+    scoring = record.scoring()
+    is_rescored = scoring is not None and scoring.text != record.evaluated_on
+    steps = _column(evaluated, "step")
+    is_other = steps <= (record.steps if is_rescored else record.evaluated_after)
+    losses[is_other] = np.nan
+    losses[is_other & (steps == record.steps)] = record.val_loss or np.nan
+    return losses
 
 
 def _sparse(rows: list[Row], key: str) -> Series:

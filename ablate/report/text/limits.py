@@ -10,6 +10,7 @@ from ablate.report.text.words import listed
 from ablate.store.configs import RATE
 from ablate.store.report import LimitKind
 from ablate.store.run import RunRecord
+from ablate.store.scoring import LONG_CONTEXT, OWN_TEXT, SCORING
 from ablate.store.signs import LOGIT_HURTS
 from ablate.store.sizes import have_other_tables, size_gap
 from ablate.store.sweep import SweepRecord
@@ -27,6 +28,7 @@ def limits(sweep: SweepRecord, arms: Sequence[ArmRuns], screened_out: Sequence[s
         return [Limit("scale", "No run has started, or their folders are gone.")]
     return [
         *_scale(records),
+        *_scored_text(sweep, arms),
         *_tuning(sweep, arms),
         *_course(sweep, screened_out),
         *_matching(sweep, arms),
@@ -66,6 +68,21 @@ def _scale(records: Sequence[RunRecord]) -> Iterator[Limit]:
         yield Limit(
             "repeated_text", "Training went past one epoch, so this also measures how the arms cope with repeated text."
         )
+
+
+def _scored_text(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
+    name = sweep.judged_metric.scored_text
+    name = name if name and name != LONG_CONTEXT else OWN_TEXT
+    records = [record for runs in arms for _, record in filter(None, runs.confirming)]
+    scorings = [scoring for record in records if record.epochs and (scoring := record.scoring(name))]
+    if any(scoring.version < SCORING for scoring in scorings):
+        yield Limit(
+            "scored_text",
+            "An earlier ablate scored these runs, on text that was cut inside words and may repeat training text. "
+            "The sweep's own command scores them again, if they have their final weights.",
+        )
+    elif scorings and (copies := max(scorings, key=lambda scoring: scoring.copied_share).about_copies):
+        yield Limit("scored_text", f"Validation: {copies}.")
 
 
 def _tuning(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:

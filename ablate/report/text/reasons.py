@@ -53,6 +53,8 @@ _WORDS: dict[ReasonKind, str] = {
 _UNLIKE = {
     "validation_text": "the arms were scored on different validation text",
     "scored_text": "the arms were scored on different versions of {scored}",
+    "scoring": "the runs were scored by different versions of ablate, which `ablate eval` on the earlier ones mends",
+    "part_of_text": "the arms were scored on different parts of the validation text, which one sweep of them mends",
     "tokenizer": "a loss per token means nothing across tokenizers",
     "device": "the runs were timed on different kinds of device",
     "spike_window": "the arms' spike scores have different windows",
