@@ -9,6 +9,7 @@ from startup import pretended_cpu
 from support import cli, start_mock_wandb
 
 from ablate import plugins
+from ablate.config.composer import Composer
 
 collect_ignore = [] if "NULL_GPU" in os.environ else ["rehearsal"]  # `make rehearse` runs those
 
@@ -59,6 +60,27 @@ def sealed_environment(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
     mock.stop()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_composer():
+    """Commands in this process share ablate's own config files, as calls from Python do."""
+
+    def composer(config_dir, config_name, lines):
+        has_own_files = config_dir or config_name or any("hydra.searchpath" in line for line in lines)
+        return Composer(config_dir, config_name, lines) if has_own_files else Composer.bundled()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ablate.config.application.Composer", composer)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a loss of power could show the difference. A command in a process of its own still waits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 def pytest_collection_modifyitems(items):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import struct
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import warm_process
 
 from ablate.cli import run
 from ablate.config.composer import Composer
@@ -51,10 +53,17 @@ def cli(capsys, *arguments):
     return SimpleNamespace(code=code, out=captured.out, text=captured.out + captured.err)
 
 
-def spawn(*arguments, **options):
-    """The command in a process of its own, as a multirun needs: it forks."""
-    command = [*options.pop("command", ABLATE), *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+def spawn(*arguments, command=ABLATE, **options):
+    """The command in a process of its own, as a multirun needs: it forks.
+
+    ablate's own command starts with the large libraries imported. Any other is a new interpreter, as is all on a GPU.
+    """
+    words = [*command, *map(str, arguments)]
+    is_ablate = command is ABLATE or isinstance(command, Patched)
+    can_fork = options.keys() <= {"cwd", "env"} and warm_process.can_have(options.get("env", os.environ))
+    if is_ablate and can_fork and "NULL_GPU" not in os.environ:
+        return warm_process.WarmProcess(words, **options)
+    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 
 def finish(process, timeout=300):
@@ -69,9 +78,18 @@ def shell(*arguments, **options):
     return finish(spawn(*arguments, **options))
 
 
+class Patched(list):
+    pass
+
+
 def patched(source):
     """A command that runs `source` before ablate's main, to plant a fault."""
-    return [sys.executable, "-c", f"{source}\nfrom ablate.cli import main\nmain()"]
+    return Patched([sys.executable, "-c", f"{source}\nfrom ablate.cli import main\nmain()"])
+
+
+def without(*modules):
+    """The command in a new interpreter that cannot import these."""
+    return list(patched(f"import sys; sys.modules.update(dict.fromkeys({modules!r}))"))
 
 
 def pretend_bf16(monkeypatch, has_bf16):

@@ -1,8 +1,12 @@
 """Run folders with chosen losses, written without training."""
 
+import io
 import json
 import math
 import random
+
+import yaml
+from PIL import Image
 
 from ablate.execute.recording import new_record
 from ablate.execute.stored_match import look_up
@@ -12,6 +16,8 @@ from ablate.store.scoring import Scoring
 from ablate.training.device.devices import choose_device
 from ablate.training.device.ranks import Ranks
 from ablate.training.device.runtime import choose_runtime
+
+_FAST_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
 def write_run(job, loss, **fields):
@@ -36,7 +42,8 @@ def write_run(job, loss, **fields):
     with store.claim(job.hash):
         folder = store.new_folder(job.hash, job.numerics_id, job.label)
         (folder.path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        folder.write_config(job.spec.dump())
+        config = yaml.dump(job.spec.dump(), Dumper=_FAST_DUMPER, sort_keys=False)
+        (folder.path / "config.yaml").write_text(config)
         folder.write_record(record.model_copy(update=fields))
 
 
@@ -61,6 +68,14 @@ def launch_with(monkeypatch, loss_of, measures_of=lambda spec: {}):
 
     monkeypatch.setattr("ablate.execute.executors.PoolExecutor.run", run)
     return trained
+
+
+def draw_nothing(monkeypatch):
+    """For a test that looks at no plot, since each takes about as long as a whole sweep of these runs."""
+    blank = io.BytesIO()
+    Image.new("RGB", (1, 1)).save(blank, "png")
+    monkeypatch.setattr("ablate.report.write.draw_all", lambda report, curves: {})
+    monkeypatch.setattr("ablate.api.comparing.overlay_plot", lambda groups, unit: blank.getvalue())
 
 
 def noise(spec, sd=0.002):

@@ -16,7 +16,7 @@ from ablate.store.configs import BOOKKEEPING
 from ablate.store.measures import LAYER_SIGNALS
 from ablate.store.run import Curve, Row, RunFolder, RunRecord
 from ablate.store.sweep import SweepFolder
-from ablate.tracking.connection import Destination, Server, curve_keys, start_wandb
+from ablate.tracking.connection import Destination, Server, choose_mode, curve_keys, start_wandb
 from ablate.tracking.paths import PathCutter
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class Mirror:
     @classmethod
     def of(cls, job: Job, record: RunRecord, folder: Path, history: Sequence[Row] = ()) -> "Mirror":
         """The job's wandb run, with the steps that it goes on from: a fork's parent's, or those that a kill lost."""
+        if choose_mode(job.spec.wandb) == "disabled":
+            return cls(None)
         has_earlier_log = any(folder.glob("wandb/*run-*"))
         fields = run_fields(job.spec.dump(), record)
         if job.sweep is None and job.spec.label is None:

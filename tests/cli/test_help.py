@@ -2,11 +2,11 @@ import os
 import sys
 
 import pytest
-from support import MODEL_GROUPS, options, patched, shell
+from support import MODEL_GROUPS, options, shell, without
 
 from ablate.cli.arguments import COMMANDS
 
-WITHOUT_TORCH = patched("import sys; sys.modules['torch'] = sys.modules['wandb'] = None")
+WITHOUT_TORCH = without("torch", "wandb")
 
 
 def test_help_lists_commands_and_groups_without_torch():

@@ -3,6 +3,8 @@
 import ctypes
 import dataclasses
 import functools
+import gc
+import importlib
 import multiprocessing
 import os
 import traceback
@@ -13,11 +15,11 @@ from unittest import mock
 
 import pytest
 import torch
-import torch._dynamo  # once, before the forks
 from null_gpu import CARDS
 from support import job_for
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
+from ablate.config.composer import Composer
 from ablate.diagnose.probes import probed_trainer
 from ablate.measures.taking import for_decoding
 from ablate.measures.timing import time_decoding
@@ -29,8 +31,21 @@ from ablate.training.device.runtime import choose_runtime, footprint_of
 ALONE = Ranks()
 
 
+@functools.cache
+def before_the_forks():
+    """What every fork would otherwise do again, and what does not depend on the card. It takes seconds."""
+    for module in ("_dynamo", "_inductor.cudagraph_trees", "_inductor.compile_fx", "distributed.tensor.experimental"):
+        importlib.import_module(f"torch.{module}")
+    torch._inductor.codecache.torch_key()  # hashes of torch's and Triton's files, which name their caches
+    importlib.import_module("triton.runtime.cache").triton_key()
+    Composer.bundled().values(["size=micro", "data=tokens"])
+    assert not torch.cuda.is_initialized()
+    gc.freeze()
+
+
 def in_a_fork(card, function):
     """A process can have only one card, so each test starts CUDA in a fork. It gives what `function` returns."""
+    before_the_forks()
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
 

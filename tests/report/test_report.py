@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
-from support import ROOT, patched, run_folders, shell
+from support import ROOT, run_folders, shell, without
 from synthetic import bowl, launch_with, noise
 
 from ablate.cli import run
@@ -131,7 +131,7 @@ def test_it_is_rebuilt_without_torch_while_runs_are_going(folder, tmp_path):
     (moved / "sweeps/names/sweep.json").write_text(json.dumps(sweep | {"runs": unfinished}))
     (going / "run.json").write_text(json.dumps(record | {"status": "running", "val_loss": None}))
     (going / "metrics.jsonl").write_text((going / "metrics.jsonl").read_text()[:1000])
-    result = shell("report", moved / "sweeps" / "names", command=patched("import sys; sys.modules['torch'] = None"))
+    result = shell("report", moved / "sweeps" / "names", command=without("torch"))
     assert result.code == 0, result.text
     report = json.loads((moved / "sweeps/names/report.json").read_text())
     early = [effect for effect in report["comparisons"] if effect["rung"] == "train.steps=20"]

@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 from support import job_for, run_folders
-from synthetic import bowl, launch_with, noise
+from synthetic import bowl, draw_nothing, launch_with, noise
 
 # With its separator the text has 20,480 bytes. 5% is held out, and a step of size=micro takes 8 x 32.
 TEXT_BYTES = 20_479
@@ -33,7 +33,7 @@ def small(tmp_path, out):
 
 @pytest.fixture
 def run(ablate, small, monkeypatch):
-    monkeypatch.setattr("ablate.report.write.draw_all", lambda report, curves: {})
+    draw_nothing(monkeypatch)
 
     def run(*arguments, shared=small):
         trained = launch_with(monkeypatch, post_is_better)

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from support import record, run_folders
-from synthetic import bowl, launch_with, noise
+from synthetic import bowl, draw_nothing, launch_with, noise
 
 GRID = ["optimizer.lr=4e-3,8e-3,1.6e-2", "seed=0,1,2"]
 THETAS = ["position.theta=1000", "position.theta=2000"]
@@ -14,7 +14,7 @@ THETAS = ["position.theta=1000", "position.theta=2000"]
 
 @pytest.fixture
 def run(ablate, quick, monkeypatch):
-    monkeypatch.setattr("ablate.report.write.draw_all", lambda report, curves: {})
+    draw_nothing(monkeypatch)
 
     def loss(spec):
         return 2 + noise(spec) + bowl(spec) + 1000 / spec.train.tokens - 0.3 * (spec.position.theta == 2000)

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 from scipy import stats
-from synthetic import bowl, launch_with, noise
+from synthetic import bowl, draw_nothing, launch_with, noise
 
 import ablate as library
 
@@ -30,7 +30,7 @@ def post_is_better(spec):
 
 @pytest.fixture
 def run(ablate, quick, monkeypatch):
-    monkeypatch.setattr("ablate.report.write.draw_all", lambda report, curves: {})
+    draw_nothing(monkeypatch)
 
     def run(*arguments, loss=post_is_better, shared=quick):
         trained = launch_with(monkeypatch, loss)

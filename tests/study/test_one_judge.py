@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from synthetic import launch_with
+from synthetic import draw_nothing, launch_with
 
 import ablate as library
 from ablate.testing import simulate
@@ -45,8 +45,7 @@ def answer(effects):
 
 @pytest.fixture
 def asked(ablate, quick, out, tmp_path, monkeypatch):
-    monkeypatch.setattr("ablate.report.write.draw_all", lambda report, curves: {})
-    monkeypatch.setattr("ablate.report.plots.runs.overlay_plot", lambda *arguments: b"")
+    draw_nothing(monkeypatch)
 
     def ask(*arguments, sweep=None):
         if sweep:

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from support import ROOT, job_for, only_run, record
-from synthetic import bowl, launch_with, noise, write_run
+from synthetic import bowl, draw_nothing, launch_with, noise, write_run
 
 from ablate.model.cost import cost
 from ablate.store.run import RunFolder
@@ -22,7 +22,7 @@ GRID = ["optimizer.lr=4e-3,8e-3,1.6e-2", "seed=0,1,2"]
 
 @pytest.fixture
 def run(ablate, quick, monkeypatch):
-    monkeypatch.setattr("ablate.report.write.draw_all", lambda report, curves: {})
+    draw_nothing(monkeypatch)
 
     def loss(spec):
         is_changed = spec.attention.value_embeddings or spec.position.kind == "learned"
