@@ -130,6 +130,7 @@ def prepare(configuration: Configuration) -> dict[str, Any]:
         "vocab_size": corpus.vocab_size,
         "train_tokens": len(corpus.train),
         "scored_tokens": corpus.val_tokens,
+        "copied_share": round(corpus.validation.copied_share, 4) if corpus.validation else None,
         "val_hash": corpus.val_hash,
     }
 

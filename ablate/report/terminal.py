@@ -27,6 +27,7 @@ _GRAVE: tuple[LimitKind, ...] = (
 )
 _ORDINARY: tuple[LimitKind, ...] = (
     "not_tuned",
+    "scored_text",
     "matching",
     "screening",
     "carried_rate",

@@ -53,6 +53,8 @@ class Kept:
             "flops": float(record.flops_per_token * record.tokens),
         }
         row |= {"date": self.date, "stale": bool(self.stale), "sweeps": self.sweeps, "path": str(self.folder.path)}
+        scoring = record.scoring()
+        row["scoring"] = scoring.version if scoring else None
         row |= record.measures
         # The config's `stale` and `label` are settings, and the run's own say more.
         return row | {key: value for key, value in self.config.items() if key not in row}

@@ -307,7 +307,9 @@ class _Rehearsal:
         return self._looked_up[trial]
 
     def _stored(self, trial: Trial, stored: StoredMatch) -> Outcome | None:
-        outcome = self.record.outcome_of(stored.found[1]) if stored.found else None
+        """A run that has yet to be scored on more text is taken to score as it has so far."""
+        assert stored.record is not None
+        outcome = self.record.outcome_of(stored.record, times=trial.text) or self.record.outcome_of(stored.record)
         if trial.stage == "confirm" and outcome and outcome.value is not None:
             self._values[trial.cell][self.study.by_cell[trial.cell].arm.seeds.index(trial.seed)] = outcome.value
         return outcome

@@ -44,13 +44,17 @@ def small(tmp_path, out):
 
 def test_a_part_of_the_text_estimates_the_whole_for_any_tokenizer(small):
     """Short, repetitive documents: a false start or a cut word would cost a trained BPE model tens of bits."""
+    bits = []
     for tokenizer in ([], ["tokenizer=bpe", "tokenizer.vocab_size=340"]):
         overrides = [*small[:-1], *tokenizer, small[-1], "train.steps=80", "train.probe_every=null"]
         trainer = trainer_for(*overrides)
         list(trainer.steps(1))
         of_part = trainer.evaluate()["val/bits_per_byte"]
         trainer.validation = job_for(*overrides, "data.val_bytes=1000000").corpus.validation
-        assert of_part == pytest.approx(trainer.evaluate()["val/bits_per_byte"], rel=0.1)
+        bits.append((of_part, trainer.evaluate()["val/bits_per_byte"]))
+    of_parts, of_wholes = np.transpose(bits)
+    assert of_parts == pytest.approx(of_wholes, rel=0.1)
+    assert of_parts.argmin() == of_wholes.argmin()
 
 
 def test_a_run_keeps_its_loss_on_each_document(ablate, small, out):
