@@ -43,10 +43,11 @@ with tempfile.TemporaryDirectory() as name:
 
     with (home / "train.bin").open("wb") as sparse:
         sparse.truncate(2 * 10**10)
-    began = time.perf_counter()
-    job = job_for("data=tokens", f"data.path={sparse.name}", "data.vocab_size=50257", "size=124m")
-    training_batch(job.corpus, 0, 1, 512, 1024)
-    print(f"first batch of 512 x 1,024 from 10 billion tokens: {time.perf_counter() - began:.2f} s after the imports")
+    tokens = ["data=tokens", f"data.path={sparse.name}", "data.vocab_size=50257", "size=124m", f"output_dir={home}"]
+    for when in ("with the search for near copies", "once that is cached"):
+        began = time.perf_counter()
+        training_batch(job_for(*tokens).corpus, 0, 1, 512, 1024)
+        print(f"first batch of 512 x 1,024 from 10 billion tokens, {when}: {time.perf_counter() - began:.2f} s")
 
     trainer = trainer_for(f"output_dir={home}", "train.steps=20")
     step = min(2048 / row["perf/tokens_per_s"] for row in trainer.steps(1))

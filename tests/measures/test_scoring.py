@@ -10,9 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import job_for, only_run, record, run_folders, trainer_for
+from synthetic import launch_with, noise, write_run
 
 import ablate as library
 from ablate.backends.native import Native, SweepJob
+from ablate.data.text import stretches
 from ablate.execute.run import run
 from ablate.jobs.job import Job
 from ablate.method.trials import Trial
@@ -172,3 +174,22 @@ def test_final_passes_over_the_text_that_a_run_was_scored_on_later(ablate, small
     new = places(final.losses(final.record().scoring()))
     assert len(new) > 1800
     assert not new & places(earlier.losses(earlier.record().scoring(times=16)))
+
+
+@pytest.mark.parametrize(("val_bytes", "is_new"), [(2048, True), (5120, False)])
+def test_final_passes_over_what_the_first_scoring_took_or_says_that_it_cannot(
+    val_bytes, is_new, ablate, small, out, tmp_path, monkeypatch
+):
+    overrides = [*small, f"data.val_bytes={val_bytes}"]
+    write_run(job := job_for(*overrides), 2.0)
+    as_released = {key: value for key, value in record(only_run(out)).items() if key != "scorings"}
+    (only_run(out) / "run.json").write_text(json.dumps(as_released))
+    launch_with(monkeypatch, lambda spec: 2 + noise(spec))
+    monkeypatch.setattr("ablate.report.write.draw_all", lambda report, curves: {})
+    (tmp_path / "ideas.yaml").write_text("arms: {a: [], b: [position=alibi]}\ntune: none\nseeds: 2\n")
+    result = ablate("sweep", tmp_path / "ideas.yaml", *overrides, "--final")
+    final = SweepFolder.named(out, "ideas-final").record().final
+    pieces = job_for(*overrides, f"data.val_skip={final.val_skip}").corpus.validation.pieces
+    first = stretches(len(job.corpus.validation.held_out.ids), val_bytes)
+    is_apart = all(piece.stop <= span.start or span.stop <= piece.start for piece in pieces for span in first)
+    assert is_apart == is_new == ("an earlier ablate scored runs" not in " ".join(result.text.split()))
