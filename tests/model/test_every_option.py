@@ -157,7 +157,8 @@ def test_no_two_options_train_alike():
 
 
 @pytest.mark.parametrize("variant", VARIANTS + every_option(["optimizer", "schedule"]))
-def test_the_loss_falls(variant, quick):
+def test_the_loss_falls(variant, quick, monkeypatch):
+    monkeypatch.setattr("ablate.diagnose.probes.Probes.is_due", lambda self, step: step in (1, 8))  # and not in between
     losses = [row["train/loss"] for row in trainer_for(*quick, "train.batch_size=2", *variant.split()).steps(1)]
     assert losses[-1] < losses[0] - (0.1 if "preset=cohere" in variant else 0.5)  # their logits are scaled down
 

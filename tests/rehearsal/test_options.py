@@ -73,7 +73,8 @@ def test_compiled_with_no_bf16(card, wanted, precision, wide):
 @pytest.mark.parametrize("options", [*every_option([*MODEL_GROUPS, "optimizer", "schedule", "recipe"]), *FIELDS])
 @on_a_card
 def test_eager(options, small, corpus):
-    assert rehearse(*with_documents(small, corpus, options), *options.split()).runtime.kernel != "dense"
+    overrides = [*with_documents(small, corpus, options), "data.val_bytes=1024", *options.split()]
+    assert rehearse(*overrides).runtime.kernel != "dense"
 
 
 @pytest.mark.parametrize("task", ["copy", "recall"])

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import job_for, tokens, trainer_for
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ablate.data.batches import validation_set
 from ablate.data.tasks import IGNORE
@@ -134,6 +135,19 @@ def test_warmup_as_a_fraction_or_in_steps(quick):
     assert np.array_equal(factors(quick, "schedule.warmup=0.25"), factors(quick, "schedule.warmup=25"))
 
 
+class SoftmaxRows(TorchDispatchMode):
+    """Notes how many rows each log-softmax takes."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+        if operator is torch.ops.aten._log_softmax.default:
+            self.rows.append(len(arguments[0]))
+        return operator(*arguments, **named or {})
+
+
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize(
     "overrides",
@@ -154,9 +168,9 @@ def test_chunks_and_a_padded_vocabulary_leave_the_loss_and_gradients_as_they_are
     torch.testing.assert_close(scored(), expected)
     monkeypatch.setattr("ablate.training.loss._MOST_LOGITS", {"cpu": 256 * 70})
     monkeypatch.setattr("ablate.training.loss._LEAST_ROWS", 1)
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with SoftmaxRows() as softmax:
         torch.testing.assert_close(scored(), expected, atol=1e-5, rtol=1e-5)
-    assert max(event.input_shapes[0][0] for event in profile.events() if event.name == "aten::log_softmax") == 64
+    assert max(softmax.rows) == 64
 
 
 def test_the_chunked_loss_traces_and_holds_in_bf16(quick, monkeypatch):
