@@ -2,7 +2,8 @@
 
 import logging
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,7 @@ class Corpus:
     tokens: int  # training and held out, without the separators that ablate adds
     task: Task | None = None  # which then makes the batches, in place of `train` and `validation`
     is_stand_in: bool = False  # whether it holds nothing, and serves only for planning
+    lost_share: float = 0.0  # of the held-out text's characters, that the tokenizer does not give back
 
     @property
     def separator(self) -> int | None:
@@ -113,7 +115,8 @@ def _of_text(source: TextSource, text: SplitText, tokenizer: Tokenizer) -> Corpu
     identifying = list(passages(text.val, source.val_bytes, skip=source.val_skip))
     val_hash = digest(identifying)[:16]
     samples = [passage[:999] for passage in identifying[:32]]
-    if any(codec.decode(codec.encode([sample])[1:].tolist()) != sample for sample in samples):
+    given_back = [codec.decode(codec.encode([sample])[1:].tolist()) for sample in samples]
+    if given_back != samples:
         log.warning("This tokenizer does not give back the text that it encodes, which flatters its bits per byte.")
     return Corpus(
         label=source.label,
@@ -127,7 +130,14 @@ def _of_text(source: TextSource, text: SplitText, tokenizer: Tokenizer) -> Corpu
         documents=text.meta.documents,
         bytes=text.meta.bytes,
         tokens=text_tokens,
+        lost_share=_lost_share(samples, given_back),
     )
+
+
+def _lost_share(samples: Sequence[str], given_back: Sequence[str]) -> float:
+    """Space at a sample's ends is left out, since many tokenizers add or drop it only there."""
+    before, after = (Counter("".join(text.strip() for text in texts)) for texts in (samples, given_back))
+    return (before - after).total() / max(1, before.total())
 
 
 def _held_out_text(text: SplitText, data: Source) -> HeldOut:

@@ -16,6 +16,20 @@ from ablate.store.metrics import METRICS, split_score
 
 Key = TypeVar("Key")
 
+_MOST_LOST = 0.005  # of the text. It would flatter a loss by about the default margin
+
+
+def check_keep_the_text(arms: Mapping[str, Job]) -> None:
+    """For arms whose losses are compared. A tokenizer that drops case or unknown words would win by what it drops."""
+    if len({job.corpus.tokenizer_hash for job in arms.values()}) == 1:
+        return
+    for name, job in arms.items():
+        if job.corpus.lost_share > _MOST_LOST:
+            raise UsageError(
+                f"The tokenizer of {name} loses {job.corpus.lost_share:.1%} of the text, so its bits per byte cannot "
+                "be compared with another's. Use one that gives its text back, or judge by a task's accuracy."
+            )
+
 
 def changes_to_measure(metric: str, base: RunSpec) -> Changes:
     """What has runs measure a metric, where the base does not already."""

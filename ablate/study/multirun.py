@@ -23,7 +23,7 @@ from ablate.study.deciding import deciding_command
 from ablate.study.epochs import Reading
 from ablate.study.grid import Axis, Grid, GridCell, plain_number, question_about
 from ablate.study.ladders import one_stream
-from ablate.study.measuring import left_out_by_all
+from ablate.study.measuring import check_keep_the_text, left_out_by_all
 from ablate.terminal import in_epochs, warn_once
 
 _LEAST_RATES = 3  # to have one on each side of the best
@@ -45,6 +45,8 @@ class Multirun:
         self.base = self.grid.cells[0].job.spec
         self._seeds: dict[int, str] = self._values_of("seed")
         self._rates: dict[float, str] = self._values_of(RATE)
+        if self._rates:  # without them it gives no verdict
+            check_keep_the_text({cell.name: cell.job for cell in self.grid.cells})
         self.arms = [self._arm(cell) for cell in self.grid.cells]
         self._unequal = self._unequal_cells()
         self._max_epochs = min(cell.job.spec.data.max_epochs for cell in self.grid.cells)

@@ -16,7 +16,7 @@ from ablate.method.trials import RESERVED_SEEDS, TUNING_SEED, Trial
 from ablate.model.cost import cost, paired_share
 from ablate.spec import key_of
 from ablate.store.configs import RATE
-from ablate.store.metrics import loss_metric
+from ablate.store.metrics import METRICS, loss_metric
 from ablate.store.sweep import Final, StoredArm, SweepRecord
 from ablate.study.designs import Layout, Place, lay_out, places
 from ablate.study.epochs import refuse_repeated_text
@@ -32,7 +32,13 @@ from ablate.study.ladders import (
     sharing_for,
 )
 from ablate.study.matching import match, match_tokens
-from ablate.study.measuring import changes_to_measure, check_measurable, hash_of_scored_text, left_out_by_all
+from ablate.study.measuring import (
+    changes_to_measure,
+    check_keep_the_text,
+    check_measurable,
+    hash_of_scored_text,
+    left_out_by_all,
+)
 from ablate.study.stacking import TOKENS_PER_PARAM, Stack, Stacked
 from ablate.study.tuning_plan import ArmToTune, keys_by_arm, plan_search, tunes_several, tuning_budget
 from ablate.terminal import warn_once
@@ -230,6 +236,8 @@ class Study:
         for name, config in configs.items():
             with self._blaming(f"{self.file.design}.{labelled(name, place.name)}"):
                 arms.append(self._matched_arm(name, place, config.changed(shared), arms[0].job if arms else None))
+        if METRICS[self.file.metric or "val_loss"].unit in ("nats per token", "bits per byte"):
+            check_keep_the_text({planned.arm.label: planned.job for planned in arms})
         return arms
 
     def _matched_steps(self, name: str, config: Stacked, baseline: RunSpec) -> Changes:

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from support import record, run_folders
 from synthetic import bowl, draw_nothing, launch_with, noise
+from tokenizers import Tokenizer, decoders, models, normalizers
 
 GRID = ["optimizer.lr=4e-3,8e-3,1.6e-2", "seed=0,1,2"]
 THETAS = ["position.theta=1000", "position.theta=2000"]
@@ -82,6 +83,19 @@ def test_compare_gives_no_verdict_across_code_or_precisions(run, out):
     assert compared()[0] == "better"
     assert compared(code="0" * 12) == ("withheld", "the runs were trained by different versions of ablate's code")
     assert compared(precision=other) == ("withheld", "train.precision=auto gave the runs different precisions")
+
+
+@pytest.mark.parametrize(("normalizer", "code"), [(normalizers.NFC(), 0), (normalizers.Replace("e", "a"), 2)])
+def test_a_tokenizer_does_not_win_by_the_text_that_it_loses(normalizer, code, run, corpus, tmp_path):
+    letters = sorted(set(corpus.read_text(encoding="utf-8")))
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
+    tokenizer.normalizer = normalizer
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(tmp_path / "mine.json"))
+    arms = f"tokenizer=bytes,{tmp_path}/mine.json"
+    for command in (["sweep", arms], ["-m", arms, *GRID]):
+        result = run(*command, "--dry-run")
+        assert (result.code, "of the text, so its bits per byte" in result.text) == (code, bool(code)), result.text
 
 
 def test_a_speed_is_not_judged_across_devices(run, out):
