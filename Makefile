@@ -28,7 +28,7 @@ tour: .venv/installed-dev
 
 rehearse: $(CUDA_VENV)/installed-$(CUDA_TORCH)
 	$(CUDA_VENV)/bin/python tests/rehearsal/null_gpu.py h100 \
-		$(CUDA_VENV)/bin/pytest --quiet --numprocesses=2 --dist=worksteal tests/rehearsal
+		$(CUDA_VENV)/bin/pytest --quiet --numprocesses=2 --dist=worksteal -k '$(REHEARSED)' tests/rehearsal
 
 gpu:
 	$(GPU_PYTHON) benchmarks/gpu.py $(PARTS)

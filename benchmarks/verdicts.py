@@ -1,86 +1,85 @@
 """How often the protocol errs and how soon it decides, in simulated sweeps. docs/method.md has the figures.
 
-python benchmarks/verdicts.py [looks] [null] [multirun] [margin] [published] [large] [SWEEPS]
+python benchmarks/verdicts.py [looks] [errors] [published] [costs] [SWEEPS]
 """
 
 import functools
-import math
 import multiprocessing
 import sys
 
 import common  # noqa: F401  (it puts the tests' helpers on the path)
+import curves
 import numpy as np
 import worlds
 from scipy import stats
 
-from ablate.method.stats.intervals import level_at, looks_up_to
+from ablate.method.plan import Arm, Plan
+from ablate.method.stats.looks import Looks
+from ablate.store.metrics import METRICS
 
-SWEEPS = next((int(word) for word in sys.argv[1:] if word.isdigit()), 10_000)
-SEED_COUNTS = (5, 20, "auto")
-NULL_WORLDS = {
-    "equal arms": {"variants": 1},
-    "heavy tails": {"variants": 1, "heavy_tails": True},
-    "unequal noise": {"variants": 1, "unequal_noise": True},
-    "10 comparisons": {"variants": 10},
-}
+SWEEPS = next((int(word) for word in sys.argv[1:] if word.isdigit()), 2_000)
 
 
 def over_seeds(function, count=SWEEPS, **arguments):
     with multiprocessing.get_context("fork").Pool() as pool:
-        return np.array(pool.map(functools.partial(function, **arguments), range(count)))
+        return pool.map(functools.partial(function, **arguments), range(count))
 
 
 def looks():
     """The error of all looks up to 40 seeds, for normal differences, as a share of the error rate."""
-    alphas, rng = (0.05, 0.025, 0.0125, 0.005, 0.003, 0.001), np.random.default_rng(0)
-    errors, batches, batch = np.zeros(len(alphas)), SWEEPS // 250, 100_000
-    for _ in range(batches):
-        draws = rng.standard_normal((batch, 40))
-        seeds = np.array(looks_up_to(40))
-        sums, squares = draws.cumsum(1)[:, seeds - 1], (draws**2).cumsum(1)[:, seeds - 1]
-        t = np.abs(sums) / np.sqrt(seeds * (squares - sums**2 / seeds) / (seeds - 1))
-        for index, alpha in enumerate(alphas):
-            critical = stats.t.isf([level_at(count, alpha) / 2 for count in seeds], seeds - 1)
-            errors[index] += (t > critical).any(1).mean() / batches
-    for alpha, error in zip(alphas, errors, strict=True):
-        print(f"at an error rate of {alpha}, the looks spend {error / alpha:.1%} of it", flush=True)
+    arms = [Arm(name="", baseline=True, seeds=list(range(40)))]
+    schedule = Looks(Plan(arms=arms, metric=METRICS["val_loss"], sequential=True))
+    seeds = np.array(schedule.seeds)
+    draws = np.random.default_rng(0).standard_normal((500 * SWEEPS, 40), np.float32)
+    sums, squares = draws.cumsum(1)[:, seeds - 1], (draws**2).cumsum(1)[:, seeds - 1]
+    t = np.abs(sums) / np.sqrt(np.maximum(seeds * (squares - sums**2 / seeds) / (seeds - 1), 1e-12))
+    sizes = np.geomspace(0.5, 20, 30)
+    for alpha in (0.05, 0.0125, 0.003):
+        levels = np.array([[schedule.level(count, alpha, size) for count in seeds] for size in sizes])
+        critical = stats.t.isf(levels / 2, seeds - 1)
+        spent = []
+        for noise in (0.3, 1, 1.5, 3, 10):  # in margins
+            size = np.searchsorted(sizes, noise * np.sqrt(squares[:, 0] / 3)).clip(max=len(sizes) - 1)
+            spent.append((t > critical[size]).any(1).mean() / alpha)
+        print(f"at an error rate of {alpha}, the looks spend up to {max(spent):.1%} of it", flush=True)
 
 
-def null():
-    for name, world in NULL_WORLDS.items():
-        shares = [f"{over_seeds(worlds.names_a_winner, seeds=seeds, **world).mean():.2%}" for seeds in SEED_COUNTS]
-        print(f"a winner, with {name}, at {SEED_COUNTS} seeds: {shares}", flush=True)
-
-
-def multirun():
-    shares = [f"{over_seeds(worlds.multirun_names_a_winner, seeds=seeds).mean():.2%}" for seeds in (3, 5, 20)]
-    print(f"a winner in a multirun, at 3, 5 and 20 seeds: {shares}", flush=True)
-
-
-def margin():
-    for noise in (worlds.NOISE, worlds.NOISE / 4):
-        outcomes = [over_seeds(worlds.is_equivalent_at_the_margin, seeds=seeds, noise=noise) for seeds in SEED_COUNTS]
-        shares = [f"{outcome.mean():.2%}" for outcome in outcomes]
-        print(f"equivalent at the margin, with noise {noise}, at {SEED_COUNTS} seeds: {shares}", flush=True)
+def errors():
+    sharp_v = functools.partial(worlds.names_a_winner, curve=curves.sharp_v)
+    for name, errs in ({"a sharp V": sharp_v} | worlds.ERRORS).items():
+        count = SWEEPS // 4 if name in worlds.SLOW else SWEEPS
+        print(f"{name}: {np.mean(over_seeds(errs, count)):.1%} false, of {count}", flush=True)
 
 
 def published():
-    repeats = math.ceil(SWEEPS / 500)
-    by_sweep = [
-        over_seeds(worlds.of_a_published_sweep, repeats, published=sweep)
-        for sweep in worlds.published_sweeps().values()
-    ]
-    outcomes = np.concatenate(by_sweep, axis=1)
-    decided, runs = outcomes.mean((0, 1))
-    print(f"{outcomes.shape[1]} published differences, {repeats} times each: {decided:.1%} decided, at {runs:.1f} runs")
+    for seek in ("verdicts", "gains"):
+        courses = over_seeds(worlds.published_course, seek=seek)
+        decided = np.mean([effect.verdict in worlds.DECIDED for _, effect, _ in courses])
+        found = np.mean([effect.verdict == "better" for truth, effect, _ in courses if truth <= -0.02])
+        shown = [(truth, effect.interval) for truth, effect, _ in courses if effect.interval]
+        covered = np.mean([low <= truth <= high for truth, (low, high) in shown])
+        runs = np.mean([runs for _, _, runs in courses])
+        print(
+            f"the published differences, seeking {seek}: {runs:.1f} runs an arm, {decided:.1%} decided, "
+            f"{found:.1%} of gains of 0.02 or more found, {covered:.1%} of intervals hold",
+            flush=True,
+        )
 
 
-def large():
-    found, runs = over_seeds(worlds.of_a_large_difference).mean(0)
-    print(f"a difference of 0.3: {found:.2%} decided, at {runs:.2f} runs of the variant", flush=True)
+def costs():
+    for name, verdict, world in [
+        ("a gain of 0.3", "better", {"effect": -0.3}),
+        ("a gain of 0.02", "better", {"effect": -0.02}),
+        ("equal arms", "equivalent", {}),
+        ("a gain of 0.02, as at scale", "better", {"effect": -0.02, **worlds.AT_SCALE}),
+        ("equal arms, as at scale", "equivalent", worlds.AT_SCALE),
+    ]:
+        courses = over_seeds(worlds.course, **world)
+        share = np.mean([comparison.verdict == verdict for comparison, _ in courses])
+        print(f"{name}: {np.mean([runs for _, runs in courses]):.1f} runs an arm, {share:.1%} {verdict}", flush=True)
 
 
 if __name__ == "__main__":
-    studies = (looks, large, published, margin, multirun, null)
+    studies = (looks, costs, published, errors)
     for study in [study for study in studies if study.__name__ in sys.argv] or studies:
         study()

@@ -3,4 +3,3 @@ base: [model.d_model=64, model.n_layers=2, model.n_heads=2, train.steps=200, opt
 arms:
   learned: [position=learned]
   rope: [position=rope]
-seeds: auto

@@ -59,6 +59,8 @@ class Claims(BaseModel):
         shared = list(self.scale)
         if study.budget:
             shared += [*self.protocol, f"budget={study.budget}"]
+        elif not any(override.startswith("seeds=") for override in study.overrides):
+            shared.append("seeds=5")
         arguments = ["sweep", study.sweep or name]
         arguments += [override for override in shared if override.partition("=")[0] not in study.sets_itself]
         if study.corpus:

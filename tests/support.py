@@ -59,8 +59,10 @@ def spawn(*arguments, command=ABLATE, **options):
     ablate's own command starts with the large libraries imported. Any other is a new interpreter, as is all on a GPU.
     """
     words = [*command, *map(str, arguments)]
+    # A wandb service that a test started in this process would outlive a command that is killed, and hold its run.
+    options["env"] = {name: value for name, value in options.get("env", os.environ).items() if name != "WANDB_SERVICE"}
     is_ablate = command is ABLATE or isinstance(command, Patched)
-    can_fork = options.keys() <= {"cwd", "env"} and warm_process.can_have(options.get("env", os.environ))
+    can_fork = options.keys() <= {"cwd", "env"} and warm_process.can_have(options["env"])
     if is_ablate and can_fork and "NULL_GPU" not in os.environ:
         return warm_process.WarmProcess(words, **options)
     return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)

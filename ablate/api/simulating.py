@@ -2,13 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ablate.api.judging import Comparison, by_label
-from ablate.backends.simulated import Simulated
+from ablate.backends.simulated import Result, Simulated
 from ablate.config.composer import Composer
 from ablate.config.planner import Planner
 from ablate.data.corpus import Corpus
@@ -67,6 +67,7 @@ class SimulatedRun:
     condition: str  # "" with no `across`
     config: Config = field(repr=False, compare=False)
     flops: int = 0  # of the whole run
+    text: int = 1  # above 1, the same run is scored again, on this many times as much text
 
 
 @dataclass(frozen=True)
@@ -81,16 +82,22 @@ class Simulation:
 
 
 def simulate(
-    sweep: str | os.PathLike[str] | Mapping[str, Any], loss: Callable[[SimulatedRun], float | None]
+    sweep: str | os.PathLike[str] | Mapping[str, Any],
+    loss: Callable[[SimulatedRun], Result],
+    *,
+    earlier_ideas: int = 0,
+    earlier_seed_counts: Sequence[int] = (),
 ) -> Simulation:
     """Run a sweep's protocol with `loss(run)` in the place of training. None or NaN is a divergence.
 
     `sweep` is a sweep file's path or name, or its content. Where it has a `metric`, `loss` gives that metric.
-    No data is read, and nothing is written.
+    It may give the loss on each of several equally long documents. The last two arguments stand for the history
+    of an output folder: no data is read, and nothing is written.
     """
     planned = _plan_of(sweep)
-    outcomes = Simulated(planned.plan, lambda trial: loss(planned.run(trial)), planned.identities, planned.initial_loss)
-    findings = explained(judge(planned.plan, outcomes))
+    plan = replace(planned.plan, earlier_ideas=earlier_ideas, earlier_seed_counts=sorted(earlier_seed_counts))
+    outcomes = Simulated(plan, lambda trial: loss(planned.run(trial)), planned.identities, planned.initial_loss)
+    findings = explained(judge(plan, outcomes))
     return Simulation(
         comparisons=by_label([*findings.comparisons, *findings.pooled]),
         interactions=by_label(findings.interactions),
@@ -115,7 +122,9 @@ class _Plan:
         arm = self._arms[trial.cell]
         leaves = self._leaves[trial.cell] | dict(trial.setting, seed=trial.seed)
         config = Config(leaves)
-        return SimulatedRun(arm.name, leaves[RATE], trial.seed, arm.ladder_rung, arm.condition, config, arm.flops)
+        return SimulatedRun(
+            arm.name, leaves[RATE], trial.seed, arm.ladder_rung, arm.condition, config, arm.flops, trial.text
+        )
 
 
 _plans: dict[str, _Plan] = {}

@@ -1,10 +1,13 @@
 """A function in the place of training."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 from ablate.method.plan import Cell, Plan
 from ablate.method.trials import Outcome, Trial
+
+Result = float | Iterable[float] | None  # several values are those of equally long documents
 
 
 class Simulated(Mapping[Trial, Outcome]):
@@ -13,7 +16,7 @@ class Simulated(Mapping[Trial, Outcome]):
     def __init__(
         self,
         plan: Plan,
-        value_of: Callable[[Trial], float | None],
+        value_of: Callable[[Trial], Result],
         identities: Mapping[Cell, Hashable],
         initial_loss: float | None = None,
     ) -> None:
@@ -26,7 +29,7 @@ class Simulated(Mapping[Trial, Outcome]):
         self._value_of = value_of
         self._identities = identities
         self._initial_loss = initial_loss
-        self._runs: dict[Hashable, Outcome] = {}
+        self._runs: dict[Hashable, dict[int, Outcome]] = {}  # by the amount of text
         self._asked: dict[Trial, Outcome] = {}
 
     @property
@@ -38,10 +41,11 @@ class Simulated(Mapping[Trial, Outcome]):
 
     def __getitem__(self, trial: Trial) -> Outcome:
         run = self._identities[trial.cell], trial.seed, trial.setting
-        if run not in self._runs:
-            self._runs[run] = self._outcome(self._value_of(trial), self._flops[trial.cell])
-        self._asked[trial] = self._runs[run]
-        return self._runs[run]
+        scorings = self._runs.setdefault(run, {})
+        if trial.text not in scorings:
+            scorings[trial.text] = self._outcome(self._value_of(trial), self._flops[trial.cell])
+        self._asked[trial] = scorings[trial.text]
+        return scorings[trial.text]
 
     def __iter__(self) -> Iterator[Trial]:
         return iter(self._asked)
@@ -49,9 +53,11 @@ class Simulated(Mapping[Trial, Outcome]):
     def __len__(self) -> int:
         return len(self._asked)
 
-    def _outcome(self, value: float | None, flops: int) -> Outcome:
+    def _outcome(self, result: Result, flops: int) -> Outcome:
+        by_text = tuple(map(float, result)) if isinstance(result, Iterable) else ()
+        value = statistics.fmean(by_text) if isinstance(result, Iterable) else result
         if value is None or not math.isfinite(value):
             counted_as = 1.0 if self._metric.name == "diverged" else None
             return Outcome(None, counted_as, initial_loss=self._initial_loss, flops=flops)
         loss = -value if self._metric.higher_is_better else value
-        return Outcome(float(loss), float(value), flops=flops)
+        return Outcome(float(loss), float(value), flops=flops, by_text=by_text, has_more_text=bool(by_text))

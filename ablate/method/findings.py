@@ -8,6 +8,7 @@ from ablate.method.plan import labelled
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive", "unstable", "withheld"]
 SIGNED_VERDICTS = ("better", "worse")  # those that settle the sign of a difference
+DECIDED_VERDICTS = (*SIGNED_VERDICTS, "equivalent")
 
 ReasonKind = Literal[
     # There is no difference to show.
@@ -33,18 +34,29 @@ ReasonKind = Literal[
     "identical_values",
     "seed_changes_nothing",
     "not_planned",
+    "many_ideas",
     # What a verdict alone does not say.
     "beyond_margin",
     "perhaps_within_margin",
     "real_but_within_margin",
     "more_seeds",
     "too_many_seeds",
+    "futile",
+    "unlikely_to_win",
+    "text_in_doubt",
+    "wider_than_asked",
+    "needs_fresh_seeds",
+    "not_repeated",
+    "repeated",
+    "failures_unbounded",
+    "failures_bounded",
     "all_or_nothing",
     "diverged",
     "diverged_unpaired",
     "of_other_seeds",
     # Why there is no multiplier, or no prediction.
     "no_whole_results",
+    "undecided",
     "too_few_budgets",
     "rungs_unlike",
     "rungs_too_close",
@@ -86,6 +98,9 @@ class Effect(Explained):
     at_baseline_rate: float | None = None  # the difference on the tuning seed, had the arm not been tuned
     confidence: float | None = None  # of its interval
     tuning_error: float | None = None  # the standard error that tuning adds
+    text_error: float | None = None  # and that the choice of validation text adds
+    on_tuning_seed: float | None = None  # the difference of the fitted losses, where that counts as one more seed
+    fresh_seeds: int = 0  # beyond `seeds`, on which a winner was trained again
     looks: list[tuple[int, float, float]] = []  # the seeds and the interval at each look
 
     @property
@@ -137,6 +152,7 @@ class Multiplier(Explained):
     step_time: Factor | None = None  # the arm's, over the baseline's
     seeds: int = 0
     is_extrapolated: bool = False
+    is_timed_badly: bool = False  # on a busy machine, so there is no figure in seconds
     per_flop_bound: Bound | None = None  # where there is none because the arm lies far beyond the baseline's runs
 
     @property

@@ -4,9 +4,9 @@ import statistics
 from dataclasses import replace
 
 from ablate.method.findings import because
-from ablate.method.plan import Arm, Plan
+from ablate.method.plan import Arm, Plan, Setting
 from ablate.method.stats.evidence import Evidence
-from ablate.method.trials import Outcomes, Round, Setting, Stage, Trial
+from ablate.method.trials import Outcomes, Round, Stage, Trial
 from ablate.method.tuning.curve import lowest, points_of, sensitivity
 from ablate.method.tuning.fits import Observation, edge_of
 from ablate.method.tuning.rate_fit import RateFit

@@ -14,13 +14,14 @@ from ablate.method.scaling.prediction import predict
 from ablate.method.scaling.scale import scale_of, trends
 from ablate.method.stats.evidence import Estimate, Evidence
 from ablate.method.stats.intervals import ALPHA
-from ablate.method.stats.ledger import Ledger, unjudged
+from ablate.method.stats.ledger import Ledger, show, unjudged
+from ablate.method.stats.verdicts import Levels, conclusion_of
 from ablate.method.trials import TUNING_SEED, Ending, Outcomes, Round
 from ablate.method.tuning.curve import Point, Tuning, lowest, points_of, sensitivity
 from ablate.method.tuning.fits import Carry
 from ablate.method.tuning.rate_fit import RateFit
 
-RULE = 3  # raised whenever the same outcomes could be judged differently
+RULE = 4  # raised whenever the same outcomes could be judged differently
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ def judge(plan: Plan, outcomes: Outcomes, predictions: Sequence[Prediction] | No
 
     protocol = Protocol(plan)
     ending = protocol.follow(known)
+    stored = dict(outcomes)
+    protocol.review(lambda later: {trial: stored.get(trial) for trial in later.trials})
     effects: dict[str, list[Effect]] = {"comparison": [], "interaction": [], "pooled": []}
     for phase, ledger in protocol.ledgers.items():
         for contrast in plan.contrasts(phase):
@@ -65,9 +68,10 @@ def judge(plan: Plan, outcomes: Outcomes, predictions: Sequence[Prediction] | No
         trends=trends(protocol, effects["comparison"]),
         scale=scale_of(protocol, effects["comparison"], predictions),
         margin=ladder.margin,
-        confidence=1 - ladder.strictest_level,
+        confidence=max((effect.confidence or 0 for effect in itertools.chain(*effects.values())), default=0)
+        or 1 - ALPHA,
         evidence=protocol.cells,
-        carries=protocol.carries,
+        carries=protocol.tuner.carries,
         screened_out=[name for name in protocol.screened_out if not _is_waiting(name, protocol)],
         ending=ending,
     )
@@ -80,10 +84,41 @@ def _effect(contrast: Contrast, ledger: Ledger, protocol: Protocol) -> Effect:
         rank = 1 + list(protocol.screening).index(contrast.name)
         return unjudged(contrast, because("screened_out", rank=rank, arms=len(protocol.screening)))
     effect = ledger.states[contrast].effect
+    if effect.verdict == "better" and protocol.plan.earlier_ideas:
+        _weigh_the_repeat(effect, contrast, ledger, protocol)
     if contrast.kind == "comparison" and effect.differences and protocol.plan.metric.is_loss:
         own, baselines = (_first_points(protocol.cells[cell], protocol.plan) for cell in contrast.weights)
         effect.at_baseline_rate = _at_baseline_rate(own, baselines)
     return effect
+
+
+def _weigh_the_repeat(effect: Effect, contrast: Contrast, ledger: Ledger, protocol: Protocol) -> None:
+    """One of many ideas is `better` only once fresh seeds agree. A grid has none."""
+    ideas = protocol.plan.earlier_ideas
+    repeat = next((repeat for repeat in protocol.repeats.values() if contrast in repeat.ledger.states), None)
+    if protocol.plan.procedure != "search":
+        effect.verdict, effect.why = "withheld", [because("many_ideas", ideas=ideas)]
+        return
+    if repeat is None or not repeat.ledger.states[contrast].estimate:
+        effect.verdict, effect.why = "inconclusive", [because("needs_fresh_seeds", ideas=ideas)]
+        return
+    fresh = repeat.ledger.states[contrast].effect
+    effect.fresh_seeds = fresh.seeds
+    for figure in ("difference", "interval", "confidence", "p_value", "tuning_error", "text_error", "on_tuning_seed"):
+        setattr(effect, figure, getattr(fresh, figure))
+    if fresh.verdict != "better":  # the first seeds were picked for their luck, so their figures are left out
+        effect.verdict = fresh.verdict if fresh.verdict in ("unstable", "withheld") else "inconclusive"
+        effect.why = [because("not_repeated", ideas=ideas, seeds=fresh.seeds), *fresh.why]
+        return
+    effect.why = fresh.why
+    cells = {cell: protocol.cells[cell].joined(effect.seeds, repeat.cells[cell]) for cell in contrast.weights}
+    estimate = Estimate(contrast.weights, cells, effect.seeds + fresh.seeds, ledger.metric)
+    level = 1 - (fresh.confidence or 1 - ALPHA)
+    of_all = conclusion_of(estimate, Levels(level, level, level), ledger.margin)
+    if of_all.verdict == "better":
+        show(effect, estimate, of_all)
+        effect.why = [*of_all.why, *(reason for reason in fresh.why if reason.kind == "diverged")]
+    effect.why.append(because("repeated", seeds=fresh.seeds))
 
 
 def _is_waiting(name: str, protocol: Protocol) -> bool:
@@ -112,10 +147,10 @@ def _disagreements(ledger: Ledger) -> Iterator[Disagreement]:
         for first, second in of_arm:
             weights = first.weights | {cell: -weight for cell, weight in second.weights.items()}
             seeds = min(last_looks[name][first], last_looks[name][second])
-            estimate = Estimate(weights, ledger.evidence_at[seeds], seeds, ledger.metric)
+            estimate = ledger.estimate(weights, ledger.evidence_at[seeds], seeds)
             if estimate.pairs < 2:
                 continue
-            low, high = estimate.interval(ledger.level(seeds, ALPHA / tests))
+            low, high = estimate.interval(ledger.looks.level(seeds, ALPHA / tests))
             if (low > 0 or high < 0) and max(-low, high) > ledger.margin:
                 rungs = first.rung, second.rung
                 clear.append(Disagreement(arm=name, rungs=rungs, difference=estimate.mean, interval=(low, high)))
@@ -157,7 +192,7 @@ def tuning_of(arm: Arm, plan: Plan, findings: Findings) -> Tuning | None:
 
 
 def _first_points(evidence: Evidence, plan: Plan) -> list[Point]:
-    """The loss against the rate, before any refinement. A search over other keys has no such curve."""
+    """The loss against the rate, on the first tuning seed. A search over other keys has no such curve."""
     if plan.tune_budget:
         return []
     is_searched = plan.procedure == "search"

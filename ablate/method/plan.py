@@ -10,6 +10,12 @@ Cell = tuple[str, str]  # an arm at one rung or condition, as (rung, arm)
 # search: the protocol chooses settings and seeds as it goes. grid: every rate on every seed, judged at the best rate.
 # stress: the same runs, judged by how much the rate matters.
 Procedure = Literal["search", "grid", "stress"]
+Seek = Literal["verdicts", "gains"]
+Setting = tuple[tuple[str, float], ...]  # a value for each key that is tuned
+
+_FRESH_SEEDS, _FRESH_SEEDS_APART = 100_000_000, 10_000
+USUAL_FUTILITY = 0.2
+USUAL_PAIRED_SD = 0.015  # nats per token: the median in the published studies
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +63,7 @@ class Arm(BaseModel):
     grid: list[float] = []  # the rates first tried
     tuning_seeds: list[int] = []  # in the grid procedure, those that choose its rate
     search: SearchPlan | None = None
+    trained_at: list[Setting] = []  # for each of its first seeds, a setting that another rule has chosen
     flops: int = 0  # of one run
     predicted: bool = False  # whether its rung is predicted from the others before it trains
 
@@ -121,6 +128,14 @@ class Plan:
     equal_sizes: Sequence[EqualSize] = ()
     most_passes: float | None = None  # an arm whose outcomes have more gets no verdict
     other_comparisons: int = 0  # that are judged elsewhere, and share the error rate
+    seek: Seek = "verdicts"
+    futility: float = USUAL_FUTILITY  # seeds stop once the chance of what is sought is below this
+    half_width: float | None = None  # seeds go on until the interval is this narrow
+    noise: float = USUAL_PAIRED_SD  # the SD of a paired difference in loss that is expected before any run
+    earlier_seed_counts: Sequence[int] = ()  # the fixed ones at which these comparisons were judged before
+    was_sequential: bool = False  # whether they were judged before, with seeds that were added as needed
+    earlier_ideas: int = 0  # that were tried against the baseline elsewhere; a winner then needs fresh seeds
+    is_final: bool = False  # no run that tuned an arm may enter its verdict
 
     @property
     def phases(self) -> list[str]:
@@ -129,6 +144,19 @@ class Plan:
     @property
     def seed_count(self) -> int:
         return max((len(arm.seeds) for arm in self.arms), default=0)
+
+    @property
+    def fresh_seed_offset(self) -> int:
+        """From an arm's seeds to those that repeat a winner. Each sweep against one baseline has its own."""
+        return _FRESH_SEEDS + _FRESH_SEEDS_APART * self.earlier_ideas
+
+    @property
+    def counts_tuning_seed(self) -> bool:
+        """Whether the fitted losses are one more paired draw. A curve over budgets needs whole runs for its own."""
+        is_paired = len({tuple(arm.seeds[:1]) for arm in self.arms}) == 1
+        tunes_only_rates = all(arm.search and not arm.search.keys for arm in self.arms)
+        is_plain = self.metric.is_loss and not (self.has_curve or self.screen or self.is_final)
+        return self.sequential and is_paired and tunes_only_rates and is_plain
 
     @property
     def baselines(self) -> dict[str, Arm]:

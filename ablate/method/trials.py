@@ -4,15 +4,14 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
-from ablate.method.plan import Cell
+from ablate.method.plan import Cell, Setting
 
-TUNING_SEED = 1_000_000  # each refinement takes the next one
+TUNING_SEED = 1_000_000  # each challenge may take the next one
 SCREENING_SEEDS = (1_000_100, 1_000_101)
 RESERVED_SEEDS = range(TUNING_SEED, SCREENING_SEEDS[-1] + 1)  # verdicts use other seeds
 
-Stage = Literal["tune", "screen", "confirm", "stress", "worth"]
-Ending = Literal["decided", "seeds", "budget"]  # every verdict is in, or the seeds or the budget ran out
-Setting = tuple[tuple[str, float], ...]  # a value for each key that is tuned
+Stage = Literal["tune", "screen", "confirm", "repeat", "stress", "worth"]
+Ending = Literal["decided", "futile", "seeds", "budget"]  # every verdict is in or unlikely, or seeds or budget ran out
 
 
 class Trial(NamedTuple):
@@ -57,9 +56,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Round:
-    purpose: Literal["tune", "tune_further", "screen", "confirm", "refine", "grid", "stress"]
+    purpose: Literal["tune", "tune_further", "screen", "confirm", "challenge", "score", "repeat", "grid", "stress"]
     trials: list[Trial]
-    runs_to_next_look: int = 0  # of later rounds, without which this one would decide nothing
     places: range = range(0)  # in confirming, which of each arm's seeds these are
 
 

@@ -35,9 +35,14 @@ class ArmRuns:
     found: dict[Trial, Found]  # those that have a folder
 
     @property
+    def trials(self) -> list[Trial]:
+        """Those that trained the runs that it is judged on."""
+        return [trial._replace(text=1) for trial in self.evidence.trials]
+
+    @property
     def confirming(self) -> list[Found | None]:
         """The runs that it is judged on."""
-        return [self.found.get(trial._replace(text=1)) for trial in self.evidence.trials]
+        return [self.found.get(trial) for trial in self.trials]
 
     @property
     def shown(self) -> list[Found | None]:
@@ -110,7 +115,7 @@ def _whole(values: Sequence[float | None]) -> list[float]:
 
 def _figures(runs: ArmRuns, *, has_all_its_seeds: bool) -> list[RunFigure]:
     figures = []
-    for trial, outcome in zip(runs.evidence.trials, runs.evidence.outcomes, strict=True):
+    for trial, outcome in zip(runs.trials, runs.evidence.outcomes, strict=True):
         folder, record = runs.found.get(trial, (None, None))
         figure = RunFigure(
             seed=trial.seed,
@@ -132,7 +137,7 @@ def _status(outcome: Outcome | None, record: RunRecord | None) -> str:
 
 def _rate(runs: ArmRuns) -> float | None:
     """That of its latest seed, or else the best so far. Where the rate is not tuned, all its runs have one."""
-    if rates := [runs.entries[trial].lr for trial in runs.evidence.trials if trial in runs.entries]:
+    if rates := [runs.entries[trial].lr for trial in runs.trials if trial in runs.entries]:
         return rates[-1]
     if runs.tuning and runs.tuning.best:
         return runs.tuning.best

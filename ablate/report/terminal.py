@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from ablate.method.plan import labelled
-from ablate.method.stats.ledger import Ledger
-from ablate.method.trials import Round, Setting
+from ablate.method.plan import Setting, labelled
+from ablate.method.stats.ledger import ContrastState, Ledger
+from ablate.method.trials import Round
 from ablate.report.tables import sweep as tables
 from ablate.report.text.words import signed, size, span
 from ablate.store.metrics import METRICS
@@ -19,7 +19,6 @@ _VERDICT_STYLES = {"better": "bold blue", "worse": "bold red", "equivalent": "gr
 _GRAVE: tuple[LimitKind, ...] = (
     "mixed_code",
     "mixed_precision",
-    "seeds_added",
     "unstable",
     "unequal_text",
     "repeated_text",
@@ -32,6 +31,7 @@ _ORDINARY: tuple[LimitKind, ...] = (
     "screening",
     "carried_rate",
     "ideas_tried",
+    "seeds_added",
     "unsolved_rate",
     "other",
 )
@@ -39,7 +39,9 @@ _ROUND_TITLES = {
     "tune": "Tuning.",
     "tune_further": "Tuning goes on.",
     "screen": "Screening.",
-    "refine": "Refining the tuning.",
+    "challenge": "A verdict hangs on the tuning, so that is tested further.",
+    "score": "A verdict hangs on the validation text, so more of it is scored.",
+    "repeat": "Other ideas have been tried, so each winner must win again on fresh seeds.",
     "stress": "Training at every learning rate.",
 }
 
@@ -89,11 +91,18 @@ def look_table(ledger: Ledger, seeds: int) -> Text:
                 "difference": signed(effect.difference),
                 "interval": span(effect.interval),
                 "half its width": " > ".join(halves),
-                "verdict": "open" if state.is_open else effect.verdict,
+                "verdict": _standing(state, ledger),
             }
         )
     laid_out = tables.Table.of(rows)
     return _table(laid_out, numeric=[name in ("difference", "interval") for name in laid_out.columns])
+
+
+def _standing(state: ContrastState, ledger: Ledger) -> str:
+    if state.is_open:
+        return "open"
+    awaits_fresh_seeds = ledger.plan.earlier_ideas and not ledger.plan.is_final
+    return "ahead so far" if state.effect.verdict == "better" and awaits_fresh_seeds else state.effect.verdict
 
 
 def _table(laid_out: tables.Table, numeric: list[bool] | None = None) -> Text:

@@ -142,7 +142,10 @@ def sweep_record(sweep: Values) -> Values:
         if procedure == "grid" and run["stage"] == "tune":
             arm["grid"] = sorted({*arm["grid"], run["lr"]})
             arm["tuning_seeds"] = list(dict.fromkeys([*arm.get("tuning_seeds", []), run["seed"]]))
-    for arm in arms.values():
+    for cell, arm in arms.items():
+        if procedure == "search" and arm.get("search"):
+            of_arm = [run for run in sweep["runs"] if (run["rung"], run["arm"]) == cell and run["stage"] == "confirm"]
+            arm["trained_at"] = [list(run["setting"].items()) for run in sorted(of_arm, key=lambda run: run["seed"])]
         for key in (arm.get("search") or {}).get("keys", []):
             key["is_rate"] = key["key"] == _RATE
     _add_factors(sweep)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from ablate.errors import UsageError
 from ablate.method.findings import Prediction
-from ablate.method.plan import Arm, EqualSize, Interaction, Plan, Procedure
+from ablate.method.plan import USUAL_FUTILITY, USUAL_PAIRED_SD, Arm, EqualSize, Interaction, Plan, Procedure, Seek
 from ablate.method.trials import Ending, Outcome, Outcomes, Stage, Trial
 from ablate.store import migrations
 from ablate.store.configs import RATE
@@ -75,6 +75,7 @@ class Entry(BaseModel):
     lr: float
     folder: str | None = None  # its name, once it is known
     stale: list[str] = []  # why the run is stale, where stale=reuse accepted it
+    is_superseded: bool = False  # its arm has since moved to another setting
     error: str | None = None  # why it was refused before it had a folder
 
     @property
@@ -117,6 +118,10 @@ class SweepRecord(Stored):
     margin: float | None = None  # None: the metric's own
     loss: str = "val_loss"  # the metric that losses are judged in
     sequential: bool = False
+    seek: Seek = "verdicts"
+    futility: float = USUAL_FUTILITY
+    half_width: float | None = None
+    noise: float = USUAL_PAIRED_SD
     tune_extensions: int = 0
     tune_budget: int | None = None
     screen: int | None = None
@@ -139,6 +144,8 @@ class SweepRecord(Stored):
     runs: list[Entry] = Field(default_factory=list)
     more_text: list[Entry] = Field(default_factory=list)  # those of `runs` that were scored on more text
     earlier_seed_counts: list[int] = Field(default_factory=list)
+    was_sequential: bool = False
+    earlier_ideas: int = 0
 
     @classmethod
     def migrated(cls, values: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -161,6 +168,14 @@ class SweepRecord(Stored):
             rate_key=RATE,
             margin=self.margin,
             sequential=self.sequential,
+            seek=self.seek,
+            futility=self.futility,
+            half_width=self.half_width,
+            noise=self.noise,
+            earlier_seed_counts=self.earlier_seed_counts,
+            was_sequential=self.was_sequential,
+            earlier_ideas=self.earlier_ideas,
+            is_final=self.final is not None,
             interactions=self.interactions,
             budgets=self.budgets,
             tune_extensions=self.tune_extensions,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ablate.config.overrides import check_run_count
 from ablate.errors import UsageError, suggest
-from ablate.method.stats.intervals import LOOKS
+from ablate.method.stats.looks import LOOKS
 from ablate.spec import key_of
 from ablate.store.report import LeftOut
 from ablate.study.file import SweepFile

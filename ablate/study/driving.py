@@ -8,7 +8,6 @@ import math
 import typing
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import cycle, islice
 from typing import NamedTuple
 
 from ablate.backends.native import Native, SweepJob
@@ -16,7 +15,6 @@ from ablate.errors import RunFailed, UsageError
 from ablate.execute.executors import Executor
 from ablate.execute.stored_match import StoredMatch
 from ablate.jobs.run_spec import RunSpec
-from ablate.method.plan import Cell
 from ablate.method.protocol import Protocol, first_trials
 from ablate.method.scaling.prediction import predict
 from ablate.method.stats.ledger import Ledger
@@ -28,7 +26,8 @@ from ablate.store.inventory import list_entries
 from ablate.store.report import Report
 from ablate.store.sweep import Entry, SweepFolder, SweepRecord
 from ablate.study.budget import count_killed_round, runs_at_once, seconds_with
-from ablate.study.home import claimed_home, earlier_seed_counts
+from ablate.study.history import take_history
+from ablate.study.home import claimed_home
 from ablate.terminal import console, counted
 
 log = logging.getLogger(__name__)
@@ -59,6 +58,7 @@ def drive(planned: Planned, executor: Executor, command: str) -> Concluded:
     with claimed_home(planned.base.root, record, planned.is_same_question) as folder:
         before = folder.record()
         is_new = before == record and not folder.precision() and not folder.report.exists()
+        take_history(record, planned.base.root, folder)
         driver = Driver(planned, executor, record, folder, before.model_copy())
         try:
             driver.train()
@@ -81,7 +81,6 @@ class Driver:
         record.more_text = before.more_text
         record.seconds = before.seconds
         record.trained_runs = before.trained_runs
-        record.earlier_seed_counts = [count for count in before.earlier_seed_counts if count < record.seed_count]
         before.take_outcomes(folder.runs(before))
         self._earlier = {entry.trial: entry for entry in before.runs if entry.outcome}
         if record.most_runs and record.most_runs < len(self._earlier):
@@ -93,12 +92,12 @@ class Driver:
         self.backend = Native(executor, folder, record, planned.job_for, self._save)
         self._earlier = {trial: self.backend.carried_over(entry) for trial, entry in self._earlier.items()}
         self.protocol = Protocol(record.plan, _show_look, self._store_predictions)
-        self._last_round: list[Cell] = []
 
     def train(self) -> None:
         self.record.ending = self.protocol.follow(self._outcomes_of) or "budget"
-        if all(entry.outcome for entry in self.record.runs):
-            self._earlier = {}  # the protocol has asked again for all that it needs of them
+        self.protocol.review(self._stored_outcomes)
+        if self.record.procedure != "search" and all(entry.outcome for entry in self.record.runs):
+            self._earlier = {}  # a grid has asked again for all of them, perhaps under other names
         if self.protocol.plan.has_curve:
             self._save()
             self.backend.time_steps(list(self._pairs_to_time()))
@@ -128,18 +127,19 @@ class Driver:
             if first:
                 outcomes |= self.backend.outcomes(first, round_title(current))
                 trials = [trial for trial in trials if trial not in outcomes]
-        if trials and self._would_pass_the_budget(trials, current.runs_to_next_look):
+        if trials and self._would_pass_the_budget(trials):
             return None
         if trials:
             outcomes |= self.backend.outcomes(trials, None if outcomes else round_title(current))
-        self._last_round = [trial.cell for trial in current.trials]
         return outcomes
 
-    def _would_pass_the_budget(self, trials: Sequence[Trial], runs_to_next_look: int) -> bool:
+    def _stored_outcomes(self, current: Round) -> Outcomes | None:
+        return None if self.backend.untrained(current.trials) else self.backend.outcomes(current.trials)
+
+    def _would_pass_the_budget(self, trials: Sequence[Trial]) -> bool:
         if not self.record.most_seconds or not (untrained := self.backend.untrained(trials)):
             return False
-        # The runs that follow this round are taken to be like those of the round before it.
-        ahead = [*(trial.cell for trial in untrained), *islice(cycle(self._last_round), runs_to_next_look)]
+        ahead = [trial.cell for trial in untrained]
         seconds_needed = seconds_with(ahead, self.record)
         if seconds_needed <= self.record.most_seconds:
             return False
@@ -150,8 +150,6 @@ class Driver:
         return True
 
     def _save(self) -> None:
-        looks = {*self.record.earlier_seed_counts, *earlier_seed_counts(self.base.root, self.record)}
-        self.record.earlier_seed_counts = sorted(looks)
         self.record.screening = self.protocol.screening
         with self.folder.writing():
             self.folder.write_record(self.record.model_copy(update={"runs": self._with_earlier_outcomes()}))
@@ -165,7 +163,16 @@ class Driver:
         for trial, entry in self._earlier.items():
             if trial not in entries or not (entries[trial].outcome or entries[trial].error):
                 entries[trial] = entry
+        for entry in entries.values():
+            entry.is_superseded = self._is_superseded(entry.trial)
         return list(entries.values())
+
+    def _is_superseded(self, trial: Trial) -> bool:
+        if self.record.procedure != "search":
+            return False
+        judged = self.protocol.cells[trial.cell].trials
+        same_seed = [other for other in judged if (other.stage, other.seed) == (trial.stage, trial.seed)]
+        return any(other.setting != trial.setting for other in same_seed)
 
     def _store_predictions(self, phase: str) -> None:
         """One that stood when its rung began to train is kept, whatever the ladder has gained since."""
@@ -188,7 +195,7 @@ class Driver:
         firsts = {}
         for cell, evidence in self.protocol.cells.items():
             if any(outcome.loss is not None for outcome in evidence.done(1)):
-                firsts[cell] = evidence.trials[0]
+                firsts[cell] = evidence.trials[0]._replace(text=1)
         baselines = self.protocol.plan.baselines
         for arm in self.record.arms:
             baseline = baselines[arm.rung]

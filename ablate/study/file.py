@@ -4,15 +4,17 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pytimeparse2
 import yaml
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from ablate.errors import UsageError, suggest
-from ablate.method.stats.intervals import LOOKS, looks_up_to
+from ablate.method.plan import USUAL_FUTILITY, Seek
+from ablate.method.stats.looks import LOOKS, looks_up_to
 from ablate.paths import bundled, user_path
 from ablate.plugins import load_plugin
 from ablate.spec import Spec, flatten, show
@@ -23,12 +25,14 @@ MOST_BYTES = 1_000_000
 MOST_NESTING = 8
 MOST_VALUES = 100_000
 DESIGNS = ("arms", "one_factor", "factorial", "leave_one_out", "noise_floor")
+_OF_AUTO_SEEDS = ("max_seeds", "budget", "seek", "futility", "half_width")
 # The keys that the command line may replace.
 SETTINGS = (
-    *("seeds", "max_seeds", "budget", "screen"),
+    *("seeds", *_OF_AUTO_SEEDS, "noise", "screen"),
     *("tune", "tune_extensions", "tune_budget"),
     *("match", "margin", "baseline", "metric", "stress", "worth"),
 )
+_STRESS_SEEDS = 5
 _STRESS_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)  # Wortsman et al. 2023
 
 _QUOTES = 'A list override needs quotes in YAML: ["stability=[z_loss,qk_norm]"]'
@@ -131,14 +135,26 @@ class SweepFile(Spec):
     tune: Annotated[Tune | None, BeforeValidator(_tune)] = Tune(keys={RATE: None})
     tune_budget: int | None = Field(default=None, ge=4, le=1000)
     tune_extensions: int = Field(default=3, ge=0, le=20)
-    seeds: Annotated[int, Field(ge=1, le=9999)] | Literal["auto"] = 5
+    seeds: Annotated[int, Field(ge=1, le=9999)] | Literal["auto"] = "auto"
     max_seeds: int = Field(default=40, ge=LOOKS[0], le=LOOKS[-1])
     budget: Annotated[Budget | None, BeforeValidator(_budget)] = None
+    seek: Seek = "verdicts"
+    futility: float = Field(default=USUAL_FUTILITY, ge=0, le=0.5)
+    half_width: float | None = Field(default=None, gt=0)
+    noise: float | None = Field(default=None, gt=0)
     screen: int | None = Field(default=None, ge=1)
     margin: float | None = Field(default=None, ge=0)
     metric: str | None = None
     stress: bool | tuple[Rate, ...] = False
     plugins: Overrides = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stress_has_fixed_seeds(cls, values: dict[str, Any]) -> dict[str, Any]:
+        with suppress(ValidationError):
+            if not TypeAdapter(bool).validate_python(values.get("stress", False)):
+                return values
+        return {"seeds": _STRESS_SEEDS} | values
 
     @model_validator(mode="after")
     def _one_design(self) -> Self:
@@ -159,8 +175,8 @@ class SweepFile(Spec):
             raise ValueError("stress: needs at least two different learning rates.")
         if self.stress and (self.seeds == "auto" or self.screen):
             raise ValueError("stress: trains every arm on a fixed number of seeds. Leave out seeds: auto and screen.")
-        if self.seeds != "auto" and (idle := {"max_seeds", "budget"} & self.model_fields_set):
-            raise ValueError(f"{min(idle)}: bounds seeds: auto, and would have no effect on {self.seeds} seeds.")
+        if self.seeds != "auto" and (idle := set(_OF_AUTO_SEEDS) & self.model_fields_set):
+            raise ValueError(f"{min(idle)}: is for seeds: auto, and would have no effect on {self.seeds} seeds.")
         if self.screen and self.factorial:
             raise ValueError("screen: leaves arms out, and a factorial's interactions need all of them.")
         return self
@@ -224,7 +240,7 @@ def read(path: Path, settings: Sequence[str]) -> SweepFile:
 def _with_settings(values: dict[str, Any], settings: Sequence[str]) -> SweepFile:
     replacements = {key: _load(text.encode()) for key, _, text in (line.partition("=") for line in settings)}
     if replacements.get("seeds", "auto") != "auto":  # the file's bounds go with its `seeds: auto`
-        values = {key: value for key, value in values.items() if key not in ("max_seeds", "budget")}
+        values = {key: value for key, value in values.items() if key not in _OF_AUTO_SEEDS}
     return SweepFile.parse(values | replacements)
 
 

@@ -4,110 +4,33 @@ The protocol is followed with stored results where there are any, and with made-
 come from stored runs of about the same size.
 """
 
-import heapq
 import math
 import random
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-import torch
 
 from ablate.execute.stored_match import StoredMatch, look_up
 from ablate.jobs.job import Job
 from ablate.method.plan import Arm, Cell
 from ablate.method.protocol import Protocol
-from ablate.method.stats.intervals import ALPHA, level_at, refinements_before, smallest_effect
+from ablate.method.stats.intervals import ALPHA, smallest_effect
+from ablate.method.stats.looks import Looks
 from ablate.method.trials import SCREENING_SEEDS, Outcome, Outcomes, Round, Trial
 from ablate.method.tuning.fits import USUAL_CURVATURE
+from ablate.method.tuning.tuner import most_challenges
 from ablate.model.cost import cost
-from ablate.spec import key_of
 from ablate.store.configs import RATE
 from ablate.store.metrics import METRICS
 from ablate.store.outputs import Store
-from ablate.store.run import RunRecord
-from ablate.store.scoring import OWN_TEXT
 from ablate.store.sweep import SweepRecord
+from ablate.study.history import take_history
 from ablate.study.home import find_home
 from ablate.study.multirun import Multirun
+from ablate.study.pace import Pace, pooled_sd
 from ablate.study.plan import Study
-from ablate.terminal import counted
-from ablate.training.device.runtime import matrix_rate, runtime_for_inference
-
-_UTILISATION = {"cpu": 0.5, "cuda": 0.3}  # of the matrix rate, until a run has been timed
-_SECONDS_PER_RUN = 1.5
-_USUAL_PAIRED_SD = 0.015  # nats per token: the median in the published studies
-
-
-class Pace:
-    """A device is one GPU or one CPU core, of this machine's kind."""
-
-    trunk_steps = 0  # of the longest run, where shorter ones branch from it
-
-    def __init__(self, job: Job, store: Store, devices: int | None) -> None:
-        """`job` stands for the sweep's runs."""
-        runtime = runtime_for_inference(job.spec.train.device, job.spec.train.precision)
-        is_gpu = runtime.device.type == "cuda"
-        self.devices = devices or (torch.cuda.device_count() if is_gpu else runtime.threads)
-        self.where = counted(self.devices, "GPU" if is_gpu else "CPU core")
-        flops = cost(job.architecture).flops_per_token
-        self._similar = [
-            record
-            for record in store.readable_records()
-            if record.status == "finished" and 0.5 < record.flops_per_token / flops < 2
-        ]
-        self._tokens, self._text = job.spec.train.tokens, job.scored_texts[OWN_TEXT]
-        timed = [
-            record.flops_per_token * record.tokens / record.seconds / (record.ranks if is_gpu else record.threads)
-            for record in self._similar
-            if record.device_name == runtime.device_name and record.seconds and not record.trunk
-        ]
-        if timed:
-            self._flops_per_second = statistics.median(timed)
-            self.basis = f"from {counted(len(timed), 'run')} of about this size"
-        else:
-            whole = matrix_rate(runtime, job.spec.model.d_model) * _UTILISATION[runtime.device.type]
-            self._flops_per_second = whole if is_gpu else whole / runtime.threads
-            self.basis = "from the speed of a matrix product; small or compiled models can take twice that"
-
-    def seconds(self, job: Job) -> float:
-        train = job.spec.train
-        shared = job.spec.steps_before_cooldown if train.steps < self.trunk_steps else 0
-        tokens = train.tokens * (1 - shared / train.steps)
-        return cost(job.architecture).flops_per_token * tokens / self._flops_per_second + _SECONDS_PER_RUN
-
-    def of_round(self, lengths: Iterable[float]) -> float:
-        """The time for runs that start in this order, each on the first device that is free."""
-        ends: list[float] = []
-        for length in lengths:
-            start = heapq.heappop(ends) if len(ends) == self.devices else 0.0
-            heapq.heappush(ends, start + length)
-        return max(ends, default=0.0)
-
-    def paired_sd(self) -> tuple[float, str]:
-        """The SD of a difference in loss between two arms on one seed, and where that figure is from."""
-        groups: dict[tuple[str, ...], list[float]] = defaultdict(list)
-        for record in self._similar:
-            scoring = record.scoring(OWN_TEXT, self._text)
-            if scoring and scoring.loss and 0.5 < record.tokens / self._tokens < 2:
-                groups[_apart_from_the_seed(record)].append(scoring.loss)
-        repeated = [losses for losses in groups.values() if len(losses) > 1]
-        if sum(len(losses) - 1 for losses in repeated) < 2:
-            return _USUAL_PAIRED_SD, "usual for small models"
-        runs = counted(sum(map(len, repeated)), "stored run")
-        return math.sqrt(2) * pooled_sd(repeated), f"from {runs} of about this size, without the gain from pairing"
-
-
-def pooled_sd(groups: Sequence[Sequence[float]]) -> float:
-    degrees = sum(len(group) - 1 for group in groups)
-    return math.sqrt(sum(statistics.variance(group) * (len(group) - 1) for group in groups) / degrees)
-
-
-def _apart_from_the_seed(record: RunRecord) -> tuple[str, ...]:
-    return (str(record.params), *(line for line in record.overrides if key_of(line) != "seed"))
-
 
 Forecast = dict[str, Any]
 
@@ -192,12 +115,15 @@ def _costs(courses: Sequence[_Course], pace: Pace) -> Forecast:
 def _most_runs(arm: Arm, sweep: SweepRecord) -> int:
     if sweep.procedure == "stress":
         return len(arm.grid) * len(arm.seeds)
-    runs = len(arm.seeds) + (len(SCREENING_SEEDS) if sweep.screen else 0)
-    if arm.search and arm.search.takes_rate == "always":
-        return runs
-    if arm.search:
+    # An arm that a challenge moves is trained again. That is counted once, though it may happen more often.
+    is_challenged = arm.search is not None and sweep.judged_metric.is_loss
+    passes = 1 + is_challenged + bool(sweep.earlier_ideas)
+    runs = passes * len(arm.seeds) + (len(SCREENING_SEEDS) if sweep.screen else 0)
+    if arm in sweep.budgets:
+        return len(arm.seeds)
+    if is_challenged:
         keys = max(len(other.search.keys) for other in sweep.arms if other.search)
-        runs += 2 * max(1, keys) * refinements_before(len(arm.seeds))
+        runs += 2 * max(1, keys) * most_challenges(len(arm.seeds))
     if sweep.tune_budget:
         return runs + sweep.tune_budget
     starts_with_three = arm.search and not arm.search.has_own_grid
@@ -216,7 +142,7 @@ def _power(sweep: SweepRecord, noise: float | None, basis: str) -> Forecast:
     seeds = sweep.seed_count
     effect = None
     if noise and contrasts and seeds > 1:
-        level = level_at(seeds, ALPHA / contrasts) if sweep.sequential else ALPHA / contrasts
+        level = Looks(sweep.plan).level(seeds, ALPHA / contrasts)
         effect = noise * smallest_effect(level, seeds)
     unit = METRICS[sweep.metric or "val_loss"].unit
     return {"smallest_effect": effect, "unit": unit, "seeds": seeds, "paired_sd": noise, "paired_sd_basis": basis}
@@ -236,6 +162,7 @@ class _Rehearsal:
     def __init__(self, study: Study, record: SweepRecord, store: Store, pace: Pace) -> None:
         self.study, self.record, self.store, self.pace = study, record, store, pace
         self.folder, self.name = find_home(study.base.root, record, study.is_same_question)
+        take_history(record, study.base.root, self.folder)
         self.metric = record.judged_metric
         self._baselines = {arm.rung: (arm.rung, arm.name) for arm in record.arms if arm.baseline}
         self._looked_up: dict[Trial, tuple[Job, StoredMatch]] = {}
@@ -261,7 +188,8 @@ class _Rehearsal:
                 groups.append(paired)
         if sum(len(group) - 1 for group in groups) >= 2:
             return pooled_sd(groups), "from this sweep's own runs"
-        return self.pace.paired_sd() if self.metric.is_loss else (None, "")
+        given = self.study.file.noise
+        return self.pace.paired_sd(given) if self.metric.is_loss else (given, "as given" if given else "")
 
     def course(self, seed: int, noise: float | None = None) -> _Course:
         course = _Course()
@@ -317,12 +245,14 @@ class _Rehearsal:
     def _made_up(self, rng: random.Random, noise: float | None) -> Callable[[Trial], Outcome]:
         """Each arm is at the level of its stored runs. Without any, its effect and its best rate are drawn."""
         metric = self.metric
+        found = [stored.found for _, stored in self._looked_up.values() if stored.found]
+        lowest_loss = min([*(run.objective for _, run in found), 3.0])
         levels = dict[Cell, float]()
         best_rates = dict[Cell, float]()
         for planned in [*self.study.arms, *self.study.budgets]:
             cell = (planned.arm.rung, planned.arm.name)
             baseline = self._baselines[planned.arm.rung]
-            start = levels.get(baseline, 0.5)
+            start = levels.get(baseline, lowest_loss if metric.is_loss else 0.5)
             effect = rng.choice([-1, 1]) * metric.margin * rng.lognormvariate(math.log(_USUAL_EFFECT), 1.5)
             drawn = start if cell == baseline or self.record.design == "noise_floor" else start + effect
             levels[cell] = statistics.mean(self._values[cell].values() or [drawn])
@@ -332,14 +262,15 @@ class _Rehearsal:
         for arm in self.record.arms:  # a rate that is carried up is taken to transfer
             if arm.search and arm.search.source:
                 best_rates[arm.cell] = best_rates[arm.search.source]
-        found = [stored.found for _, stored in self._looked_up.values() if stored.found]
         spread = (noise or 1.5 * metric.margin) / math.sqrt(2)
-        stored_losses = [run.objective for _, run in found]
 
         def outcome(trial: Trial) -> Outcome:
             rate = dict(trial.setting).get(RATE)
             octaves = math.log2(rate) - best_rates[trial.cell] if rate else 0.0
-            loss = min([*stored_losses, 3.0]) + USUAL_CURVATURE * octaves**2 + rng.gauss(0, 0.01)
-            return Outcome(loss, levels[trial.cell] + rng.gauss(0, spread))
+            loss = lowest_loss + USUAL_CURVATURE * octaves**2
+            if not metric.is_loss:
+                return Outcome(loss + rng.gauss(0, 0.01), levels[trial.cell] + rng.gauss(0, spread))
+            value = levels[trial.cell] + USUAL_CURVATURE * octaves**2 + rng.gauss(0, spread)
+            return Outcome(value, value)
 
         return outcome

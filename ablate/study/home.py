@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -58,19 +57,3 @@ def claimed_home(root: Path, sweep: SweepRecord, is_same_question: IsSameQuestio
         if folder != usual:
             log.info(f"{usual.path} holds another question, more seeds or other files, so this is {sweep.name}.")
         yield folder
-
-
-def earlier_seed_counts(root: Path, sweep: SweepRecord) -> list[int]:
-    """The seeds at which a report, in any folder, has already compared runs that this sweep adds seeds to."""
-    ours, counts = _judged_runs(sweep), set[int]()
-    for folder, stored in readable_sweeps(root):
-        theirs = _judged_runs(stored)
-        was_planned = stored.sequential and sweep.sequential  # such looks are in the error rate
-        if folder.report.exists() and len(stored.arms) > 1 and theirs and theirs <= ours and not was_planned:
-            seen = Counter((entry.rung, entry.arm) for entry in stored.runs if entry.stage == "confirm")
-            counts |= {max(seen.values()) if stored.sequential else stored.seed_count, *stored.earlier_seed_counts}
-    return sorted(count for count in counts if 1 < count < sweep.seed_count)
-
-
-def _judged_runs(sweep: SweepRecord) -> set[str]:
-    return {entry.hash for entry in sweep.runs if entry.stage in ("confirm", "stress")}

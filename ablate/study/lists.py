@@ -16,13 +16,11 @@ from ablate.study.plan import Study
 def study_of_lists(planner: Planner, axes: Sequence[Axis], settings: Sequence[str]) -> Study:
     """`settings` are the keys that a file would have. Seeds are added until each arm has its verdict."""
     given = {key_of(line): line for line in settings}
-    values: dict[str, Any] = {"seeds": "auto"}
+    values: dict[str, Any] = {}
     axes = _without_list_of_seeds(axes, values, given)
     axes = _without_rates_to_try(axes, values, given)
     if all(len(axis) == 1 for axis in axes):
         raise UsageError("A sweep takes a file, or values to compare: ablate sweep norm_placement=pre,post")
-    if "stress" in given and given["stress"] != "stress=false" and values["seeds"] == "auto":
-        del values["seeds"]  # it takes a fixed number
 
     # The study may need more of a dataset than any one cell does, so it alone downloads.
     grid = Grid(Planner(planner.composer, downloads=False) if planner.downloads else planner, axes)

@@ -11,7 +11,7 @@ from ablate.errors import UsageError
 from ablate.jobs.job import Job
 from ablate.jobs.run_spec import RunSpec
 from ablate.method.plan import Interaction, SearchPlan, labelled
-from ablate.method.stats.intervals import LOOKS
+from ablate.method.stats.looks import LOOKS
 from ablate.method.trials import RESERVED_SEEDS, TUNING_SEED, Trial
 from ablate.model.cost import cost, paired_share
 from ablate.spec import key_of
@@ -39,6 +39,7 @@ from ablate.study.measuring import (
     hash_of_scored_text,
     left_out_by_all,
 )
+from ablate.study.noise import usual_paired_sd
 from ablate.study.stacking import TOKENS_PER_PARAM, Stack, Stacked
 from ablate.study.tuning_plan import ArmToTune, keys_by_arm, plan_search, tunes_several, tuning_budget
 from ablate.terminal import warn_once
@@ -115,6 +116,10 @@ class Study:
             margin=file.margin,
             loss=loss_metric((planned.job.corpus for planned in self.arms), file.metric),
             sequential=file.seeds == "auto",
+            seek=file.seek,
+            futility=file.futility,
+            half_width=file.half_width,
+            noise=file.noise or usual_paired_sd(cost(first.job.architecture).params_non_embedding),
             tune_extensions=file.tune_extensions,
             tune_budget=self.tune_budget,
             screen=file.screen,
@@ -142,7 +147,7 @@ class Study:
     def job_for(self, trial: Trial) -> SweepJob:
         planned = self.by_cell[trial.cell]
         words = [planned.arm.label]
-        if trial.stage not in ("confirm", "worth"):
+        if trial.stage not in ("confirm", "repeat", "worth"):
             words += [f"{key.removeprefix('optimizer.')}={value:g}" for key, value in trial.setting]
         if trial.seed != TUNING_SEED:
             words.append(f"seed={trial.seed}")

@@ -108,7 +108,10 @@ def _procedure(study: Study) -> str:
     if file.screen:
         sentences.append(f"Screening keeps the best {file.screen}.")
     if file.seeds == "auto":
-        sentences.append(f"Seeds are added until each arm has a verdict, up to {file.seed_count}.")
+        goal = f"an interval within ±{file.half_width:g}" if file.half_width else "a verdict"
+        unless = "is unlikely to win" if file.seek == "gains" else "is unlikely to get one"
+        goal += f" or {unless}" if file.futility and not file.half_width else ""
+        sentences.append(f"Seeds are added until each arm has {goal}, up to {file.seed_count}.")
     else:
         sentences.append(f"Each is confirmed on {counted(file.seeds, 'seed')}.")
     return " ".join(sentences)

@@ -84,7 +84,7 @@ class Finder:
     def _arms_of(self, sweep: SweepFolder) -> dict[str, Group]:
         arms: dict[str, Group] = {}
         for entry, found in sweep.runs(sweep.record()):
-            if found and entry.stage in ("confirm", "stress"):
+            if found and entry.stage in ("confirm", "stress") and not entry.is_superseded:
                 folder, _ = found
                 name = labelled(entry.arm, entry.rung)
                 arms.setdefault(name, Group([], name, sweep, (entry.rung, entry.arm))).runs.append(self.read(folder))

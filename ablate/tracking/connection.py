@@ -158,7 +158,7 @@ def open_run(mode: Mode, where: Destination, folder: Path, *, upload_seconds: fl
     try:
         run = wandb.init(
             mode=mode,
-            dir=folder,
+            dir=folder.absolute(),  # wandb's service may have started in another working directory
             project=where.project,
             entity=where.entity,
             resume="allow",

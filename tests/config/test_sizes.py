@@ -57,7 +57,7 @@ def no_network(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
-    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
     monkeypatch.setattr("ablate.bench.throughput.matrix_rate", lambda runtime: 1e11)
 
 

@@ -145,8 +145,8 @@ def test_a_report_follows_from_its_runs(name, module):
     page = (RESULTS / name / "report.md").read_text(encoding="utf-8")
     rows = list(csv.DictReader((RESULTS / name / "report.csv").read_text(encoding="utf-8").splitlines()))
     assert report["complete"]
-    renamed = f"wandb.group={name}"  # which changes no run
-    assert {*shlex.split(report["command"]), renamed} == {"ablate", *claims.arguments(name), renamed}
+    implied = {f"wandb.group={name}", *(["seeds=5"] if len(report["arms"][0]["runs"]) == 5 else [])}
+    assert {*shlex.split(report["command"]), *implied} == {"ablate", *claims.arguments(name), *implied}
     values = {(arm["rung"], arm["name"]): figures(rows, arm, report) for arm in report["arms"]}
     for arm in report["arms"]:
         by_seed = np.array([run["value"] for run in arm["runs"]], dtype=float)

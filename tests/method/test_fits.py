@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from curves import cliff
 
 from ablate.method.plan import TunedKey
 from ablate.method.tuning.curve import Point, sensitivity
@@ -54,7 +55,15 @@ def test_a_best_rate_outside_the_grid_is_not_extrapolated(best, edge, chosen):
 def test_no_rate_is_chosen_towards_a_cliff(beyond):
     fit = fit_to(parabola(1.4, (0.25, 0.5, 1)) | {2: beyond})
     assert (fit.edge, fit.best_rate <= 1) == (None, True)
-    assert max(dict(setting)["step_size"] for setting in fit.refinement()) <= 1
+    assert max(dict(setting)["step_size"] for setting in fit.around_the_best()) <= 1
+
+
+@pytest.mark.parametrize("edge", [0.3, 0.6, 0.85])
+def test_a_loss_that_falls_until_a_cliff_may_be_far_short_and_is_probed_halfway(edge):
+    fit = fit_to({lr: 2 + cliff(math.log2(lr) - edge) for lr in (0.5, 1, 2)})
+    short = fit.shortfall([fit.at(1)], noise=0.005)
+    assert short.mean + 2.8 * math.sqrt(short.variance) > cliff(-edge)
+    assert math.log2(dict(fit.towards_the_cliff(noise=0.005))["step_size"]) == pytest.approx(0.5, abs=0.1)
 
 
 def test_where_every_run_diverged_there_is_no_best_and_the_way_is_down():

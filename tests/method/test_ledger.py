@@ -20,7 +20,7 @@ def evidence(values, **fields):
 
 
 def ledger_of(cells, metric=LOSS, **settings):
-    arms = [Arm(name=name, baseline=name == "base", seeds=[]) for name in cells]
+    arms = [Arm(name=name, baseline=name == "base", seeds=list(range(len(cells["base"].outcomes)))) for name in cells]
     plan = Plan(arms=arms, metric=metric, **settings)
     return Ledger(plan, plan.contrasts()), {("", name): of_arm for name, of_arm in cells.items()}
 
@@ -43,7 +43,7 @@ def test_the_winners_are_those_of_holms_procedure(seed):
     p_values = {name: stats.ttest_rel(losses, base).pvalue for name, losses in variants.items()}
     winners = {}
     for place, name in enumerate(sorted(p_values, key=p_values.get)):
-        if p_values[name] >= 0.05 / (5 - place):
+        if p_values[name] >= 0.045 / (5 - place):  # a tenth of the 5% is kept for more seeds
             break
         winners[name] = "better" if variants[name].mean() < base.mean() else "worse"
 
@@ -83,6 +83,30 @@ def test_a_verdict_stands_at_later_looks_while_other_contrasts_go_on():
     assert (clear.verdict, clear.seeds, [seeds for seeds, _, _ in unclear.looks]) == ("worse", 3, [3, 5, 7])
     assert ledger.open_cells == {("", "base"), ("", "unclear")}
     assert unclear.confidence > 0.99  # each look spends a part of the 5%
+
+    ledger.review(cells)
+    assert (clear.verdict, clear.seeds, clear.difference) == ("worse", 10, pytest.approx(0.5 + WOBBLE.mean()))
+
+
+def test_a_verdict_that_later_seeds_do_not_bear_out_is_taken_back():
+    ledger, cells = ledger_of(
+        {"base": evidence(BASE), "new": evidence(BASE + WOBBLE + ([0.1] * 3 + [-0.04] * 7))}, sequential=True
+    )
+    ledger.look(3, cells)
+    (state,) = ledger.states.values()
+    assert state.effect.verdict == "worse"
+    ledger.review(cells)
+    assert (state.effect.verdict, state.effect.seeds) == ("inconclusive", 10)
+
+
+@pytest.mark.parametrize("counts", [[3], [3, 5], [3, 4, 5, 6, 7, 8, 9]])
+@pytest.mark.parametrize("sequential", [False, True])
+def test_earlier_looks_and_all_later_ones_share_one_error_rate(counts, sequential):
+    ledger, _ = ledger_of(
+        {"base": evidence(BASE), "new": evidence(BASE)}, earlier_seed_counts=counts, sequential=sequential
+    )
+    assert ledger.looks.seeds[: len(counts)] == counts
+    assert 0.045 < sum(ledger.looks.level(seeds, 0.05) for seeds in ledger.looks.seeds) <= 0.05
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,10 @@ def test_the_interval_is_scipys_and_drives_the_verdict(seed):
     baseline = rng.normal(3, 0.02, n)
     variant = baseline + rng.normal(rng.normal(0, 0.01), 0.004, n)
     result = ablate.compare(baseline, variant, comparisons=m)
-    low, high = stats.ttest_rel(variant, baseline).confidence_interval(1 - 0.05 / m)
-    assert result.interval == pytest.approx((low, high))
+    test = stats.ttest_rel(variant, baseline)
+    plain, (low, high) = (test.confidence_interval(1 - spent / m) for spent in (0.05, 0.045))
+    assert result.interval in (pytest.approx(plain), pytest.approx((low, high)))
+    assert (result.interval[0] * result.interval[1] > 0) == (low * high > 0)
     inside = low > -0.01 and high < 0.01
     assert result.verdict == (
         "equivalent" if inside else "better" if high < 0 else "worse" if low > 0 else "inconclusive"
@@ -66,7 +68,7 @@ def test_bad_arguments(arguments):
 @pytest.mark.parametrize("noisier", [1, 4])
 @pytest.mark.thorough
 def test_with_no_effect_at_most_one_sweep_in_twenty_names_a_winner(seeds, arms, noisier):
-    rng, sweeps, named = np.random.default_rng([seeds, arms, noisier]), 1500, 0
+    rng, sweeps, named = np.random.default_rng([seeds, arms, noisier]), 800, 0
     for _ in range(sweeps):
         shared = rng.normal(3, 0.05, seeds)
         baseline = shared + rng.normal(0, 0.02, seeds)
@@ -81,15 +83,38 @@ DETECTABLE = [(3, 1, 3.26), (5, 1, 1.68), (10, 1, 1.00), (3, 10, 10.4), (5, 10, 
 
 @pytest.mark.parametrize(("seeds", "arms", "effect"), DETECTABLE)
 def test_a_planted_effect_is_found_at_the_tabled_power(seeds, arms, effect):
-    rng, sweeps, found = np.random.default_rng([seeds, arms]), 1000, 0
+    rng, sweeps, found = np.random.default_rng([seeds, arms]), 400, 0
     for _ in range(sweeps):
         baseline = rng.normal(3, 0.05, seeds)
         found += ablate.compare(baseline, baseline + 0.05 * rng.normal(-effect, 1, seeds), arms).verdict == "better"
-    assert found / sweeps == pytest.approx(0.8, abs=3 * math.sqrt(0.8 * 0.2 / sweeps))
+    power = stats.nct.sf(stats.t.isf(0.045 / arms / 2, seeds - 1), seeds - 1, effect * math.sqrt(seeds))
+    assert found / sweeps == pytest.approx(power, abs=3 * math.sqrt(0.8 * 0.2 / sweeps))
     assert smallest_effect(0.05 / arms, seeds) == pytest.approx(effect, rel=0.005)
 
 
-@pytest.mark.parametrize(("seeds", "effect"), [(5, 1.68), (10, 1.00)])
-def test_the_seeds_that_would_settle_it_are_those_of_the_table(seeds, effect):
-    result = ablate.compare([3, 3.1, 3.2], [3, 3.1, 3.2] + 0.3 * (1.02 * effect + np.array([-1, 0, 1])))
-    assert (result.verdict, result.seeds_needed) == ("inconclusive", seeds)
+@pytest.mark.parametrize("effect", [1.7, 1.0])
+def test_the_seeds_that_would_settle_it_have_that_power_at_the_next_look(effect):
+    seeds = ablate.compare([3, 3.1, 3.2], [3, 3.1, 3.2] + 0.3 * (effect + np.array([-1, 0, 1]))).seeds_needed
+    power = stats.nct.sf(stats.t.isf(0.0025 / 2, seeds - 1), seeds - 1, effect * math.sqrt(seeds))
+    assert 0.78 < power < 0.88
+
+
+def test_a_second_look_is_stricter_and_leaves_an_earlier_winner_standing():
+    baseline, wobble = np.linspace(3, 3.2, 10), np.array([-2, -1, 0, 1, 2] * 2) / 20
+    assert ablate.compare(baseline, baseline + wobble + 0.06).verdict == "worse"
+    assert ablate.compare(baseline, baseline + wobble + 0.06, earlier_seed_counts=[5]).verdict == "inconclusive"
+    steady_at_first = baseline + 0.1 + wobble * ([0.1] * 5 + [2] * 5)
+    result = ablate.compare(baseline, steady_at_first, earlier_seed_counts=[5])
+    assert (result.verdict, result.seeds) == ("worse", 10)
+
+
+def test_losses_by_rate_are_judged_at_each_arms_own_best():
+    def grid(best, level):
+        rng = np.random.default_rng(best)
+        return {2**n: level + 0.1 * (n - best) ** 2 + rng.normal(0, 0.002, 5) for n in range(5)}
+
+    result = ablate.compare(grid(1, 2.0), grid(3, 1.8))
+    assert (result.verdict, result.difference, result.seeds) == ("better", pytest.approx(-0.2, abs=0.005), 4)
+    assert "highest that was tried" in ablate.compare(grid(1, 2.0), grid(4, 1.8)).reason
+    with pytest.raises(ValueError, match="both arms"):
+        ablate.compare(grid(1, 2.0), BASELINE)

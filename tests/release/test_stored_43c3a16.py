@@ -137,7 +137,7 @@ def test_a_half_done_sweep_reports_and_then_goes_on_in_its_folder(ablate, stored
     assert (early["complete"], effect["verdict"], [seeds for seeds, _, _ in effect["looks"]]) == (
         False,
         "withheld",
-        [3],
+        [2, 3],
     )
 
     result = shell("sweep", "auto.yaml", *SWEPT)

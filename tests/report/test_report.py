@@ -38,7 +38,7 @@ def folder(micro, tmp_path_factory):
     home = tmp_path_factory.mktemp("report")
     arms = {"base": [], **{name: [change] for name, change in zip(HOSTILE, CHANGES, strict=True)}}
     study = {"question": "Is <b>this</b> text?", "arms": arms, "seeds": 3, "ladder": {"train.steps": [20, 40]}}
-    (home / "names.yaml").write_text(json.dumps(study))
+    (home / "names.yaml").write_text(json.dumps(study | {"margin": 1}))  # so that the arms have verdicts, and a worth
 
     def loss(spec):
         return None if spec.block.kind == "parallel" and spec.seed == 1 else 2 + noise(spec) + bowl(spec)

@@ -35,6 +35,7 @@ def test_every_reason_has_words_in_which_a_name_stays_text(kind):
     facts = dict.fromkeys(
         ["missing", "runs", "rank", "arms", "gap", "more", "most", "diverged", "low", "high", "seeds"], 1
     )
+    facts |= dict.fromkeys(["passes", "ideas", "share", "half_width"], 1)
     facts |= {"arm": "{0}", "metric": "val_loss", "what": "tokenizer", "side": "low"}
     words = in_words(Reason(kind=kind, facts=facts))
     assert len(words.split()) > 3

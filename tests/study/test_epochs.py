@@ -22,7 +22,7 @@ def post_is_better(spec):
 
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
-    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ TWO = "arms:\n  a: []\n  b: [norm=layernorm]\n"
 
 @pytest.fixture
 def dry(ablate, quick, tmp_path, monkeypatch):
-    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
 
     def run(content, *arguments):
         path = tmp_path / "my sweep é.yaml"
@@ -30,15 +30,15 @@ def dry(ablate, quick, tmp_path, monkeypatch):
 def test_only_arms_is_required(dry, out):
     result = dry(TWO)
     assert [(name, arm["baseline"], arm["seeds"]) for name, arm in result.arms.items()] == [
-        ("a", True, [0, 1, 2, 3, 4]),
-        ("b", False, [0, 1, 2, 3, 4]),
+        ("a", True, list(range(40))),
+        ("b", False, list(range(40))),
     ]
     assert result.arms["b"]["grid"] == [4e-3, 8e-3, 1.6e-2]
     assert result.arms["b"]["difference"] == ["norm=layernorm", "norm.eps=1e-05"]
-    assert 2 * (3 + 5) <= result.plan["runs"] < result.plan["most_runs"] == 2 * (3 + 4 + 5)
+    assert 2 * (3 + 2) <= result.plan["runs"] < result.plan["most_runs"]
     assert result.plan["done"] == 0
     assert result.plan["seconds"] > 0
-    assert result.plan["disk_bytes"] > 16 * 4 * result.arms["a"]["params"]
+    assert result.plan["disk_bytes"] > 10 * 4 * result.arms["a"]["params"]
     assert not list(out.glob("runs")) + list(out.glob("sweeps"))
 
 
@@ -91,7 +91,7 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x,x]\n" + "".join(
         (TWO + "tune: {model.n_layers: [1, 2]}", ["tune", "number of parameters"]),
         (TWO + "tune: {arms: {z: {optimizer.lr: [1e-3, 2e-3]}}}", ["tune.arms", "'z' is no arm"]),
         (TWO + "tune_budget: 8", ["tune_budget", "only where other keys"]),
-        (TWO + "max_seeds: 10", ["max_seeds", "no effect on 5 seeds"]),
+        (TWO + "seeds: 5\nmax_seeds: 10", ["max_seeds", "no effect on 5 seeds"]),
         (TWO + "seeds: auto\nbudget: soon", ["budget", "a time such as"]),
         (TWO + "seeds: auto\nbudget: 3", ["budget", "at least 12 runs"]),
         (TWO + "screen: 1", ["screen", "would keep all"]),
@@ -138,7 +138,7 @@ def test_refused_naming_the_file_and_key(content, words, dry):
                 "without qk": ["+stability=[z_loss]"],
             },
         ),
-        ("noise_floor: 2", {"baseline": [], "copy 1": ["seed=5"], "copy 2": ["seed=10"]}),
+        ("noise_floor: 2\nseeds: 5", {"baseline": [], "copy 1": ["seed=5"], "copy 2": ["seed=10"]}),
         (
             TWO + "ladder: {model.n_layers: [1, 2]}",
             {
@@ -197,7 +197,7 @@ def test_matching_flops_gives_a_window_a_wider_ffn(dry):
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml")))
 @pytest.mark.thorough
 def test_every_shipped_sweep_plans(name, size, ablate, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
     result = ablate(
         "sweep", name, f"size={size}", f"output_dir={tmp_path_factory.getbasetemp() / 'shipped'}", "--dry-run"
     )
@@ -262,16 +262,17 @@ def test_the_plan_gives_the_share_of_weights_that_are_paired(dry):
 
 def test_a_dry_run_gives_the_expected_and_the_largest_cost_and_the_time_on_devices(dry):
     one, eight = (dry(TWO + "seeds: auto", "--devices", count).plan for count in ("1", "8"))
-    assert 12 <= one["runs"] < one["most_runs"] == 2 * (3 + 4 + 40 + 4)
+    # Each arm has its grid with its extensions, its seeds at two learning rates, and 17 challenges of two runs.
+    assert 10 <= one["runs"] < one["most_runs"] == 2 * (3 + 4 + 2 * 40 + 2 * 17)
     assert one["seconds"] / 8 <= eight["seconds"] < one["seconds"] / 2
     assert dry(TWO + "seeds: auto\nbudget: 30").plan["most_runs"] == 30
-    # Five seeds find an effect of 1.68 SDs four times in five, by the noncentral t.
-    fixed = dry(TWO).plan
-    assert fixed["smallest_effect"] == pytest.approx(1.68 * fixed["paired_sd"], rel=0.01)
+    # Five seeds find an effect of 1.73 SDs four times in five at a level of 4.5%, by the noncentral t.
+    fixed = dry(TWO + "seeds: 5").plan
+    assert fixed["smallest_effect"] == pytest.approx(1.73 * fixed["paired_sd"], rel=0.01)
 
 
 def test_a_multirun_has_a_dry_run(ablate, quick, out, monkeypatch):
-    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
     result = ablate("-m", "activation=swiglu,relu", "seed=0,1,2", *quick, "--dry-run")
     assert "6 runs, of which 0 are done" in result.text
     assert "The smallest effect that 3 seeds find" in result.text

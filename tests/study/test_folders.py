@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from support import finish, job_for, patched, record, run_folders, shell, spawn, strict_json
-from synthetic import launch_with, noise
+from synthetic import bowl, launch_with, noise
 
 from ablate.errors import UsageError
 from ablate.store import numerics
@@ -21,7 +21,7 @@ GATING = "arms: {relu: [activation=relu], swiglu: []}\ntune: none\nseeds: 3\n"
 @pytest.fixture
 def sweep(ablate, quick, tmp_path, monkeypatch):
     monkeypatch.setattr("ablate.report.write.draw_all", lambda findings, curves: {"loss": b"a plot"})
-    monkeypatch.setattr("ablate.study.forecast.matrix_rate", lambda runtime, width: 1e11)
+    monkeypatch.setattr("ablate.study.pace.matrix_rate", lambda runtime, width: 1e11)
     trained = launch_with(monkeypatch, lambda spec: 2 + noise(spec) + 0.1 * spec.activation.gated)
 
     def run(*arguments, content=GATING, name="gating.yaml"):
@@ -116,7 +116,7 @@ def test_a_failure_among_added_seeds_keeps_the_report(sweep, out, monkeypatch):
     before = reports(out)
     monkeypatch.setattr("ablate.execute.executors.PoolExecutor.run", lambda self, jobs: {jobs[-1].hash: "planted"})
     result = sweep("seeds=4")
-    assert (result.code, "gets no verdict" in result.text, reports(out)) == (1, True, before)
+    assert (result.code, "runs failed" in result.text, reports(out)) == (1, True, before)
 
 
 def test_a_read_only_folder_is_reported_on(sweep, ablate, out, monkeypatch):
@@ -129,11 +129,13 @@ def test_a_read_only_folder_is_reported_on(sweep, ablate, out, monkeypatch):
     assert (result.code, [json.loads(result.out)]) == (0, reports(out))
 
 
-def test_a_multirun_that_grows_is_warned_of(sweep, ablate, quick):
-    command = ["-m", *quick, "activation=relu,swiglu"]
-    assert "Adding seeds" not in ablate(*command, "seed=0,1").text
-    assert "run before with 2 seeds" in ablate(*command, "seed=0,1,2").text
-    assert "Adding seeds" not in ablate(*command, "seed=3,4,5").text
+def test_a_multirun_that_grows_is_another_look_if_it_gave_a_verdict(sweep, ablate, quick, monkeypatch):
+    launch_with(monkeypatch, lambda spec: 2 + noise(spec) + bowl(spec) + 0.1 * spec.activation.gated)
+    command = ["-m", *quick, "activation=relu,swiglu", "model.ffn_ratio=3", "model.ffn_multiple=1"]
+    rates = "optimizer.lr=4e-3,8e-3,1.6e-2"
+    assert "another look" not in ablate(*command, "seed=0,1").text + ablate(*command, "seed=0,1,2").text
+    assert "another look" not in ablate(*command, rates, "seed=0,1,2").text
+    assert "judged before with seeds: 2" in ablate(*command, rates, "seed=0,1,2,3").text
 
 
 def test_stale_runs_are_counted_in_the_plan_and_named_in_the_terminal(sweep, out, monkeypatch):

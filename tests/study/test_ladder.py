@@ -18,6 +18,7 @@ predict: {large: [train.tokens_per_param=2]}
 tune: none
 match: none
 seeds: 2
+margin: 10  # so that two seeds give a verdict, and with it a worth
 """
 
 
@@ -51,7 +52,9 @@ def test_the_report_has_the_worth_in_flops_and_in_seconds(home):
     known = [own for own in report["scale"]["multipliers"] if own["per_flop"]]
     assert len(known) >= 3
     for own in known:
-        assert own["per_second"]["value"] == pytest.approx(own["per_run"]["value"] / own["step_time"]["value"])
+        assert (own["per_second"] is None) == own["is_timed_badly"]
+        if own["per_second"]:
+            assert own["per_second"]["value"] == pytest.approx(own["per_run"]["value"] / own["step_time"]["value"])
     assert "x the compute" in report["answer"]
     assert {"compute.png", "worth.png"} <= {path.name for path in folder.iterdir()}
     assert "<h2>Predictions</h2>" in (folder / "report.html").read_text()

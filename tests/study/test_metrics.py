@@ -14,7 +14,7 @@ def sweep(ablate, quick, out, tmp_path, monkeypatch):
 
     def run(content, measures_of=lambda spec: {}, loss_of=lambda spec: 2 + noise(spec), overrides=quick):
         trained = launch_with(monkeypatch, loss_of, measures_of)
-        (tmp_path / "study.yaml").write_text(content)
+        (tmp_path / "study.yaml").write_text(content if "seeds" in content else f"{content}\nseeds: 5")
         result = ablate("sweep", tmp_path / "study.yaml", *overrides)
         result.trained, reports = trained, list(out.glob("sweeps/*/report.json"))
         result.report = reports and strict_json(reports[0].read_text())
@@ -72,7 +72,7 @@ def test_accuracy_is_better_when_higher(sweep, out):
 def test_a_tie_points_to_a_wiring_fault_only_if_the_losses_tie_too(metric, value, loss_gap, verdict, sweep, quick, out):
     task = ["size=micro", "data=recall", f"output_dir={out}"]
     result = sweep(
-        f"{TWO}metric: {metric}",
+        f"{TWO}metric: {metric}\nseeds: {15 if verdict == 'equivalent' and metric == 'accuracy' else 3}",
         lambda spec: {metric: value},
         lambda spec: 2 + spec.seed / 100 + loss_gap * other(spec),
         overrides=task if metric == "accuracy" else quick,

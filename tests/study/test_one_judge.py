@@ -9,9 +9,11 @@ import pytest
 from synthetic import draw_nothing, launch_with
 
 import ablate as library
+from ablate.method.tuning.fits import Shortfall
+from ablate.method.tuning.rate_fit import RateFit
 from ablate.testing import simulate
 
-RATES = [0.007999, 0.008, 0.008001]  # so near each other that tuning chooses one of them, and leaves no error
+RATES = [0.007999, 0.008, 0.008001]  # so near each other that tuning chooses one of them
 FIRST_THETA = 1000
 
 
@@ -92,6 +94,8 @@ def test_losses_at_one_rate(case, diverges, asked, out, monkeypatch):
 
 @pytest.mark.parametrize(("case", "diverges"), [(4, False), (5, False), (9, True)])
 def test_losses_over_a_grid_of_rates(case, diverges, asked, quick, out, monkeypatch):
+    """A grid has more runs to judge its tuning by than a search has, so the error of tuning is left out."""
+    monkeypatch.setattr(RateFit, "shortfall", lambda fit, used, noise: Shortfall(0.0, 0.0))
     losses = Losses(case, diverges)
     launch_with(monkeypatch, lambda spec: losses.at(spec.position.theta, spec.seed, spec.optimizer.lr))
     thetas, rates = (",".join(map(str, values)) for values in (losses.thetas, RATES))

@@ -18,7 +18,9 @@ def sweep(ablate, quick, out, tmp_path, monkeypatch):
 
     def run(content, loss_of, *arguments):
         trained = launch_with(monkeypatch, loss_of)
-        (tmp_path / "study.yaml").write_text(content or "")
+        (tmp_path / "study.yaml").write_text(
+            f"{content}\nseeds: 5" if content and "seeds" not in content else content or ""
+        )
         result = ablate(*(["sweep", tmp_path / "study.yaml"] if content else ["-m"]), *quick, *arguments)
         reports = sorted(out.glob("sweeps/*/report.json"), key=lambda path: path.stat().st_mtime)
         result.trained, result.report = trained, reports and strict_json(reports[-1].read_text())
@@ -58,8 +60,7 @@ def test_each_arm_gets_its_own_rate_and_fresh_paired_seeds(sweep):
     pre, post = ([run["value"] for run in arm["runs"]] for arm in result.report["arms"])
     assert effect["verdict"] == "better"
     low, high = stats.ttest_rel(post, pre).confidence_interval()
-    half = math.hypot((high - low) / 2, stats.norm.isf(0.025) * effect["tuning_error"])
-    assert effect["interval"] == pytest.approx([(low + high) / 2 - half, (low + high) / 2 + half])
+    assert effect["interval"][0] < low < high < effect["interval"][1]  # by what tuning may have left
     assert effect["at_baseline_rate"] == pytest.approx(0.4, abs=0.02)  # one shared rate gives the reverse
     assert "post is better than pre" in result.text
 
@@ -68,7 +69,7 @@ def test_each_arm_gets_its_own_rate_and_fresh_paired_seeds(sweep):
     assert "19 runs, of which 19 are done" in sweep(PRE_POST, None, "--dry-run").text
     more = sweep(PRE_POST, post_wins_at_its_own_rate, "seeds=6")
     assert len(more.trained) == 2
-    assert "run before with 5 seeds" in more.text
+    assert "judged before with seeds: 5" in more.text
 
 
 def test_a_best_rate_that_stays_on_the_edge_withholds_the_verdict(sweep):
@@ -156,6 +157,7 @@ def test_an_arm_that_fares_alike_along_a_ladder_is_named_once(sweep):
     low, high = report["pooled"][0]["interval"]
     assert report["answer"] == (
         f"Over the 3 rungs, post is worse than pre by 0.1 nats per token (interval {low:.2g} to {high:.2g}). "
+        "This is about a typical seed, and not about a rare bad one. "
         "post at model.n_layers=8 gets no worth in compute: the baseline's loss does not fall with more compute."
     )
 
@@ -231,7 +233,7 @@ def test_raising_a_bound_goes_on_to_the_answer_of_one_whole_sweep(sweep, ablate,
 
     (effect,) = json.loads(ablate("report", out, "--json").out)["comparisons"]
     assert effect == expected["comparisons"][0]
-    assert [seeds for seeds, _, _ in effect["looks"]][:3] == [3, 5, 7]
+    assert [seeds for seeds, _, _ in effect["looks"]][:3] == [2, 3, 5]
     assert whole.text.count("half its width") == len(effect["looks"])
     assert max(len(line) for line in whole.text.splitlines() if "post  " in line) <= 100
 

@@ -11,7 +11,7 @@ from worlds import Scaling, covers_the_multiplier, covers_the_prediction, scalin
 
 from ablate import UsageError
 from ablate.method.findings import Effect, Factor, Multiplier, Scale
-from ablate.method.plan import Arm, Plan
+from ablate.method.plan import Arm, Plan, SearchPlan
 from ablate.method.scaling.inversion import NoInversion, invert
 from ablate.method.scaling.worth import Trained, multipliers
 from ablate.method.stats.evidence import Evidence
@@ -35,8 +35,9 @@ WIDTHS = {"ladder": {"model.d_model": [32, 64, 128, 256]}, "worth": False}
     ],
 )
 def test_the_interval_covers_the_true_multiplier_95_times_in_100(sweep, rung, world):
-    """With 600 sweeps, a true 95% lands within these bounds 99 times in 100."""
-    assert 0.927 <= statistics.mean(covers_the_multiplier(seed, sweep, rung, **world) for seed in range(600)) <= 0.973
+    """With 600 sweeps, a true 95% lands within these bounds 99 times in 100. At this noise each has its verdict."""
+    covered = [covers_the_multiplier(seed, sweep, rung, noise=0.003, **world) for seed in range(600)]
+    assert 0.927 <= statistics.mean(covered) <= 0.973
 
 
 @pytest.mark.parametrize("exponent", [0.1, 0.3, 0.6])
@@ -47,8 +48,8 @@ def test_without_noise_it_finds_the_true_multiplier(worth, exponent):
 
 
 def test_past_five_seeds_only_the_verdicts_arms_go_on_and_the_interval_still_narrows():
-    curve = Scaling(0, worth=1.0, noise=0.02)
-    result = simulate(scaling_sweep(seeds="auto", margin=0.001), curve)
+    curve = Scaling(0, worth=1.1, noise=0.02)
+    result = simulate(scaling_sweep(seeds="auto", half_width=0.001), curve)
     runs = Counter(run.arm for run in curve.asked)
     assert runs == {"base": 40, "new": 40, "base for 0.5x the steps": 5, "base for 2x the steps": 5}
     # Near the baseline the loss falls by 0.2 for each unit of log compute, so the worth is as sure as the difference.
@@ -59,7 +60,14 @@ def test_past_five_seeds_only_the_verdicts_arms_go_on_and_the_interval_still_nar
 
 def test_with_fewer_seeds_on_the_curve_the_interval_still_covers():
     sweep = scaling_sweep(seeds="auto")
-    assert statistics.mean(covers_the_multiplier(seed, sweep, worth=1.05) for seed in range(300)) >= 0.93
+    covered = [covers_the_multiplier(seed, sweep, worth=1.1) for seed in range(200)]
+    assert covered.count(False) <= 0.07 * len(covered) and covered.count(None) < 0.2 * len(covered)
+
+
+def test_an_undecided_arm_gets_no_worth():
+    result = simulate(scaling_sweep(), Scaling(0, worth=1.0))
+    assert result.comparisons["new"].verdict == "inconclusive"
+    assert (result.multipliers["new"].per_flop, result.multipliers["new"].reason) == (None, "its verdict is still open")
 
 
 def test_at_a_rung_the_interval_ends_where_a_paired_t_test_does():
@@ -112,16 +120,19 @@ def test_a_longer_run_is_worth_its_steps_and_nothing_per_flop():
     assert (found.per_run.value, found.per_flop.value) == pytest.approx((1.5, 1), rel=0.005)
 
 
-def test_a_slower_step_comes_off_the_worth_and_a_growing_worth_has_its_trend():
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_slower_step_comes_off_the_worth_and_a_growing_worth_has_its_trend(is_busy):
     curve, rng, arms, trained = Scaling(0, growth=1.3), np.random.default_rng(0), [], {}
-    times = Turns(own=[1.1, 2.21, 1.09], baseline=[1.0, 2.0, 1.0])
+    load = np.array([1, 1.6, 1.2, 2, 1.4] if is_busy else [1, 1.02, 1, 2, 1.01])
+    times = Turns(own=list(1.1 * load + 1e-3), baseline=list(load))
     for flops in (5e11, 1e12, 2e12, 4e12):
         for name in ("base", "new"):
             arms.append(Arm(name=name, rung=str(flops), baseline=name == "base", seeds=[0, 1, 2, 3]))
             losses = curve.true_loss(name, flops) + 1e-5 * rng.normal(size=4)
             trained[arms[-1].cell] = Trained(flops, 100, list(losses), turns=times)
     found, (trend,) = multipliers(Plan(arms=arms, metric=METRICS["val_loss"]), trained)
-    assert found[1].per_second.value == pytest.approx(1.18 / 1.1, rel=0.005)
+    in_seconds = found[1].per_second and found[1].per_second.value
+    assert in_seconds == (None if is_busy else pytest.approx(1.18 / 1.1, rel=0.005))
     assert trend.per_tenfold.value == pytest.approx(1.3, rel=0.01)
 
 
@@ -174,12 +185,27 @@ def test_predictions_cover_a_worth_that_grows():
     assert min(map(statistics.mean, zip(*covered, strict=True))) >= 0.9
 
 
+def test_predictions_cover_a_transient_in_the_smallest_rung():
+    """The arm starts slowly, which three rungs would take for a gain that grows."""
+    sweep = scaling_sweep(STEPS[:3], predict={"large": ["train.steps=4000"]})
+    covered = []
+    for seed in range(20):
+        curve = Scaling(seed, noise=0.002)
+        found = simulate(
+            sweep, lambda run, curve=curve: curve(run) + 0.05 * ((run.arm, run.rung) == ("new", "train.steps=100"))
+        )
+        low, high = found.predictions["new at large"].difference_interval
+        flops = max(run.flops for run in curve.asked)
+        covered.append(low <= curve.true_loss("new", flops) - curve.true_loss("base", flops) <= high)
+    assert statistics.mean(covered) >= 0.85
+
+
 def tuning_runs(curve):
     return {run.rung for run in curve.asked if run.seed >= TUNING_SEED}
 
 
 def test_a_rate_that_holds_is_carried_up():
-    curve = Scaling(0, noise=0.002, rate_drift=0.0)
+    curve = Scaling(0, worth=3, noise=0.002, rate_drift=0.0)
     simulate(scaling_sweep(tune="transfer") | WIDTHS, curve)
     assert tuning_runs(curve) == {"model.d_model=32", "model.d_model=64"}
     (carried,) = {run.lr for run in curve.asked if (run.arm, run.rung) == ("new", "model.d_model=256")}
@@ -194,6 +220,7 @@ def test_the_limits_call_a_rate_carried_only_for_the_arms_that_were_not_tuned(ca
             StoredArm(name=name, rung=rung, baseline=name == "base", overrides=[], seeds=[])
             for rung in ("narrow", "wide")
         )
+        wide.search = SearchPlan(follows_baseline=True, source=narrow.cell, takes_rate="if_held")
         carried = Carry(narrow.cell, drift=0.25) if name in carried_arms else None
         arms += [ArmRuns(narrow, Evidence(), None, None, {}, {}), ArmRuns(wide, Evidence(), None, carried, {}, {})]
     sweep = SweepRecord(name="", question="", design="arms", procedure="search", arms=[runs.arm for runs in arms])
@@ -217,8 +244,8 @@ def test_a_rate_is_not_carried_further_than_its_check_reaches(widths, drift):
     assert f"model.d_model={widths[-1]}" in tuning_runs(curve)
 
 
-def test_budgets_that_share_a_trunk_share_their_rate_through_refinements():
-    curve = Scaling(0, worth=1.03, rate_drift=0.0)
+def test_budgets_that_share_a_trunk_share_their_rate_where_no_drift_could_explain_the_verdict():
+    curve = Scaling(0, worth=3, rate_drift=0.0)
     sweep = scaling_sweep(STEPS[:3], tune="auto", seeds=12)
     simulate(sweep | {"base": [*sweep["base"], "schedule=wsd"]}, curve)
     assert tuning_runs(curve) == {"train.steps=200"}

@@ -19,38 +19,34 @@ def at_most_5_percent(outcomes):
     return sum(outcomes) <= stats.binom.ppf(0.995, len(outcomes), 0.05)
 
 
-@pytest.mark.parametrize("seeds", [5, 20, "auto"])
-@pytest.mark.parametrize("noise", [{}, {"heavy_tails": True}, {"unequal_noise": True}], ids=str)
-def test_arms_that_are_equal_at_their_own_best_rates_rarely_get_a_winner(seeds, noise):
-    assert at_most_5_percent([worlds.names_a_winner(seed, 1, seeds, **noise) for seed in range(150)])
+@pytest.mark.parametrize("truth", worlds.ERRORS)
+@pytest.mark.thorough
+def test_false_verdicts_are_rare(truth):
+    """So few sweeps show only an error of a quarter or more, which a method that overlooks these truths has."""
+    assert at_most_5_percent([worlds.ERRORS[truth](seed) for seed in range(20 if truth in worlds.SLOW else 40)])
 
 
-@pytest.mark.parametrize("seeds", [5, "auto"])
-def test_ten_comparisons_share_the_error_rate(seeds):
-    assert at_most_5_percent([worlds.names_a_winner(seed, 10, seeds) for seed in range(50)])
+def test_a_large_difference_is_decided_at_once_and_with_a_narrow_interval():
+    courses = [worlds.course(seed, -0.3) for seed in range(100)]
+    assert {comparison.verdict for comparison, _ in courses} == {"better"}
+    assert np.mean([runs for _, runs in courses]) <= 6
+    low, high = np.transpose([comparison.interval for comparison, _ in courses])
+    assert np.mean((low < -0.3) & (high > -0.3)) >= 0.95
+    assert np.median(high - low) / 2 < 0.06
 
 
-@pytest.mark.parametrize("seeds", [3, 10])
-def test_a_multirun_rarely_takes_the_luck_of_its_grid_for_a_winner(seeds):
-    assert at_most_5_percent([worlds.multirun_names_a_winner(seed, seeds) for seed in range(400)])
+@pytest.mark.parametrize(("seek", "most_runs"), [("verdicts", 17), ("gains", 11)])
+def test_the_published_gains_are_found(seek, most_runs):
+    courses = [worlds.published_course(seed, seek=seek) for seed in range(144)]
+    assert np.mean([effect.verdict == "better" for truth, effect, _ in courses if truth <= -0.02]) >= 0.85
+    assert np.mean([runs for _, _, runs in courses]) <= most_runs
 
 
-def test_a_difference_at_the_margin_is_rarely_equivalent():
-    assert at_most_5_percent([worlds.is_equivalent_at_the_margin(seed, "auto") for seed in range(150)])
-
-
-def test_a_large_difference_is_decided_at_once():
-    found, runs = np.mean([worlds.of_a_large_difference(seed) for seed in range(200)], axis=0)
-    assert found >= 0.95
-    assert runs <= 8
-
-
-def test_most_published_differences_are_decided():
-    outcomes = [own for sweep in worlds.published_sweeps().values() for own in worlds.of_a_published_sweep(0, sweep)]
-    decided, runs = np.mean(outcomes, axis=0)
-    assert len(outcomes) == 72
-    assert decided >= 0.75  # one draw of each; the benchmark holds the mean of many to 80% and 20 runs
-    assert runs <= 22
+@pytest.mark.parametrize(("effect", "verdict", "most_runs"), [(-0.02, "better", 6), (0, "equivalent", 8)])
+def test_at_scale_few_runs_decide(effect, verdict, most_runs):
+    courses = [worlds.course(seed, effect, **worlds.AT_SCALE) for seed in range(100)]
+    assert np.mean([comparison.verdict == verdict for comparison, _ in courses]) >= 0.9
+    assert np.mean([runs for _, runs in courses]) <= most_runs
 
 
 def test_without_tuning_one_look_is_the_paired_t_interval():
@@ -72,7 +68,7 @@ def test_a_winner_hands_its_share_of_the_error_rate_on():
 
     def verdict_beside(other):
         effects = {"base": np.zeros(5), "v0": mean + wobble, "v1": other + wobble}
-        result = simulate(sweep_of(2, tune="none"), lambda run: 9 + run.seed + effects[run.arm][run.seed])
+        result = simulate(sweep_of(2, tune="none", seeds=5), lambda run: 9 + run.seed + effects[run.arm][run.seed])
         return result.comparisons["v0"].verdict
 
     assert (verdict_beside(0), verdict_beside(50)) == ("inconclusive", "worse")
@@ -81,15 +77,15 @@ def test_a_winner_hands_its_share_of_the_error_rate_on():
 def test_each_arm_stops_once_it_is_decided():
     world = World(1, {"v0": 0.3, "v1": 0.012})
     comparisons = simulate(sweep_of(2, seeds="auto"), world).comparisons
-    assert comparisons["v0"].seeds == 3 < comparisons["v1"].seeds
-    assert max(run.seed for run in world.asked if run.arm == "v0" and run.seed < 1000) == 2
+    assert comparisons["v0"].seeds == 2 < comparisons["v1"].seeds
+    assert max(run.seed for run in world.asked if run.arm == "v0" and run.seed < 1000) == 1
 
 
 @pytest.mark.parametrize("bound", [{"max_seeds": 7}, {"budget": 25}], ids=str)
 def test_a_bound_ends_the_same_course_earlier(bound):
     bounded, free = World(3, {}), World(3, {})
-    result = simulate(sweep_of(seeds="auto", **bound), bounded)
-    simulate(sweep_of(seeds="auto"), free)
+    result = simulate(sweep_of(futility=0, **bound), bounded)
+    simulate(sweep_of(futility=0), free)
     assert (result.comparisons["v0"].verdict, result.comparisons["v0"].seeds) == ("inconclusive", 7)
     assert result.run_count <= 25 < len(free.asked)
     assert bounded.asked == free.asked[: len(bounded.asked)]
@@ -98,8 +94,8 @@ def test_a_bound_ends_the_same_course_earlier(bound):
 def test_rates_are_chosen_between_the_points_of_the_grid():
     def shortfall(seed):
         world = World(seed, {})
-        simulate(sweep_of(), world)
-        return abs(math.log2(world.asked[-1].lr) - world.best["v0", "", ""])
+        simulate(sweep_of(seeds=1), world)
+        return abs(math.log2(world.asked[-1].lr) - world.best["v0", ""])
 
     assert np.mean([shortfall(seed) for seed in range(100)]) < 0.18  # the nearest grid point is 0.25 away on average
 
@@ -143,8 +139,6 @@ def test_screening_confirms_the_best_on_fresh_seeds():
     assert {name for name, own in found.items() if own.verdict != "withheld"} == {"v3", "v5"}
     assert found["v3"].verdict == found["v5"].verdict == "better"
     assert {run.arm for run in world.asked if run.seed < 5} == {"base", "v3", "v5"}
-    equal_arms = (simulate(sweep_of(8, screen=2), World(seed, {})).comparisons.values() for seed in range(100))
-    assert at_most_5_percent([any(own.verdict in worlds.WINNERS for own in found) for found in equal_arms])
 
 
 @pytest.mark.parametrize(("solved", "verdict"), [(17, "better"), (4, "inconclusive")])

@@ -1,7 +1,8 @@
 """A ladder's prediction for a larger rung, and how it compares with what that rung then gave.
 
 Each arm's loss is floor + scale * compute^-exponent. A few rungs cannot tell whether arms differ in their floors or
-in their exponents, so both are fitted, and an interval covers both. Shapes: A arms, R rungs, S seeds.
+in their exponents, so both are fitted. Nor can they tell a trend from a transient in the smallest rung, so a third law
+looks only at the largest rung's differences. An interval covers all three. Shapes: A arms, R rungs, S seeds.
 """
 
 import math
@@ -47,7 +48,8 @@ def _of_one_ladder(
     losses_ARS = np.array([[run[:seeds] for run in of_arm] for of_arm in by_arm.values()], dtype=float)
     compute_R = np.array([rung.flops / target.flops for rung in rungs])
 
-    ends = np.array([_interval(law, compute_R, losses_ARS) for law in (_with_one_exponent, _with_one_floor)])
+    laws = _with_one_exponent, _with_one_floor, _as_a_factor_of_compute
+    ends = np.array([_interval(law, compute_R, losses_ARS) for law in laws])
     centre = ends.mean((0, 1))
     low = ends[:, 0].min(0)
     high = ends[:, 1].max(0)
@@ -96,6 +98,17 @@ def _with_one_floor(compute_R: np.ndarray, losses_AR: np.ndarray) -> np.ndarray:
         return floor + np.exp(log_scale_A), floor + np.exp(log_scale_A[:, None] + np.outer(slope_A, np.log(compute_R)))
 
     return _best_of(fitted, _LOG_DEPTHS, losses_AR)
+
+
+def _as_a_factor_of_compute(compute_R: np.ndarray, losses_AR: np.ndarray) -> np.ndarray:
+    """Each arm keeps the worth that it has at the largest rung, so its difference shrinks with the baseline's slope."""
+
+    def fitted(exponent: float) -> tuple[np.ndarray, np.ndarray]:
+        scale, floor = np.polyfit(compute_R**-exponent, losses_AR[0], 1)
+        differences_A = (losses_AR[:, -1] - losses_AR[0, -1]) * compute_R[-1] ** exponent
+        return floor + scale + differences_A, floor + scale * compute_R**-exponent
+
+    return _best_of(fitted, _EXPONENTS, losses_AR[0])
 
 
 def _best_of(

@@ -12,7 +12,8 @@ from ablate.method.protocol import Protocol
 from ablate.method.scaling.prediction import checked
 from ablate.method.scaling.worth import Trained, multipliers
 from ablate.method.stats.evidence import Evidence
-from ablate.method.stats.intervals import ALPHA, critical_t, level_at
+from ablate.method.stats.intervals import ALPHA, critical_t
+from ablate.method.stats.looks import level_at
 from ablate.method.tuning.fits import best_rate, has_held
 
 Sizes = Mapping[str, float]
@@ -71,8 +72,8 @@ def _transfers(protocol: Protocol) -> Iterator[Transfer]:
         if not (arm.search and arm.search.source and arm.search.takes_rate == "never"):
             continue
         rung_below, _ = arm.search.source
-        lower = protocol.first_fits.get(arm.search.source)
-        upper = protocol.first_fits.get(arm.cell)
+        lower = protocol.tuner.first_fits.get(arm.search.source)
+        upper = protocol.tuner.first_fits.get(arm.cell)
         if lower and upper:
             held = has_held(lower, upper)
             yield Transfer(

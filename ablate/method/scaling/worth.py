@@ -11,10 +11,12 @@ from scipy import special
 from ablate.method.findings import Bound, Factor, Multiplier, MultiplierTrend, Verdict, because
 from ablate.method.plan import Arm, Cell, Plan
 from ablate.method.scaling.inversion import Inversion, NoInversion, invert
-from ablate.method.stats.intervals import ALPHA, LOOKS, critical_t, level_at
+from ablate.method.stats.intervals import ALPHA, critical_t
+from ablate.method.stats.looks import level_at
 from ablate.method.trials import Turns
 
 _LEAST_GROWTH = 1.1  # of the compute from one rung to the next
+_MOST_WANDERING = 1.1  # the upper quartile of a step's times, over the lower
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def multipliers(
 
 def _level(seeds: int, sequential: bool) -> float:
     """With `seeds: auto` the number of seeds depends on the results, so the interval has to hold at every look."""
-    return level_at(max(look for look in LOOKS if look <= max(seeds, LOOKS[0])), ALPHA) if sequential else ALPHA
+    return level_at(seeds, ALPHA) if sequential else ALPHA
 
 
 def _multiplier(
@@ -81,20 +83,30 @@ def _multiplier(
         )
     except NoInversion as obstacle:
         found.why = [because(obstacle.kind)]
-        if obstacle.kind in ("far_below_curve", "far_above_curve"):
+        if obstacle.kind in ("far_below_curve", "far_above_curve") and variant.verdict != "inconclusive":
             found.per_flop_bound = _bound(variant, curve, sequential, is_better=obstacle.kind == "far_below_curve")
+        return found, None
+    if variant.verdict == "inconclusive":
+        found.why = [because("undecided")]
         return found, None
     found.seeds = max(len(inversion.by_seed), len(differences))
     found.is_extrapolated = not curve[0].flops <= math.exp(inversion.estimate) <= curve[-1].flops
     found.per_run = _factor(inversion, math.log(baseline.flops))
     found.per_flop = _factor(inversion, math.log(variant.flops))
-    if variant.turns and len(variant.turns.own) > 1:
+    found.is_timed_badly = bool(variant.turns and not _is_steady(variant.turns))
+    if variant.turns and not found.is_timed_badly:
         turns = np.log(np.array(variant.turns.own) / np.array(variant.turns.baseline))
         half = critical_t(ALPHA, len(turns) - 1) * turns.std(ddof=1) / math.sqrt(len(turns))
         slower = float(turns.mean())
         found.step_time = Factor(value=math.exp(slower), interval=(math.exp(slower - half), math.exp(slower + half)))
         found.per_second = _factor(inversion, math.log(baseline.flops * variant.steps / baseline.steps) + slower, half)
     return found, inversion.by_seed - math.log(variant.flops)
+
+
+def _is_steady(turns: Turns) -> bool:
+    """On a busy machine a step's time wanders, and what the others take from it depends on the architecture."""
+    quartiles = [np.quantile(seconds, [0.25, 0.75]) for seconds in (turns.own, turns.baseline)]
+    return len(turns.own) > 1 and all(high <= _MOST_WANDERING * low for low, high in quartiles)
 
 
 def _bound(variant: Trained, curve: Sequence[Trained], sequential: bool, *, is_better: bool) -> Bound | None:

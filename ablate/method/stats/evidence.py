@@ -1,20 +1,25 @@
-"""A contrast's seeds as an estimate, whose interval holds the noise of the seeds and the error of tuning."""
+"""A contrast's seeds as an estimate, whose interval holds the errors of the seeds, the text and the tuning."""
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import special
 
 from ablate.method.findings import Reason
-from ablate.method.plan import Cell, Metric
+from ablate.method.plan import Cell, Metric, Setting
 from ablate.method.stats import intervals
-from ablate.method.trials import Outcome, Setting, Trial
-from ablate.method.tuning.fits import Fit
+from ablate.method.trials import Outcome, Trial
+from ablate.method.tuning.fits import Fit, Shortfall
+from ablate.method.tuning.rate_fit import RateFit
 
 _LEAST_SHARE_OF_NOISE = 0.25  # of a difference's variance, that is put down to each arm
+_LEAST_NOISE = 0.7  # of a tuning run, as a share of the SD across seeds: another rate unpairs more than another arm
+_LEAST_NOISE_OF_A_FIT = 0.002  # for the fitted losses, since two seeds may agree by chance
+_LAXEST_FOR_TUNING = 0.005
+_NOISE_OF_A_LARGE_EFFECT = 0.1  # its paired SD as a share of itself, as in the published studies
 
 
 @dataclass
@@ -23,7 +28,7 @@ class Evidence:
 
     tried: dict[Trial, Outcome | None] = field(default_factory=dict)  # the runs that choose its setting
     fit: Fit | None = None
-    setting: Setting = ()  # the latest that was chosen
+    setting: Setting = ()  # that its next seeds are trained at
     trials: list[Trial] = field(default_factory=list)  # those that it is judged on, in the order of its seeds
     outcomes: list[Outcome | None] = field(default_factory=list)  # one for each of `trials`
     obstacle: Reason | None = None  # why it has no difference to show
@@ -31,6 +36,11 @@ class Evidence:
 
     def done(self, seeds: int | None = None) -> list[Outcome]:
         return [outcome for outcome in self.outcomes[:seeds] if outcome]
+
+    def joined(self, seeds: int, later: "Evidence") -> "Evidence":
+        """Its first seeds, and then those of the other, which knows more of the tuning."""
+        trials, outcomes = self.trials[:seeds], self.outcomes[:seeds]
+        return replace(later, trials=trials + later.trials, outcomes=outcomes + later.outcomes)
 
     @property
     def values(self) -> list[float | None]:
@@ -41,20 +51,35 @@ class Estimate:
     """Seeds on which any of its arms diverged have no difference. The verdict says what they mean."""
 
     def __init__(
-        self, weights: Mapping[Cell, float], cells: Mapping[Cell, Evidence], seeds: int, metric: Metric
+        self,
+        weights: Mapping[Cell, float],
+        cells: Mapping[Cell, Evidence],
+        seeds: int,
+        metric: Metric,
+        *,
+        counts_tuning_seed: bool = False,
     ) -> None:
         self.metric = metric
-        self._seeds = seeds
+        self.seeds = seeds
+        self._names = list(weights)
         self._cells = [cells[cell] for cell in weights]
         self._weights = np.array(list(weights.values()))
-        values = np.array([[outcome.value for outcome in cell.done(seeds)] for cell in self._cells], dtype=float)
+        self.trials = [cell.trials[:seeds] for cell in self._cells]
+        self._outcomes = [cell.done(seeds) for cell in self._cells]
+        values = np.array([[outcome.value for outcome in of_arm] for of_arm in self._outcomes], dtype=float)
         self.by_seed: np.ndarray = self._weights @ values
         self._values = values[:, ~np.isnan(self.by_seed)]
         self.differences: np.ndarray = self._weights @ self._values
         self.pairs = len(self.differences)
-        self.mean = float(self.differences.mean()) if self.pairs else math.nan
-        self.sd = float(self.differences.std(ddof=1)) if self.pairs > 1 else math.nan
         self._hits = self._as_hits() if self.pairs > 1 else None
+
+        draws = self.differences
+        self.on_tuning_seed = self._fitted_difference() if counts_tuning_seed and self.pairs > 1 else None
+        if self.on_tuning_seed is not None:
+            draws = np.append(draws, self.on_tuning_seed)
+        self.draws = len(draws)
+        self.mean = float(draws.mean()) if self.pairs else math.nan
+        self.sd = float(draws.std(ddof=1)) if self.pairs > 1 else math.nan
 
     @property
     def is_all_or_nothing(self) -> bool:
@@ -67,21 +92,62 @@ class Estimate:
     @property
     def changes_the_loss(self) -> bool:
         """Whether the arms differ in their losses, which they may do while they tie in another metric."""
-        losses = np.array([[outcome.loss for outcome in cell.done(self._seeds)] for cell in self._cells], dtype=float)
+        losses = np.array([[outcome.loss for outcome in of_arm] for of_arm in self._outcomes], dtype=float)
         return bool(np.nan_to_num(self._weights @ losses).any())
 
-    def interval(self, level: float) -> tuple[float, float]:
-        """Two-sided, at this level. Where the metric is a share, it stays within what is possible."""
+    @property
+    def root_mean_square(self) -> float:
+        return math.sqrt(self.mean**2 + self.sd**2 * (self.draws - 1) / self.draws) if self.pairs > 1 else 0.0
+
+    @property
+    def has_more_text(self) -> bool:
+        return any(outcome.has_more_text for of_arm in self._outcomes for outcome in of_arm)
+
+    def interval(self, level: float, usual_sd: float | None = None) -> tuple[float, float]:
+        """Two-sided, at this level. Where the metric is a share, it stays within what is possible.
+
+        `usual_sd` counts as two more seeds' worth of knowledge about the noise. Such an interval may decide nothing.
+        """
         if self._hits:
             ours, theirs, worth = self._hits
             low, high = (worth * end for end in intervals.difference_interval(ours, theirs, self.pairs, level))
-            low, high = min(low, self.mean), max(high, self.mean)
         else:
-            of_seeds = intervals.critical_t(level, self.pairs - 1) * self.sd / math.sqrt(self.pairs)
-            half = math.hypot(of_seeds, float(special.ndtri(level / 2)) * self.tuning_error)
-            low, high = self.mean - half, self.mean + half
+            of_runs = math.hypot(self.of_seeds(level, usual_sd), self.of_text(level))
+            worse_side = -1 if self.metric.higher_is_better else 1
+            low = self.mean - self.reach(worse_side, level, of_runs)
+            high = self.mean + self.reach(-worse_side, level, of_runs)
+        shown = float(self.differences.mean())
         most = float(self._weights.clip(min=0).sum()) if self.metric.is_share else math.inf
-        return max(low, -most), min(high, most)
+        return max(min(low, shown), -most), min(max(high, shown), most)
+
+    def of_seeds(self, level: float, usual_sd: float | None = None) -> float:
+        """Half the width of the paired t interval."""
+        squares, degrees = self.sd**2 * (self.draws - 1), self.draws - 1
+        if usual_sd:
+            squares += 2 * (usual_sd**2 + (_NOISE_OF_A_LARGE_EFFECT * self.mean) ** 2)
+            degrees += 2
+        return intervals.critical_t(level, degrees) * math.sqrt(squares / degrees / self.draws)
+
+    def of_text(self, level: float) -> float:
+        if not self.text_error:
+            return 0.0
+        return intervals.critical_t(level, len(self._outcomes[0][0].by_text) - 1) * self.text_error
+
+    def reach(self, side: int, level: float, of_runs: float, share_left: float = 1.0) -> float:
+        """How far the interval reaches if the arms on this side of the contrast are truly better than they seem."""
+        ours = [(abs(weight) * share_left, short) for weight, short in self._weighted_shortfalls() if weight * side > 0]
+        mean = sum(weight * short.mean for weight, short in ours)
+        sd = math.sqrt(sum(weight**2 * short.variance for weight, short in ours))
+        return mean + math.hypot(of_runs, _critical_for_tuning(level) * sd)
+
+    def doubts(self, side: int, level: float) -> dict[Cell, float]:
+        """What each arm on this side would add to the interval by itself."""
+        critical = _critical_for_tuning(level)
+        return {
+            cell: abs(weight) * (short.mean + critical * math.sqrt(short.variance))
+            for cell, (weight, short) in zip(self.shortfalls, self._weighted_shortfalls(), strict=True)
+            if weight * side > 0
+        }
 
     @property
     def p_value(self) -> float:
@@ -89,30 +155,64 @@ class Estimate:
         if self._hits:
             ours, theirs, _ = self._hits
             return intervals.fisher_p(round(ours), round(theirs), self.pairs)
-        error = math.hypot(self.sd / math.sqrt(self.pairs), self.tuning_error)
-        return 2 * float(special.stdtr(self.pairs - 1, -abs(self.mean) / error)) if error else float(self.mean == 0)
+        error = math.hypot(self.sd / math.sqrt(self.draws), self.tuning_error, self.text_error)
+        return 2 * float(special.stdtr(self.draws - 1, -abs(self.mean) / error)) if error else float(self.mean == 0)
 
     @functools.cached_property
+    def text_error(self) -> float:
+        """The SD by which another draw of the text would move the mean, apart from what the seeds' own noise holds."""
+        kept = np.flatnonzero(~np.isnan(self.by_seed))
+        by_text = [[of_arm[place].by_text for place in kept] for of_arm in self._outcomes]
+        sizes = {len(blocks) for of_arm in by_text for blocks in of_arm}
+        if len(sizes) != 1 or (blocks := sizes.pop()) < 2 or self.pairs < 2:
+            return 0.0
+        by_seed_and_block = np.tensordot(self._weights, np.array(by_text), 1)
+        by_seed_and_block -= by_seed_and_block.mean(1, keepdims=True)
+        by_block = by_seed_and_block.mean(0)
+        within = np.square(by_seed_and_block - by_block).sum() / ((self.pairs - 1) * (blocks - 1))
+        return math.sqrt(max(0.0, by_block.var(ddof=1) - within / self.pairs) / blocks)
+
+    @property
     def tuning_error(self) -> float:
         """The root mean square of what the arms' shortfalls from their best settings add to the mean."""
-        if not self.metric.is_loss:
-            return 0.0  # the tuning runs say nothing of another metric
-        bias = variance = 0.0
-        for weight, cell, noise in zip(self._weights, self._cells, self._noises(), strict=True):
-            if cell.fit:
-                unit = cell.done(self._seeds)[0].unit
-                used = [trial.setting for trial in cell.trials[: self._seeds]]
-                shortfall = cell.fit.shortfall(used, noise / unit)
-                bias += weight * unit * shortfall.mean
-                variance += (weight * unit) ** 2 * shortfall.variance
-        return math.sqrt(bias**2 + variance)
+        bias = sum(weight * short.mean for weight, short in self._weighted_shortfalls())
+        return math.sqrt(bias**2 + sum(weight**2 * short.variance for weight, short in self._weighted_shortfalls()))
 
-    def _noises(self) -> Sequence[float]:
-        """Each arm's own noise. What the arms of a seed share cancels in the differences, as it does in tuning."""
+    @functools.cached_property
+    def shortfalls(self) -> dict[Cell, Shortfall]:
+        """Of each tuned arm, in the metric's unit. The tuning runs say nothing of another metric than the loss."""
+        found = {}
+        for name, cell, outcomes in zip(self._names, self._cells, self._outcomes, strict=True):
+            if cell.fit and self.metric.is_loss:
+                unit = outcomes[0].unit
+                short = cell.fit.shortfall([trial.setting for trial in cell.trials[: self.seeds]], self.noises[name])
+                found[name] = Shortfall(short.mean * unit, short.variance * unit**2)
+        return found
+
+    def _weighted_shortfalls(self) -> list[tuple[float, Shortfall]]:
+        return [(float(self._weights[self._names.index(cell)]), short) for cell, short in self.shortfalls.items()]
+
+    @functools.cached_property
+    def noises(self) -> dict[Cell, float]:
+        """Each arm's own noise, in the unit of tuning. What the runs of a seed share cancels, as it does in tuning."""
         centred = self._values - self._values.mean(1, keepdims=True)
-        variances = centred @ (self.differences - self.mean) / (self.pairs - 1) / self._weights
-        even = self.sd**2 / float(self._weights @ self._weights)
-        return [math.sqrt(variance) for variance in variances.clip(2 * _LEAST_SHARE_OF_NOISE * even, 2 * even)]
+        centred_differences = self._weights @ centred
+        even = max(self.sd**2, np.var(self.differences, ddof=1)) / float(self._weights @ self._weights)
+        variances = centred @ centred_differences / (self.pairs - 1) / self._weights
+        variances = variances.clip(2 * _LEAST_SHARE_OF_NOISE * even, 2 * even)
+        variances = np.maximum(variances, _LEAST_NOISE**2 * self._values.var(1, ddof=1).min())
+        units = [outcomes[0].unit for outcomes in self._outcomes]
+        return dict(zip(self._names, np.sqrt(variances) / units, strict=True))
+
+    def _fitted_difference(self) -> float | None:
+        """The contrast of the arms' fitted losses at their settings, which is one more paired draw."""
+        noise = max(float(self._values.std(1, ddof=1).mean()), _LEAST_NOISE_OF_A_FIT)
+        fitted = []
+        for cell, outcomes in zip(self._cells, self._outcomes, strict=True):
+            if not isinstance(cell.fit, RateFit) or cell.trials[0].text > 1:
+                return None
+            fitted.append(cell.fit.loss_at(cell.trials[-1].setting, noise / outcomes[0].unit) * outcomes[0].unit)
+        return float(self._weights @ fitted) * (-1 if self.metric.higher_is_better else 1)
 
     def _as_hits(self) -> tuple[float, float, float] | None:
         """For all-or-nothing outcomes: the hits on each side of the contrast, and what a hit is worth."""
@@ -127,3 +227,8 @@ class Estimate:
         theirs = (-self._weights).clip(min=0)
         hits = is_hit.sum(1)
         return float(ours @ hits / ours.sum()), float(theirs @ hits / theirs.sum()), float(gap * ours.sum())
+
+
+def _critical_for_tuning(level: float) -> float:
+    """A shortfall's distribution has a long tail, which a lax level would not reach into."""
+    return -float(special.ndtri(min(level, _LAXEST_FOR_TUNING) / 2))

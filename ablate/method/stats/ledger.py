@@ -6,12 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ablate.method.findings import SIGNED_VERDICTS, Effect, Reason, Verdict, because
+from ablate.method.findings import DECIDED_VERDICTS, SIGNED_VERDICTS, Effect, Reason, Verdict, because
 from ablate.method.plan import Cell, Contrast, Plan
 from ablate.method.stats.evidence import Estimate, Evidence
-from ablate.method.stats.intervals import ALPHA, MOST_SEEDS_WORTH_NAMING, level_at, seeds_to_settle, share_interval
+from ablate.method.stats.intervals import ALPHA, share_interval
+from ablate.method.stats.looks import USUAL_OPENING_SIZE, Looks
+from ablate.method.stats.steering import chance_of_a_verdict
+from ablate.method.stats.verdicts import Conclusion, Levels, conclusion_of
 
 _MANY_SEEDS = 10  # with at least this many, and no more than one in this many diverged, the others still count
+_DRAWS_BEFORE_GIVING_UP = {"verdicts": 5, "gains": 3}
+_IDEAS_AT_FULL_LEVEL = 20  # beyond these, a repeat is as much stricter as there are more ideas
+_PLAIN = Levels(ALPHA, ALPHA, ALPHA)
 
 Cells = Mapping[Cell, Evidence]
 
@@ -22,6 +28,9 @@ class ContrastState:
 
     effect: Effect
     is_open: bool = True  # whether more seeds could change it
+    estimate: Estimate | None = None
+    alpha: float = ALPHA  # its share of the error rate
+    opening_size: float = USUAL_OPENING_SIZE  # of its first three differences, in margins
 
     def conclude(self, verdict: Verdict, *why: Reason, is_open: bool = False) -> None:
         self.effect.verdict = verdict
@@ -31,45 +40,102 @@ class ContrastState:
 
 
 class Ledger:
-    def __init__(self, plan: Plan, contrasts: Sequence[Contrast]) -> None:
+    def __init__(self, plan: Plan, contrasts: Sequence[Contrast], alpha: float = ALPHA) -> None:
         self.plan = plan
         self.metric = plan.metric
         self.states = {contrast: ContrastState(unjudged(contrast, because("no_runs"))) for contrast in contrasts}
         self.margin = plan.metric.margin if plan.margin is None else plan.margin
+        self.looks = Looks(plan)
         self.evidence_at: dict[int, Cells] = {}  # as each look saw it, by that look's seeds
+        self.has_given_up = False
+        self._alpha = alpha
         self._comparisons = max(1, len(contrasts) + plan.other_comparisons)
-        self._has_margin_in_units = False
+        self._unit: float | None = None
+
+    def for_repeating(self, winners: Sequence[Contrast]) -> "Ledger":
+        """A ledger that asks only whether these win again, on fresh seeds."""
+        plan = replace(self.plan, seek="gains", half_width=None, other_comparisons=0, is_final=True)
+        return Ledger(plan, winners, ALPHA * min(1, _IDEAS_AT_FULL_LEVEL / plan.earlier_ideas))
 
     @property
     def open_cells(self) -> set[Cell]:
         return {cell for contrast, state in self.states.items() if state.is_open for cell in contrast.weights}
 
     @property
-    def strictest_level(self) -> float:
-        """Of the latest look's intervals."""
-        return self.level(max(self.evidence_at, default=self.plan.seed_count), ALPHA / self._comparisons)
+    def judged_cells(self) -> set[Cell]:
+        return {cell for contrast, state in self.states.items() if state.estimate for cell in contrast.weights}
 
-    def level(self, seeds: int, alpha: float) -> float:
-        return level_at(seeds, alpha) if self.plan.sequential else alpha
+    @property
+    def settled(self) -> list[Contrast]:
+        """The contrasts that have their figures, and need no more seeds."""
+        verdicts = (*DECIDED_VERDICTS, "inconclusive")
+        return [one for one, state in self.states.items() if not state.is_open and state.effect.verdict in verdicts]
+
+    def estimate(self, weights: Mapping[Cell, float], cells: Cells, seeds: int) -> Estimate:
+        return Estimate(weights, cells, seeds, self.metric, counts_tuning_seed=self.looks.counts_tuning_seed)
+
+    def open_estimates(self) -> Iterator[tuple[Estimate, float]]:
+        """Each estimate whose interval is still too wide, with that interval's level."""
+        for state in self.states.values():
+            estimate, confidence = state.estimate, state.effect.confidence
+            if state.is_open and estimate and confidence and state.effect.interval and not estimate.is_all_or_nothing:
+                yield estimate, 1 - confidence
 
     def look(self, seeds: int, cells: Cells) -> None:
-        """Judge each open contrast on its first `seeds` seeds."""
+        """Judge each open contrast on its first `seeds` seeds. A look is taken again after better tuning."""
         self.close_blocked(seeds, cells)
-        self.evidence_at[seeds] = {cell: replace(cells[cell]) for cell in self.open_cells}
-        estimates = {}
-        for contrast, state in self.states.items():
-            if state.is_open and seeds:
-                self._put_margin_in_units(contrast, cells, seeds)
-                estimates[contrast] = Estimate(contrast.weights, cells, seeds, self.metric)
+        self.evidence_at[seeds] = {cell: replace(cells[cell]) for cell in self.open_cells | self.judged_cells}
+        waiting = [contrast for contrast, state in self.states.items() if state.is_open and seeds]
+        for contrast in waiting:
+            self._take_estimate(contrast, cells, seeds)
         # Holm's steps: each contrast that has a winner hands its share of the error rate to the rest.
-        while estimates:
-            winners = sum(state.effect.verdict in SIGNED_VERDICTS for state in self.states.values())
-            alpha = ALPHA / (self._comparisons - winners)
-            for contrast, estimate in estimates.items():
-                self._judge(contrast, estimate, cells, seeds, alpha)
-            won = [contrast for contrast in estimates if self.states[contrast].effect.verdict in SIGNED_VERDICTS]
-            for contrast in won or list(estimates):
-                _note_look(self.states[contrast].effect, estimates.pop(contrast), seeds)
+        while waiting:
+            judged = [state for contrast, state in self.states.items() if contrast not in waiting]
+            winners = sum(state.effect.verdict in SIGNED_VERDICTS for state in judged)
+            for contrast in waiting:
+                self.states[contrast].alpha = self._alpha / (self._comparisons - winners)
+                self._judge(contrast, cells)
+            won = [contrast for contrast in waiting if self.states[contrast].effect.verdict in SIGNED_VERDICTS]
+            for contrast in won or list(waiting):
+                waiting.remove(contrast)
+                effect = self.states[contrast].effect
+                if effect.interval:
+                    effect.looks = [*(look for look in effect.looks if look[0] < seeds), (seeds, *effect.interval)]
+
+    def review(self, cells: Cells) -> None:
+        """Give each closed contrast the figures of all the runs that its arms have come to have.
+
+        A verdict stands as long as their plain 95% interval bears it out.
+        """
+        for contrast in self.settled:
+            state = self.states[contrast]
+            earlier = state.effect.verdict
+            seeds = min(len(cells[cell].done()) for cell in contrast.weights)
+            trials = [cells[cell].trials[:seeds] for cell in contrast.weights]
+            is_outdated = state.estimate and (seeds, trials) != (state.estimate.seeds, state.estimate.trials)
+            if is_outdated and not any(self._obstacles(contrast, cells, seeds)):
+                why = state.effect.why
+                self._take_estimate(contrast, cells, seeds)
+                self._judge(contrast, cells, standing=earlier)
+                if earlier == state.effect.verdict == "inconclusive":
+                    state.effect.why = why
+                state.is_open = False
+
+    def close_futile(self) -> None:
+        """Close each contrast that will probably not get what is sought, even with all the seeds that it may have."""
+        plan = self.plan
+        for state in self.states.values():
+            effect, estimate = state.effect, state.estimate
+            if not (plan.sequential and state.is_open and estimate and effect.verdict == "inconclusive"):
+                continue
+            is_early = estimate.draws < _DRAWS_BEFORE_GIVING_UP[plan.seek]
+            if is_early or effect.seeds == plan.seed_count or estimate.is_all_or_nothing or self._is_too_wide(effect):
+                continue
+            level = self.looks.level(plan.seed_count, state.alpha, state.opening_size)
+            if chance_of_a_verdict(estimate, plan, level, self.margin) < plan.futility:
+                effect.why = [because("unlikely_to_win" if plan.seek == "gains" else "futile", seeds=plan.seed_count)]
+                state.is_open = False
+                self.has_given_up = True
 
     def close_blocked(self, seeds: int, cells: Cells) -> None:
         """Close each open contrast that has no difference to show on this many seeds."""
@@ -107,95 +173,91 @@ class Ledger:
                 if abs(gap) > rule.tolerance:
                     yield because(rule.objection, arm=name, gap=gap)
 
-    def _put_margin_in_units(self, contrast: Contrast, cells: Cells, seeds: int) -> None:
-        """A loss's margin is in the unit that the baseline's is tuned in, and a cost's is a share of the baseline's."""
-        if self._has_margin_in_units:
-            return
-        self._has_margin_in_units = True
-        outcomes = cells[contrast.rung, contrast.baseline].done(seeds)
-        if self.metric.relative:
-            self.margin *= statistics.mean([outcome.value for outcome in outcomes if outcome.value] or [1.0])
-        elif self.metric.is_loss and outcomes:
-            self.margin *= outcomes[0].unit
-
-    def _judge(self, contrast: Contrast, estimate: Estimate, cells: Cells, seeds: int, alpha: float) -> None:
+    def _take_estimate(self, contrast: Contrast, cells: Cells, seeds: int) -> None:
+        unit = self._unit or self._put_margin_in_units(contrast, cells, seeds)
         state = self.states[contrast]
-        self._judge_finished_seeds(state, estimate, seeds, alpha)
-        if estimate.pairs < seeds:
-            _weigh_divergences(state, contrast, cells, seeds, estimate.pairs)
+        is_opening = state.estimate is None
+        state.estimate = self.estimate(contrast.weights, cells, seeds)
+        if is_opening and self.metric.is_loss:
+            state.opening_size = state.estimate.root_mean_square / (self.metric.margin * unit)
+
+    def _put_margin_in_units(self, contrast: Contrast, cells: Cells, seeds: int) -> float:
+        """A loss's margin is in the unit that the baseline's is tuned in, and a cost's is a share of the baseline's."""
+        outcomes = cells[contrast.rung, contrast.baseline].done(seeds)
+        self._unit = 1.0
+        if self.metric.relative:
+            self._unit = statistics.mean([outcome.value for outcome in outcomes if outcome.value] or [1.0])
+        elif self.metric.is_loss and outcomes:
+            self._unit = outcomes[0].unit
+        self.margin *= self._unit
+        return self._unit
+
+    def _judge(self, contrast: Contrast, cells: Cells, standing: Verdict | None = None) -> None:
+        state = self.states[contrast]
+        effect, estimate = state.effect, state.estimate
+        assert estimate is not None
+        conclusion = self._conclusion(state, estimate, standing)
+        state.conclude(conclusion.verdict, *conclusion.why, is_open=conclusion.verdict == "inconclusive")
+        show(effect, estimate, conclusion)
+        effect.seeds = estimate.seeds
+        effect.differences = [None if np.isnan(value) else float(value) for value in estimate.by_seed]
+        if estimate.pairs < estimate.seeds:
+            _weigh_divergences(state, contrast, cells, estimate.seeds, estimate.pairs)
         objections = {repr(reason): reason for reason in self._objections(contrast, cells)}
-        if objections and state.effect.verdict not in ("unstable", "withheld"):
-            divergences = [reason for reason in state.effect.why if reason.kind == "diverged"]
+        if objections and effect.verdict not in ("unstable", "withheld"):
+            divergences = [reason for reason in effect.why if reason.kind == "diverged"]
             state.conclude("withheld", *objections.values(), *divergences)
+        if effect.verdict in DECIDED_VERDICTS and self._is_too_wide(effect):
+            effect.why.append(because("wider_than_asked", half_width=self.plan.half_width))
+            state.is_open = True
 
-    def _judge_finished_seeds(self, state: ContrastState, estimate: Estimate, seeds: int, alpha: float) -> None:
-        effect = state.effect
-        effect.seeds = seeds
-        effect.difference = estimate.mean if estimate.pairs else None
-        if estimate.pairs < 2:
-            effect.interval = effect.confidence = effect.p_value = None
-            state.conclude("withheld", because("one_seed"))
-            return
-        level = self.level(seeds, alpha)
-        low, high = effect.interval = estimate.interval(level)
-        effect.confidence = 1 - level
-        effect.p_value = estimate.p_value
-        if self.metric.exact and not estimate.differences.any():
-            state.conclude("equivalent")
-            return
-        if fault := self._wiring_fault(estimate):
-            state.conclude("withheld", fault)
-            return
+    def _conclusion(self, state: ContrastState, estimate: Estimate, standing: Verdict | None) -> Conclusion:
+        """The interval that decides is wide, for the looks' sake. A plainer one is shown where it says the same."""
+        two_shares = 2 * self._alpha / self._comparisons
+        if not self.plan.sequential:
+            two_shares = min(two_shares, state.alpha)
+        seeds = estimate.seeds
+        levels = Levels(
+            winner=self.looks.level(seeds, state.alpha, state.opening_size),
+            equivalent=self.looks.level(seeds, two_shares),
+            later=self.looks.later_level(seeds, state.alpha, state.opening_size),
+        )
+        conclusion = conclusion_of(estimate, levels, self.margin)
+        if standing in DECIDED_VERDICTS and conclusion.verdict != standing:
+            plain = conclusion_of(estimate, _PLAIN, self.margin)
+            return plain if plain.verdict == standing else conclusion
+        if self.looks.is_the_only_one:
+            plain = conclusion_of(estimate, Levels(state.alpha, two_shares, levels.later), self.margin)
+            return plain if plain.verdict == conclusion.verdict else conclusion
+        if conclusion.interval and because("beyond_margin") in conclusion.why:
+            # So far from the threshold, stopping has hardly selected the size.
+            usual_sd = self.plan.noise * (self._unit or 1) if self.metric.is_loss else None
+            low, high = estimate.interval(ALPHA, usual_sd)
+            conclusion.interval = max(low, conclusion.interval[0]), min(high, conclusion.interval[1])
+            conclusion.level = ALPHA
+        return conclusion
 
-        # Only one end of an interval can make `equivalent` false, so each contrast may spend two shares on it.
-        strict_level = self.level(seeds, min(alpha, 2 * ALPHA / self._comparisons))
-        strict_low, strict_high = estimate.interval(strict_level)
-        is_equivalent = max(-strict_low, strict_high) < self.margin
-        has_sign = high < 0 or low > 0
-        if has_sign and not is_equivalent:
-            is_large = min(abs(low), abs(high)) > self.margin
-            verdict: Verdict = "better" if (low > 0) == self.metric.higher_is_better else "worse"
-            state.conclude(verdict, because("beyond_margin" if is_large else "perhaps_within_margin"))
-            return
-        if max(-low, high) < self.margin:  # the interval that is shown is the one that decides
-            level = strict_level
-            effect.interval = strict_low, strict_high
-            effect.confidence = 1 - level
-        if not is_equivalent:
-            self._leave_open(state, estimate, level)
-        elif strict_high < 0 or strict_low > 0:
-            state.conclude("equivalent", because("real_but_within_margin"))
-        else:
-            state.conclude("equivalent")
-
-    def _wiring_fault(self, estimate: Estimate) -> Reason | None:
-        is_tied = not estimate.is_all_or_nothing and not estimate.differences.any()
-        if is_tied and (self.metric.is_loss or not estimate.changes_the_loss):
-            return because("identical_values")
-        if self.metric.is_loss and not estimate.varies_with_the_seed:
-            return because("seed_changes_nothing")
-        return None
-
-    def _leave_open(self, state: ContrastState, estimate: Estimate, level: float) -> None:
-        if estimate.is_all_or_nothing:
-            state.conclude("inconclusive", because("all_or_nothing"), is_open=True)
-        elif needed := seeds_to_settle(estimate.mean, estimate.sd, self.margin, level):
-            more = max(1, needed - state.effect.seeds)
-            state.conclude("inconclusive", because("more_seeds", more=more), is_open=True)
-            state.effect.seeds_needed = state.effect.seeds + more
-        else:
-            state.conclude("inconclusive", because("too_many_seeds", most=MOST_SEEDS_WORTH_NAMING), is_open=True)
+    def _is_too_wide(self, effect: Effect) -> bool:
+        low, high = effect.interval or (0, 0)
+        return self.plan.half_width is not None and high - low > 2 * self.plan.half_width
 
 
 def unjudged(contrast: Contrast, why: Reason) -> Effect:
     return Effect(arm=contrast.name, rung=contrast.rung, baseline=contrast.baseline, why=[why])
 
 
-def _note_look(effect: Effect, estimate: Estimate, seeds: int) -> None:
-    effect.differences = [None if np.isnan(value) else float(value) for value in estimate.by_seed]
-    if effect.interval:
-        effect.looks.append((seeds, *effect.interval))
+def show(effect: Effect, estimate: Estimate, conclusion: Conclusion) -> None:
+    """Give the effect an estimate's figures."""
+    effect.difference = float(estimate.differences.mean()) if estimate.pairs else None
+    effect.interval = conclusion.interval
+    effect.seeds_needed = conclusion.seeds_needed
+    effect.confidence = effect.p_value = effect.tuning_error = effect.text_error = None
+    effect.on_tuning_seed = estimate.on_tuning_seed
+    if conclusion.level:
+        effect.confidence = 1 - conclusion.level
+        effect.p_value = estimate.p_value
         effect.tuning_error = estimate.tuning_error or None
+        effect.text_error = estimate.text_error or None
 
 
 def _weigh_divergences(state: ContrastState, contrast: Contrast, cells: Cells, seeds: int, pairs: int) -> None:

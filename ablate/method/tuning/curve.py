@@ -29,7 +29,7 @@ class Tuning(BaseModel):
     last_stable_rate: float | None = None  # with no divergence at it or below it
     first_unstable_rate: float | None = None
     setting: dict[str, float] = {}  # the latest value of each key that is tuned
-    runs: int | None = None  # with the refinements, which `points` leaves out
+    runs: int | None = None  # with those on later seeds, which `points` leaves out
     fitted: list[tuple[float, float]] = []  # the curve through the points near the best, as rates and losses
 
     def loss_at(self, lr: float | None) -> float | None:

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from ablate.method.plan import Arm, Cell
-from ablate.method.trials import Setting
+from ablate.method.plan import Arm, Cell, Setting
 
 Edge = Literal["low", "high"]
 
@@ -42,6 +41,10 @@ class Fit(Protocol):
         """The learning rate of `best`, if that is tuned."""
 
     @property
+    def carried(self) -> Setting | None:
+        """The setting for a larger model or a longer run to take."""
+
+    @property
     def edge(self) -> Edge | None:
         """Whether the best learning rate is the lowest or the highest that was tried."""
 
@@ -64,6 +67,7 @@ MOST_SHIFT = 1.5  # of the best rate between two rungs, for the transfer to hold
 # Distances are in the log of compute, and in units of the step from the smallest rung to the one that checks it.
 _MOST_REACH = 4
 _DRIFT = 0.25  # octaves: the SD by which the best rate is taken to wander in one such step
+_DRIFT_WITH_LENGTH = 0.4  # the same, for each doubling of the steps
 
 
 class Carry(NamedTuple):
@@ -80,11 +84,15 @@ class CarriedFit:
 
     @property
     def best(self) -> Setting | None:
-        return self.fit.best
+        return self.fit.carried
 
     @property
     def best_rate(self) -> float | None:
         return self.fit.best_rate
+
+    @property
+    def carried(self) -> Setting | None:
+        return self.fit.carried
 
     @property
     def edge(self) -> Edge | None:
@@ -114,12 +122,13 @@ def has_held(lower: Fit | None, upper: Fit | None) -> bool:
 
 
 def carry_to(cell: Cell, arms: Mapping[Cell, Arm], first_fits: Mapping[Cell, Fit | None]) -> Carry | None:
-    """Where the arm's rate comes from, unless it has to find its own. `first_fits` are before any refinement."""
+    """Where the arm's rate comes from, unless it has to find its own. `first_fits` are before any challenge."""
     search = arms[cell].search
     if search is None or search.source is None or search.takes_rate == "never":
         return None
     if search.takes_rate == "always":
-        return Carry(search.source, 0.0)
+        doublings = math.log2(max(1, arms[cell].flops) / max(1, arms[search.source].flops))
+        return Carry(search.source, (_DRIFT_WITH_LENGTH * doublings) ** 2)
     checked = arms[search.source]
     while checked.search and checked.search.takes_rate == "if_held" and checked.search.source:
         checked = arms[checked.search.source]

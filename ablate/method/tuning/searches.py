@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ablate.method.plan import Arm, Plan, SearchPlan
-from ablate.method.trials import Setting
+from ablate.method.plan import Arm, Plan, SearchPlan, Setting
 from ablate.method.tuning.fits import Observation
 from ablate.method.tuning.rate_fit import RateFit
 from ablate.method.tuning.surface_fit import Space, SurfaceFit, spread_points
@@ -30,8 +29,12 @@ class Search(ABC):
         """The next settings to try on the first tuning seed, or none at the end."""
 
     @abstractmethod
-    def refinement(self) -> list[Setting]:
-        """The settings to try on a new seed, as the sweep adds seeds."""
+    def challenge(self, noise: float) -> tuple[int, list[Setting]]:
+        """A seed, and settings to try on it that would show if the best so far falls short."""
+
+    @property
+    def _new_seed(self) -> int:
+        return max(run.seed for run in self.observations) + 1
 
     @property
     @abstractmethod
@@ -64,8 +67,11 @@ class RateSearch(Search):
         last, before = self.fit.rates[:2] if self.fit.edge == "low" else self.fit.rates[:-3:-1]
         return [self.fit.at(float(f"{last * last / before:.4g}"))]
 
-    def refinement(self) -> list[Setting]:
-        return self.fit.refinement() if self.fit else []
+    def challenge(self, noise: float) -> tuple[int, list[Setting]]:
+        assert self.fit is not None
+        if halfway := self.fit.towards_the_cliff(noise):
+            return self.observations[0].seed, [halfway]
+        return self._new_seed, self.fit.around_the_best()
 
     @property
     def best_rate(self) -> float | None:
@@ -110,11 +116,12 @@ class KeySearch(Search):
         self._asked += count
         return self._untried(self._around(centre, reach, offsets), seen=self.observations)
 
-    def refinement(self) -> list[Setting]:
+    def challenge(self, noise: float) -> tuple[int, list[Setting]]:
         assert self.fit is not None
         offsets = spread_points(self._most_keys, len(self.space.keys), skip=len(self.observations))
         offsets = offsets / np.abs(offsets).max(axis=1, keepdims=True)
-        return self._untried(self._around(self.fit.best_point, 0.45, np.concatenate([offsets, -offsets])), seen=[])
+        around = self._around(self.fit.best_point, 0.45, np.concatenate([offsets, -offsets]))
+        return self._new_seed, self._untried(around, seen=[])
 
     @property
     def best_rate(self) -> float | None:

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ablate.method.plan import TunedKey
-from ablate.method.trials import Setting
+from ablate.method.plan import Setting, TunedKey
 from ablate.method.tuning.fits import MISFIT, USUAL_NOISE, Edge, Observation, Shortfall
 
 _DRAWS = 200
@@ -79,6 +78,10 @@ class SurfaceFit:
     @functools.cached_property
     def best(self) -> Setting | None:
         return None if self._has_diverged_P.all() else self.space.setting(self.best_point)
+
+    @property
+    def carried(self) -> Setting | None:
+        return self.best
 
     @property
     def best_rate(self) -> float | None:

@@ -143,6 +143,8 @@ def runs_as_csv(runs: Runs) -> str:
     writer.writerow(map(_cell, header))
     for (entry, found), config in zip(runs, configs, strict=True):
         row = config | entry.setting | {key: getattr(entry, key) for key in _PLANNED} | {"status": "queued"}
+        if entry.is_superseded:
+            row["stage"] = "superseded"
         if found:
             folder, record = found
             row |= record.measures | {key: getattr(record, key) for key in _MEASURED}

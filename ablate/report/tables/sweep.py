@@ -69,6 +69,8 @@ def verdicts(report: Report) -> Table:
 def _seeds(arm: ArmReport, effect: Effect | None) -> str:
     """An arm may train on after its own verdict, for an interaction or a pooled verdict. Its mean has all its seeds."""
     trained = len(arm.runs)
+    if effect is not None and effect.fresh_seeds:
+        return f"{trained} + {effect.fresh_seeds}"
     if effect is not None and 0 < effect.seeds < trained:
         return f"{effect.seeds} of {trained}"
     return str(trained or "")
@@ -253,8 +255,12 @@ def how_to_read(report: Report) -> str:
     if report.sequential:
         over.append("all looks")
     method = f"Verdicts hold at 95% over {' and '.join(over)}" if over else "The interval holds at 95%"
-    if any(effect.tuning_error for effect in report.comparisons):
-        method += ", with the error of tuning included"
+    errors = [
+        *(["tuning"] if any(effect.tuning_error for effect in report.comparisons) else []),
+        *(["the text"] if any(effect.text_error for effect in report.comparisons) else []),
+    ]
+    if errors:
+        method += f", with the error of {' and of '.join(errors)} included"
     if predicted:
         method += ", and at 95% for each predicted rung by itself"
     margin = f"{float(f'{report.margin:.3g}'):,g}"

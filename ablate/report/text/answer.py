@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ablate.method.findings import SIGNED_VERDICTS, Effect
+from ablate.method.findings import DECIDED_VERDICTS, SIGNED_VERDICTS, Effect, ReasonKind
 from ablate.report.text.reasons import in_words
 from ablate.report.text.scale import about_predictions, about_transfers, about_worth
 from ablate.report.text.sizes import about_sizes
@@ -26,6 +26,8 @@ _MOST_DIFFERENCES = 4
 def paragraphs(report: Report, final: Final | None) -> list[str]:
     """The answer has a paragraph for each subject on which the sweep has something to say."""
     verdicts = [answer(report), *_about_the_search(report, final), *about_sizes(report)]
+    if report.metric in LOSSES and any(effect.verdict in DECIDED_VERDICTS for effect in report.comparisons):
+        verdicts.append("This is about a typical seed, and not about a rare bad one.")
     if report.left_out:
         verdicts.append(f"It leaves out {listed([cell.name for cell in report.left_out])}, which cannot be built.")
     predictions = list(about_predictions(report.scale, report.comparisons))
@@ -61,7 +63,6 @@ def to_decide(command: str) -> str:
 
 
 def _about_the_search(report: Report, final: Final | None) -> Iterator[str]:
-    """The error rate covers one sweep, so the answer says when others have tried ideas against its baseline."""
     tried_here = len({effect.arm for effect in report.comparisons})
     tried = report.ideas_tried or 0
     if final and final.caveat:
@@ -70,7 +71,7 @@ def _about_the_search(report: Report, final: Final | None) -> Iterator[str]:
         yield "This is the final judgement, on fresh seeds and on text that no earlier run was scored on."
     if tried > tried_here > 0:
         has_winner = any(effect.verdict == "better" for effect in [*report.comparisons, *report.pooled])
-        advice = ", so confirm a winner with --final" if has_winner and not report.is_final else ""
+        advice = ", so confirm a winner on new text with --final" if has_winner and not report.is_final else ""
         yield f"In all, {tried} ideas have been tried against this baseline{advice}."
 
 
@@ -175,15 +176,17 @@ class _Writer:
             if with_interval and effect.interval:
                 low, high = sorted(map(abs, effect.interval))
                 clause += f" (interval {size(low)} to {size(high)})"
+            clause += _remarks(effect, "perhaps_within_margin", "repeated", "wider_than_asked")
             return clause + (", and some of the worse one's runs diverged" if None in effect.differences else "")
         if effect.verdict == "equivalent":
-            return f"{name} is equivalent to {against}, within {self._with_unit(self.report.margin)}"
+            clause = f"{name} is equivalent to {against}, within {self._with_unit(self.report.margin)}"
+            return clause + _remarks(effect, "failures_bounded", "wider_than_asked")
         if effect.verdict == "unstable":
             return f"{name} against {against} is unstable: {effect.reason}"
         if effect.verdict == "withheld":
             return f"{name} gets no verdict against {against}: {effect.reason}"
         differences = [value for value in effect.differences if value is not None]
-        if len(differences) > 2 and (min(differences) > 0 or max(differences) < 0):
+        if not effect.fresh_seeds and len(differences) > 2 and (min(differences) > 0 or max(differences) < 0):
             side = "better" if (differences[0] > 0) == self.report.higher_is_better else "worse"
             least = min(map(abs, differences))
             most = max(map(abs, differences))
@@ -231,6 +234,10 @@ class _Writer:
         unit = "" if self._has_named_the_unit else f" {self.report.unit.removeprefix('share ')}"
         self._has_named_the_unit = True
         return f"{size(value)}{unit}"
+
+
+def _remarks(effect: Effect, *kinds: ReasonKind) -> str:
+    return "".join(f"; {in_words(reason)}" for reason in effect.why if reason.kind in kinds)
 
 
 def _with_sign(value: float) -> str:

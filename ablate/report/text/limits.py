@@ -33,6 +33,7 @@ def limits(sweep: SweepRecord, arms: Sequence[ArmRuns], screened_out: Sequence[s
         *_course(sweep, screened_out),
         *_matching(sweep, arms),
         *_seeds(sweep, arms),
+        *_more_text(arms),
         *_unsolved_rate(sweep, arms),
         *_huge_logits(arms),
         *_mixed_code(sweep, records),
@@ -45,6 +46,8 @@ def limits(sweep: SweepRecord, arms: Sequence[ArmRuns], screened_out: Sequence[s
 def _other_ideas(sweep: SweepRecord, ideas_tried: int) -> Iterator[Limit]:
     if ideas_tried:
         covered = "The error rate covers only this sweep."
+        if sweep.earlier_ideas:
+            covered = "So an arm is better only once it has won again on fresh seeds."
         if sweep.final:
             covered = "This verdict does not rest on the seeds that chose among them."
         yield Limit("ideas_tried", f"Ideas tried against this baseline in this output folder: {ideas_tried}. {covered}")
@@ -146,6 +149,10 @@ def _course(sweep: SweepRecord, screened_out: Sequence[str]) -> Iterator[Limit]:
         if sweep.sequential:
             text += f" To go past {sweep.seed_count} seeds, raise max_seeds too."
         yield Limit("stopped", text)
+    elif sweep.ending == "futile":
+        yield Limit(
+            "stopped", "More seeds would probably be wasted. With futility=0, the command goes on and stays valid."
+        )
     elif sweep.ending == "seeds" and sweep.sequential:
         yield Limit(
             "stopped",
@@ -201,12 +208,20 @@ def _seeds(sweep: SweepRecord, arms: Sequence[ArmRuns]) -> Iterator[Limit]:
         )
     if len({tuple(runs.arm.seeds) for runs in arms}) > 1:
         yield Limit("unpaired", "The arms ran on different seeds, so pairing removes no noise.")
-    if sweep.earlier_seed_counts:
-        earlier = listed([str(seeds) for seeds in sweep.earlier_seed_counts])
+    if sweep.earlier_seed_counts or sweep.was_sequential:
+        earlier = listed([*map(str, sweep.earlier_seed_counts), *(["auto"] if sweep.was_sequential else [])])
         yield Limit(
             "seeds_added",
-            f"This sweep was run before with {earlier} seeds. Adding seeds because of what a report showed makes "
-            "false findings more likely than the intervals say. Confirm on new seeds, or start with seeds: auto.",
+            f"These arms were judged before with seeds: {earlier}. This is another look, so it is stricter.",
+        )
+
+
+def _more_text(arms: Sequence[ArmRuns]) -> Iterator[Limit]:
+    times = max((trial.text for runs in arms for trial in runs.evidence.trials), default=1)
+    if times > 1:
+        yield Limit(
+            "other",
+            f"The verdicts rest on up to {times} times data.val_bytes of text, and the curves on the first part.",
         )
 
 

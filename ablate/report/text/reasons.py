@@ -31,16 +31,27 @@ _WORDS: dict[ReasonKind, str] = {
     "identical_values": "the values are identical, so the change may not be wired in",
     "seed_changes_nothing": "every seed gave the same loss, so the seed may not be wired in",
     "not_planned": "their sweep compared each with its baseline, and not with the other",
+    "many_ideas": "after {other_ideas} against this baseline, a winner needs fresh seeds",
     "beyond_margin": "by more than the margin",
     "perhaps_within_margin": "perhaps by less than the margin",
     "real_but_within_margin": "a real difference, but inside the margin",
     "more_seeds": "about {more_seeds} should settle it",
     "too_many_seeds": "settling it would take over {most} seeds",
+    "futile": "{seeds} seeds would probably not settle it, but futility=0 goes on",
+    "unlikely_to_win": "it is unlikely to win within {seeds} seeds, but futility=0 goes on",
+    "text_in_doubt": "settling it takes more validation text, and not more seeds",
+    "wider_than_asked": "its interval is wider than half_width={half_width:g}",
+    "needs_fresh_seeds": "it is ahead so far, but after {other_ideas} it must win again on fresh seeds",
+    "not_repeated": "it was ahead at first, after {other_ideas}, but {seeds} fresh seeds have not confirmed that",
+    "repeated": "it won again on {seeds} fresh seeds",
+    "failures_unbounded": "up to {share:.0%} of seeds might still end otherwise, which {seeds} seeds would bound",
+    "failures_bounded": "up to {share:.0%} of seeds might end otherwise",
     "all_or_nothing": "the outcomes are all or nothing, which takes many seeds",
     "diverged": "{diverged} of {runs} runs of {arm} diverged ({share})",
     "diverged_unpaired": "a run diverged on a seed that the other lacks",
     "of_other_seeds": "the figures are of the other {seeds} seeds",
     "no_whole_results": "it has no verdict, or some of its runs diverged",
+    "undecided": "its verdict is still open",
     "too_few_budgets": "the baseline has whole results at fewer than two budgets",
     "rungs_unlike": "the rungs were scored on different validation text",
     "rungs_too_close": "two rungs take about the same compute",
@@ -72,6 +83,8 @@ def in_words(reason: Reason) -> str:
             facts["epochs"] = in_epochs(facts["passes"])
         case "more_seeds":
             facts["more_seeds"] = counted(facts["more"], "more seed")
+        case "needs_fresh_seeds" | "not_repeated" | "many_ideas":
+            facts["other_ideas"] = counted(facts["ideas"], "other idea")
         case "diverged":
             share, low, high = map(_percent, (facts["diverged"] / facts["runs"], facts["low"], facts["high"]))
             facts["share"] = f"{share}, interval {low} to {high}"

@@ -107,7 +107,7 @@ def scale_limits(sweep: SweepRecord, arms: Sequence[ArmRuns], scale: Scale) -> I
     yield from _of_carried_rates(arms[: len(sweep.arms)])
     rungs = len({arm.ladder_rung for arm in sweep.arms if not arm.predicted})
     if scale.predictions and rungs == LEAST_RUNGS:
-        yield Limit("multiplier", "Three rungs fit the law exactly, so the predictions' intervals take it on trust.")
+        yield Limit("multiplier", "Three rungs fit a law exactly, so a prediction's interval spans scenarios, not all.")
     known = [multiplier for multiplier in scale.multipliers if multiplier.per_flop]
     if not known:
         return
@@ -125,17 +125,21 @@ def scale_limits(sweep: SweepRecord, arms: Sequence[ArmRuns], scale: Scale) -> I
         yield Limit("unstable", f"The baseline's curve leaves out {listed(lost)}, where runs diverged or are missing.")
     if beyond := [multiplier.label for multiplier in known if multiplier.is_extrapolated]:
         yield Limit("multiplier", f"The baseline's curve is extrapolated for {listed(beyond)}.")
-    if untimed := [multiplier.label for multiplier in known if multiplier.per_second is None]:
+    if busy := [multiplier.label for multiplier in known if multiplier.is_timed_badly]:
+        yield Limit("multiplier", f"There is no worth in seconds for {listed(busy)}, timed on a machine that was busy.")
+    if untimed := [
+        multiplier.label for multiplier in known if not (multiplier.per_second or multiplier.is_timed_badly)
+    ]:
         yield Limit("multiplier", f"There is no worth in seconds for {listed(untimed)}, whose step was not timed.")
 
 
 def _of_carried_rates(arms: Sequence[ArmRuns]) -> Iterator[Limit]:
-    on_trunks = [runs.carry.source for runs in arms if runs.carry and not runs.carry.drift]
+    on_trunks = [runs.carry.source for runs in arms if runs.carry and not _was_carried_up(runs)]
     if sources := list(dict.fromkeys(rung for rung, _ in on_trunks)):
         yield Limit(
             "carried_rate",
-            f"Budgets that share a trunk share a learning rate, which was tuned at {listed(sources)}. The verdicts "
-            "hold for that learning rate.",
+            f"Budgets that share a trunk share a learning rate, which was tuned at {listed(sources)}. The intervals "
+            "allow for the best learning rate to drift with the budget.",
         )
     if places := list(_where_rates_were_carried_up(arms)):
         yield Limit(
@@ -149,8 +153,12 @@ def _where_rates_were_carried_up(arms: Sequence[ArmRuns]) -> Iterator[str]:
     """A rung is named as a whole only if none of its arms was tuned there."""
     for rung in dict.fromkeys(runs.arm.rung for runs in arms):
         at_rung = [runs for runs in arms if runs.arm.rung == rung]
-        carried = [runs for runs in at_rung if runs.carry and runs.carry.drift]
+        carried = [runs for runs in at_rung if _was_carried_up(runs)]
         if len(carried) == len(at_rung):
             yield rung
         else:
             yield from (runs.arm.label for runs in carried)
+
+
+def _was_carried_up(runs: ArmRuns) -> bool:
+    return bool(runs.carry and runs.arm.search and runs.arm.search.takes_rate == "if_held")

@@ -1,0 +1,89 @@
+"""What one estimate says at one level of strictness."""
+
+from dataclasses import dataclass, field
+
+from ablate.method.findings import Reason, Verdict, because
+from ablate.method.stats.evidence import Estimate
+from ablate.method.stats.intervals import MOST_SEEDS_WORTH_NAMING, seeds_to_settle, share_interval
+
+SEEDS_TO_BOUND_FAILURES = 15  # with no failure among them, fewer than a fifth of all seeds fail
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Two-sided. Only one end of an interval can make `equivalent` false, so that verdict has a level of its own."""
+
+    winner: float
+    equivalent: float
+    later: float  # of the look that more seeds would get
+
+
+@dataclass
+class Conclusion:
+    verdict: Verdict
+    why: list[Reason] = field(default_factory=list)
+    interval: tuple[float, float] | None = None  # the one that decides
+    level: float | None = None
+    seeds_needed: int | None = None
+
+
+def conclusion_of(estimate: Estimate, levels: Levels, margin: float) -> Conclusion:
+    if estimate.pairs < 2:
+        return Conclusion("withheld", [because("one_seed")])
+    low, high = interval = estimate.interval(levels.winner)
+    if estimate.metric.exact and not estimate.differences.any():
+        return Conclusion("equivalent", [], interval, levels.winner)
+    if fault := _wiring_fault(estimate):
+        return Conclusion("withheld", [fault], interval, levels.winner)
+
+    strict_low, strict_high = strict = estimate.interval(levels.equivalent)
+    if max(-strict_low, strict_high) < margin:
+        return _within_the_margin(estimate, strict, levels.equivalent)
+    if high < 0 or low > 0:
+        verdict: Verdict = "better" if (low > 0) == estimate.metric.higher_is_better else "worse"
+        is_large = min(abs(low), abs(high)) > margin
+        why = because("beyond_margin" if is_large else "perhaps_within_margin")
+        return Conclusion(verdict, [why], interval, levels.winner)
+    if max(-low, high) < margin:
+        return _undecided(estimate, strict, levels.equivalent, levels.later, margin)
+    return _undecided(estimate, interval, levels.winner, levels.later, margin)
+
+
+def _wiring_fault(estimate: Estimate) -> Reason | None:
+    is_tied = not estimate.is_all_or_nothing and not estimate.differences.any()
+    if is_tied and (estimate.metric.is_loss or not estimate.changes_the_loss):
+        return because("identical_values")
+    if estimate.metric.is_loss and not estimate.varies_with_the_seed:
+        return because("seed_changes_nothing")
+    return None
+
+
+def _within_the_margin(estimate: Estimate, interval: tuple[float, float], level: float) -> Conclusion:
+    """Where a run tends to succeed wholly or not at all, a few alike seeds do not show that none would fail."""
+    low, high = interval
+    why = [because("real_but_within_margin")] if high < 0 or low > 0 else []
+    if estimate.metric.may_split and not estimate.is_all_or_nothing:
+        _, most = share_interval(0, estimate.pairs, 0.1)
+        if estimate.pairs < SEEDS_TO_BOUND_FAILURES:
+            unbounded = because("failures_unbounded", share=most, seeds=SEEDS_TO_BOUND_FAILURES)
+            return Conclusion("inconclusive", [unbounded], interval, level, SEEDS_TO_BOUND_FAILURES)
+        why.append(because("failures_bounded", share=most))
+    return Conclusion("equivalent", why, interval, level)
+
+
+def _undecided(
+    estimate: Estimate, interval: tuple[float, float], level: float, later_level: float, margin: float
+) -> Conclusion:
+    undecided = Conclusion("inconclusive", [], interval, level)
+    distance = max(abs(estimate.mean), margin - abs(estimate.mean))  # to zero, or to the margin
+    if estimate.is_all_or_nothing:
+        undecided.why = [because("all_or_nothing")]
+    elif estimate.of_text(later_level) >= distance:
+        undecided.why = [because("text_in_doubt")]
+    elif needed := seeds_to_settle(distance, estimate.sd, later_level):
+        more = max(1, needed - estimate.seeds)
+        undecided.why = [because("more_seeds", more=more)]
+        undecided.seeds_needed = estimate.seeds + more
+    else:
+        undecided.why = [because("too_many_seeds", most=MOST_SEEDS_WORTH_NAMING)]
+    return undecided
