@@ -20,8 +20,9 @@ def take_history(sweep: SweepRecord, root: Path, folder: SweepFolder) -> None:
     elif not sweep.final:
         elsewhere = [stored for home, stored in others if home.path.name != folder.path.name]
         sweep.earlier_ideas = ideas_tried(sweep, elsewhere) - ideas_tried(sweep, [])
+    ours = _comparisons(sweep)
     for home, stored in others:
-        if _comparisons(stored) & _comparisons(sweep) and _has_given_a_verdict(home):
+        if _comparisons(stored) & ours and _has_given_a_verdict(home):
             _count_its_looks(sweep, stored)
 
 
